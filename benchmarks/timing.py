@@ -1,0 +1,66 @@
+"""Interleaved timing, so that a drift in the machine's speed reaches every contender alike."""
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import jax
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds a call: the median and quartiles of all timed calls, and the first call's."""
+
+    median: float
+    low: float
+    high: float
+    first: float
+
+    def __str__(self) -> str:
+        return f"{_ms(self.median)} ({_ms(self.low)} to {_ms(self.high)})"
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:.0f}"
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def interleave(
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 7, calls: int = 5
+) -> dict[str, Timing]:
+    """Time the contenders in turns of `calls` calls. Each must wait for its own result.
+
+    A turn opens with an untimed call, which absorbs the previous contender's spinning threads.
+    """
+    first = {name: _seconds(call) for name, call in contenders.items()}
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            call()
+            samples[name] += [_seconds(call) for _ in range(calls)]
+    quartiles = {name: statistics.quantiles(times, n=4) for name, times in samples.items()}
+    return {
+        name: Timing(mid, low, high, first[name]) for name, (low, mid, high) in quartiles.items()
+    }
+
+
+def machine(*packages: str) -> str:
+    """One line on the hardware, and on the versions of JAX and `packages`."""
+    device = jax.devices()[0]
+    cpu, cpuinfo = platform.processor() or platform.machine(), Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        models = [line for line in cpuinfo.read_text().splitlines() if "model name" in line]
+        cpu = models[0].partition(":")[2].strip() if models else cpu
+    accelerator = "no GPU" if device.platform == "cpu" else device.device_kind
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", *packages))
+    return f"{cpu}, {os.cpu_count()} cores, {accelerator}; {versions}"

@@ -1,0 +1,24 @@
+"""Settings shared by the tests and the doctests."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxonehot as joh
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_check_tracer_leaks", True)
+# A GPU's default float32 matmul keeps ten mantissa bits, too few for a dense oracle.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(autouse=True)
+def _doctest_names(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, np=np, optax=optax, joh=joh)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

@@ -1,0 +1,58 @@
+"""Derivative rules that are written once, as a `custom_vjp`, and also serve forward mode."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
+
+
+def with_forward_mode(
+    rule: Callable[..., Any], nondiff_argnums: tuple[int, ...] = ()
+) -> Callable[..., Any]:
+    """Wrap a `jax.custom_vjp` function so that `jvp`, `jacfwd` and `hessian` accept it too.
+
+    The tangent is the transpose of the rule's pullback, which must therefore be built from
+    linear operations that JAX can transpose. Each argument is an array or None, except for the
+    static ones, which come first and are listed in `nondiff_argnums`.
+    """
+    count = len(nondiff_argnums)
+    if nondiff_argnums != tuple(range(count)):
+        raise ValueError(f"Static arguments must come first, got {nondiff_argnums}.")
+
+    def call(*args: Any) -> Any:
+        return rule(*args)
+
+    def jvp(*args: Any) -> tuple[Any, Any]:
+        *static, primals, tangents = args
+        # Leaving out what is not perturbed spares its cotangent, and spares 0 * inf.
+        moving = [i for i, tangent in enumerate(tangents) if _is_perturbed(tangent)]
+
+        def restricted(*values: Any) -> Any:
+            given = dict(zip(moving, values, strict=True))
+            return rule(*static, *(given.get(i, primal) for i, primal in enumerate(primals)))
+
+        out, pullback = jax.vjp(restricted, *(primals[i] for i in moving))
+        (tangent_out,) = jax.linear_transpose(pullback, out)(tuple(tangents[i] for i in moving))
+        return out, tangent_out
+
+    call.__name__ = call.__qualname__ = getattr(rule, "__name__", "call")
+    wrapped = jax.custom_jvp(call, nondiff_argnums=nondiff_argnums)
+    wrapped.defjvp(jvp, symbolic_zeros=True)
+    return wrapped
+
+
+def wide_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype in which to accumulate: float32 for narrower floats, else `dtype` itself."""
+    dtype = np.dtype(dtype)
+    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return np.dtype(np.float32) if narrow else dtype
+
+
+def _is_perturbed(tangent: Any) -> bool:
+    if tangent is None or isinstance(tangent, SymbolicZero):
+        return False
+    return tangent.dtype != jax.dtypes.float0

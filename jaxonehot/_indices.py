@@ -1,0 +1,173 @@
+"""The one policy for ids.
+
+After `canonical_ids`, an id is one of three things:
+
+- a class, `0 <= id < num_classes`;
+- `PAD`, which is nothing: a zero row, no gradient, and not counted;
+- bad, which only a traced id can be. It gives NaN in its output and never names a row.
+"""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import checkify
+
+PAD: int = -1
+"""The id that stands for nothing."""
+
+_OUT_OF_RANGE = (
+    "{what} got id {value} at position {position}, outside the range 0 <= id < {num_classes}. "
+    "Ids are 0-based; mark padding with jaxonehot.PAD (-1) or pass its value as padding=."
+)
+
+
+def id_dtype(num_classes: int) -> np.dtype:
+    """The narrowest of int32 and int64 that holds every id, and `num_classes` itself."""
+    if num_classes <= np.iinfo(np.int32).max:
+        return np.dtype(np.int32)
+    if jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+        raise ValueError(
+            f"{num_classes:,} rows need 64-bit ids. "
+            "Call jax.config.update('jax_enable_x64', True) at start-up, or use fewer rows."
+        )
+    return np.dtype(np.int64)
+
+
+def static_count(count: Any, name: str) -> int:
+    """`count` as a Python int that is at least 0."""
+    try:
+        if isinstance(count, bool | np.bool_):
+            raise TypeError
+        count = operator.index(count)
+    except TypeError:
+        raise TypeError(
+            f"{name} must be a Python integer, got {count!r}. "
+            "Under jax.jit, close over it or list it in static_argnums."
+        ) from None
+    if count < 0:
+        raise ValueError(f"{name} must be 0 or more, got {count}.")
+    return count
+
+
+def canonical_ids(
+    ids: Any, num_classes: int, *, padding: int = PAD, what: str, check: bool = True
+) -> Array:
+    """`ids` as a JAX array of `id_dtype(num_classes)`, with `padding` turned into `PAD`.
+
+    A bad id raises when concrete. When traced it stays out of range, and `checkify` reports it
+    unless `check` is false. `what` names the caller in errors.
+    """
+    if isinstance(padding, bool) or not isinstance(padding, int | np.integer):
+        raise TypeError(f"padding must be a Python integer, got {padding!r}.")
+    ids = _integer_array(ids, what)
+    if isinstance(ids, np.ndarray):
+        return jnp.asarray(_canonical(ids, num_classes, int(padding), what, np))
+    if isinstance(ids, jax.core.Tracer):
+        return _canonical(ids, num_classes, int(padding), what, jnp, check)
+    with jax.ensure_compile_time_eval():
+        return _canonical(ids, num_classes, int(padding), what, jnp)
+
+
+def host_ids(ids: Any, num_classes: int, *, padding: int = PAD, what: str) -> np.ndarray:
+    """`canonical_ids` for concrete ids that stay in host memory."""
+    return _canonical(np.asarray(_integer_array(ids, what)), num_classes, padding, what, np)
+
+
+def is_class(ids: Array, num_classes: int) -> Array:
+    """Where canonical `ids` name a class."""
+    return (ids >= 0) & (ids < num_classes)
+
+
+def is_bad(ids: Array, num_classes: int) -> Array:
+    """Where canonical `ids` are neither a class nor `PAD`."""
+    return (ids < PAD) | (ids >= num_classes)
+
+
+def past_the_end(ids: Array, num_classes: int) -> Array:
+    """Send all that is no class to `num_classes`.
+
+    JAX's "fill" and "drop" modes wrap a negative id, so these are the ids to give them.
+    """
+    return jnp.where(is_class(ids, num_classes), ids, num_classes)
+
+
+def poison(values: Array, bad: Array) -> Array:
+    """`values` with NaN wherever `bad`, which covers their leading axes.
+
+    Integers have no NaN, and get what `jnp.take` fills with: their most extreme value.
+    """
+    fill: Any = jnp.nan
+    if jnp.issubdtype(values.dtype, jnp.integer):
+        limits = jnp.iinfo(values.dtype)
+        fill = limits.min or limits.max
+    bad = bad.reshape(bad.shape + (1,) * (values.ndim - bad.ndim))
+    return jnp.where(bad, np.asarray(fill).astype(values.dtype), values)
+
+
+def _integer_array(ids: Any, what: str) -> Any:
+    if not isinstance(ids, jax.Array | np.ndarray):
+        nested = isinstance(ids, list | tuple)
+        try:
+            ids = np.asarray(ids)
+        except jax.errors.TracerArrayConversionError:
+            ids = jnp.asarray(ids)
+        except ValueError:
+            raise ValueError(
+                f"{what} needs ids that form an array, got rows of unequal length. "
+                "Use MultiHot.from_rows, or pad the rows with jaxonehot.PAD."
+            ) from None
+        if nested and ids.size == 0:
+            ids = ids.astype(np.int32)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(
+            f"{what} needs integer ids, got {ids.dtype}. "
+            "For labels use onehot; for class scores use onecold."
+        )
+    return np.ma.filled(ids.astype(np.int64), PAD) if np.ma.isMaskedArray(ids) else ids
+
+
+def _canonical(
+    ids: Any, num_classes: int, padding: int, what: str, xp: Any, check: bool = True
+) -> Any:
+    # Each comparison is made in the ids' own dtype, so that none is narrowed before its check.
+    given, wanted = np.iinfo(ids.dtype), np.iinfo(id_dtype(num_classes))
+    scalar = ids.dtype.type
+    is_padding = xp.zeros_like(ids, bool)
+    for value in {PAD, padding}:
+        if given.min <= value <= given.max:
+            is_padding |= ids == scalar(value)
+    if check:
+        outside = ids < 0
+        if num_classes <= given.max:
+            outside |= ids >= scalar(num_classes)
+        _report(ids, outside & ~is_padding, num_classes, what)
+    if given.max > wanted.max:
+        ids = xp.clip(ids, scalar(max(given.min, wanted.min)), scalar(wanted.max))
+    ids = ids.astype(wanted.dtype)
+    return ids if padding == PAD else xp.where(is_padding, PAD, ids)
+
+
+def _report(ids: Any, bad: Any, num_classes: int, what: str) -> None:
+    if not ids.size:
+        return
+    if isinstance(bad, jax.core.Tracer):
+        # Masked reductions, unlike indexing, also work on ids that are sharded.
+        order = jnp.arange(ids.size).reshape(ids.shape)
+        first = jnp.min(jnp.where(bad, order, ids.size))
+        value = jnp.sum(jnp.where(order == first, ids, 0), dtype=ids.dtype)
+        message = _message(what, "{}", ["{}"] * ids.ndim, num_classes)
+        checkify.debug_check(~bad.any(), message, value, *jnp.unravel_index(first, ids.shape))
+    elif bad.any():
+        if not getattr(ids, "is_fully_addressable", True):
+            ids, bad = jax.device_put((ids, bad), jax.NamedSharding(ids.sharding.mesh, jax.P()))
+        position = np.unravel_index(np.asarray(bad).argmax(), ids.shape)
+        raise ValueError(_message(what, np.asarray(ids)[position], position, num_classes))
+
+
+def _message(what: str, value: Any, position: Any, num_classes: int) -> str:
+    position = f"[{', '.join(map(str, position))}]"
+    return _OUT_OF_RANGE.format(what=what, value=value, position=position, num_classes=num_classes)

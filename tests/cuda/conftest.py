@@ -1,0 +1,57 @@
+"""Compile for H100s with XLA's real GPU compiler. No GPU is needed, and nothing runs."""
+
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import topologies
+
+
+class Compiled:
+    """What the tests read from a compiled program."""
+
+    def __init__(self, compiled):
+        self.text = compiled.as_text()
+        self.memory = compiled.memory_analysis()
+        self.temp_bytes = self.memory.temp_size_in_bytes
+        self.loops = len(re.findall(r"\swhile\(", self.text))
+
+
+class H100:
+    def devices(self, count):
+        jax.devices()  # Loads the plugins, and with them the compiler.
+        topology = topologies.get_topology_desc(
+            platform="cuda",
+            target_config=(Path(__file__).parent / "h100.txtpb").read_text(),
+            topology=f"1x{max(count // 8, 1)}x8",
+        )
+        return topology.devices[:count]
+
+    def mesh(self, count, axis_type=jax.sharding.AxisType.Auto):
+        return jax.sharding.Mesh(np.array(self.devices(count)), ("x",), axis_types=(axis_type,))
+
+    def compile(self, fun, *args, **jit_options):
+        """Compile `fun`, and check that it never calls back to the host.
+
+        Leaves are arrays or `ShapeDtypeStruct`s. Those not placed on H100s go to the first one.
+        """
+        first = jax.NamedSharding(self.mesh(1), jax.P())
+
+        def place(leaf):
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                if isinstance(getattr(leaf.sharding, "mesh", None), jax.sharding.Mesh):
+                    return leaf
+            else:
+                leaf = jax.typeof(leaf)
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=first)
+
+        compiled = Compiled(jax.jit(fun, **jit_options).lower(*jax.tree.map(place, args)).compile())
+        assert not re.search(r'custom_call_target="[^"]*callback', compiled.text)
+        return compiled
+
+
+@pytest.fixture(scope="session")
+def h100():
+    return H100()
