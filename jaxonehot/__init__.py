@@ -1,3 +1,7 @@
 """One-hot inputs, sparse gradients, exact products and named vectors for JAX."""
 
+from jaxonehot._components import *  # noqa: F403
+from jaxonehot._devices import *  # noqa: F403
+from jaxonehot._encoding import *  # noqa: F403
 from jaxonehot._indices import PAD as PAD
+from jaxonehot._products import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""One flat vector with names."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Data, losses and tables on several devices."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""One-hot and multi-hot inputs, from raw labels to the loss."""
+
+__all__: list[str] = []

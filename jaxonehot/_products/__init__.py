@@ -1,0 +1,3 @@
+"""Products whose derivatives are exact at zeros."""
+
+__all__: list[str] = []
