@@ -1,0 +1,67 @@
+"""What lets one piece of array code run on any mesh, and inside `shard_map`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+
+def spec_of(x: Any) -> tuple[Any, ...]:
+    """The Explicit mesh axes that each axis of `x` is split over."""
+    aval = jax.typeof(x)
+    spec = tuple(aval.sharding.spec)
+    return spec + (None,) * (aval.ndim - len(spec))
+
+
+def joined_spec(leading: tuple[Any, ...], trailing: tuple[Any, ...]) -> jax.P:
+    """Both specs in a row. A mesh axis may split one array axis only, so the first use wins."""
+    taken = set(jax.tree.leaves(leading))
+    return jax.P(*leading, *(None if taken & set(jax.tree.leaves(s)) else s for s in trailing))
+
+
+def partitioned(fun: Callable[..., Any], *args: Any, out_specs: Callable[[], Any]) -> Any:
+    """`fun(*args)`, with the layout of its steps left to XLA's partitioner.
+
+    Explicit meshes refuse a gather or a scatter whose output layout is not stated, and the
+    partitioner already does these without moving a table. `out_specs` gives a tree prefix of
+    the result's `PartitionSpec`s, and is called on an Explicit mesh only.
+    """
+    mesh = explicit_mesh(args)
+    if mesh is None:
+        return fun(*args)
+    shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), out_specs())
+
+    def run(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            auto = jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=shardings)
+            return auto(*args)
+
+    # Only under a trace do the devices come from the arguments rather than from `jax.set_mesh`.
+    return jax.jit(run, inline=True)(*args)
+
+
+def explicit_mesh(tree: Any) -> jax.sharding.AbstractMesh | None:
+    """The mesh of the arrays in `tree`, if it has Explicit axes."""
+    for leaf in jax.tree.leaves(tree):
+        mesh = jax.typeof(leaf).sharding.mesh
+        if mesh.explicit_axes:
+            return mesh
+    return None
+
+
+def varying_axes(tree: Any) -> frozenset[Any]:
+    """The `shard_map` axes along which any array of `tree` differs between devices."""
+    avals = map(jax.typeof, jax.tree.leaves(tree))
+    return frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
+
+
+def vary_like(tree: Any, other: Any) -> Any:
+    """Mark the arrays of `tree` as differing between devices wherever one of `other` does."""
+    axes = varying_axes(other)
+
+    def vary(leaf: Array) -> Array:
+        missing = tuple(sorted(axes - varying_axes(leaf), key=str))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(vary, tree) if axes else tree
