@@ -3,5 +3,6 @@
 from jaxonehot._components import *  # noqa: F403
 from jaxonehot._devices import *  # noqa: F403
 from jaxonehot._encoding import *  # noqa: F403
+from jaxonehot._encoding.labels import *  # noqa: F403
 from jaxonehot._indices import PAD as PAD
 from jaxonehot._products import *  # noqa: F403

@@ -1,0 +1,193 @@
+"""`onehot` and `onecold`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxonehot._encoding.labels.columns import canonical, first_position, read_column
+from jaxonehot._encoding.labels.vocabulary import Vocabulary, fallback_id
+from jaxonehot._encoding.multihot import MultiHot
+from jaxonehot._encoding.onehot import OneHot
+from jaxonehot._indices import PAD, id_dtype, past_the_end, poison, static_count
+
+
+def onehot(values: Any, labels: int | Iterable[Any], *, default: Any = ...) -> OneHot:
+    """Encode labels. The dense equivalent is `values[..., None] == labels`.
+
+    A missing value (`None`, NaN) gives a row of zeros. An unknown one is a `ValueError`, or NaN
+    in its output if it is traced.
+
+    Args:
+        values: One label or labels of any shape, as lists, arrays or a pandas column.
+        labels: A `Vocabulary`, a sequence of distinct labels, or a count `n` for the labels
+            `0` to `n - 1`.
+        default: The label that unknown values get. With `None` they count as missing.
+
+    >>> joh.onehot(["dog", None, "eel"], ["cat", "dog"], default="cat").todense().tolist()
+    [[0.0, 1.0], [0.0, 0.0], [1.0, 0.0]]
+    """
+    if isinstance(values, list | tuple) and values and _is_traced(values[0]):
+        values = jnp.asarray(values)
+    labels = _count_or_vocabulary(labels)
+    if isinstance(labels, int):
+        return OneHot(_numbered(values, labels, default), labels)
+    if _is_traced(values):
+        return OneHot(_search(values, labels, default), len(labels))
+    return OneHot(labels.encode(values, default=default), len(labels))
+
+
+def onecold(scores: Any, labels: int | Iterable[Any] | None = None) -> Any:
+    """The label with the highest score: `labels[argmax(scores, -1)]`, and the inverse of `onehot`.
+
+    The first of equal scores wins. A NaN score is a `ValueError`; traced, it gives an id that is
+    out of range. A padded row of a `OneHot` gives `PAD`, whose label is `None`.
+
+    Args:
+        scores: An array with the class axis last, a `OneHot` or a `MultiHot`.
+        labels: One label for each class, as for `onehot`.
+
+    Returns:
+        Without labels, or with a count, a JAX array of ids. Otherwise what `Vocabulary.decode`
+        gives. Under `jax.jit` the labels must be numbers.
+
+    >>> joh.onecold([[0.1, 0.9], [0.8, 0.2]], ["cat", "dog"]).tolist()
+    ['dog', 'cat']
+    """
+    if not isinstance(scores, OneHot | MultiHot | jax.Array):
+        traced = isinstance(scores, list | tuple) and any(map(_is_traced, jax.tree.leaves(scores)))
+        scores = jnp.asarray(scores) if traced else np.asarray(scores)
+    if not scores.shape or not scores.shape[-1]:
+        raise ValueError(
+            f"onecold needs scores whose last axis has the classes, got shape {scores.shape}. "
+            "To turn ids into labels, use Vocabulary.decode."
+        )
+    labels = scores.shape[-1] if labels is None else _count_or_vocabulary(labels)
+    count = labels if isinstance(labels, int) else len(labels)
+    if count != scores.shape[-1]:
+        raise ValueError(
+            f"onecold got {count} labels for {scores.shape[-1]} classes (the last axis of shape "
+            f"{scores.shape}). Give one label for each class. For ids, use Vocabulary.decode."
+        )
+    ids = _best(scores)
+    if isinstance(labels, int):
+        return jnp.asarray(ids, id_dtype(count))
+    return _take(labels, ids) if _is_traced(ids) else labels.decode(ids)
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def _count_or_vocabulary(labels: Any) -> int | Vocabulary:
+    if isinstance(labels, Vocabulary):
+        return labels
+    if _is_traced(labels) and labels.ndim:
+        raise TypeError("labels cannot be traced. Under jax.jit, close over a list or Vocabulary.")
+    return Vocabulary(labels) if np.iterable(labels) else static_count(labels, "A class count")
+
+
+def _whole_number(label: Any) -> int | None:
+    if isinstance(label, int) or (isinstance(label, float) and label.is_integer()):
+        return int(label)
+    return PAD if label is None else None
+
+
+def _numbered(values: Any, count: int, default: Any) -> Any:
+    """Ids for the labels `range(count)`, which are never listed. `OneHot` checks their range."""
+    fallback = None if default is ... else _whole_number(canonical(default))
+    if default is not ... and (fallback is None or not PAD <= fallback < count):
+        raise ValueError(
+            f"default must be an id below {count}, or None for a row of zeros, got {default!r}."
+        )
+    if (
+        fallback is None
+        and isinstance(values, np.ndarray | jax.Array)
+        and values.dtype.kind in "iu"
+    ):
+        return values
+    if _is_traced(values):
+        return _traced_numbers(values, count, count if fallback is None else fallback)
+    column = read_column(values)
+    numbers = map(_whole_number, column.labels)
+    known = [n if n is not None and PAD <= n < count else count for n in numbers]
+    ids = np.asarray(np.array(known, np.int64)[column.codes])
+    if fallback is not None:
+        return np.where(ids == count, fallback, ids)
+    if (ids == count).any():
+        position = first_position(ids == count)
+        raise ValueError(
+            f"onehot got {column.labels[column.codes[position]]!r} at position {list(position)}, "
+            f"which is not an id in the range 0 <= id < {count}. Ids are 0-based. For other "
+            "labels, list them in place of the count; to accept unknown ones, pass default=."
+        )
+    return ids
+
+
+def _traced_numbers(values: Array, count: int, fallback: int) -> Array:
+    if jnp.issubdtype(values.dtype, jnp.floating):
+        values = jnp.where(jnp.isnan(values), PAD, values)
+    ids = values.astype(id_dtype(count))
+    exact = (ids.astype(values.dtype) == values) & ((ids < 0) == (values < 0))
+    return jnp.where(exact & (ids >= PAD) & (ids < count), ids, fallback)
+
+
+def _search(values: Array, vocabulary: Vocabulary, default: Any) -> Array:
+    """`vocabulary.encode` for traced numbers. An unknown one gets a bad id."""
+    fallback = fallback_id(vocabulary, default)
+    missed = len(vocabulary) if fallback is None else fallback
+    if not any(isinstance(label, int | float) for label in vocabulary):
+        raise TypeError(
+            f"Traced values are numbers, and {vocabulary!r} has none. Encode labels before "
+            "jax.jit. If the values are ids already, use OneHot(values, len(labels))."
+        )
+    # A label that the values' dtype cannot hold exactly equals none of them.
+    pairs = sorted((x, i) for i, x in enumerate(vocabulary) if _holds(values.dtype, x))
+    ids = jnp.full_like(values, missed, np.int32)
+    if pairs:
+        keys = jnp.asarray(np.array([key for key, _ in pairs], values.dtype))
+        found = jnp.minimum(jnp.searchsorted(keys, values, method="scan_unrolled"), len(keys) - 1)
+        ids = jnp.where(keys[found] == values, jnp.array([i for _, i in pairs])[found], ids)
+    return jnp.where(jnp.isnan(values), PAD, ids)
+
+
+def _holds(dtype: np.dtype, label: Any) -> bool:
+    try:
+        with np.errstate(all="ignore"):
+            return isinstance(label, int | float) and np.array(label, dtype).item() == label
+    except (OverflowError, TypeError):
+        return False
+
+
+def _best(scores: Any) -> Any:
+    if isinstance(scores, OneHot):
+        return scores.indices
+    if isinstance(scores, MultiHot):
+        return scores.argmax(-1)  # type: ignore[attr-defined]
+    if scores.dtype.kind in "OSUT":
+        raise TypeError(f"onecold needs numeric scores, got {scores.dtype}. For labels use onehot.")
+    ids, nan = scores.argmax(-1), (scores != scores).any(-1)
+    if _is_traced(ids):
+        return poison(ids, nan)
+    if nan.any():
+        raise ValueError(
+            f"onecold got a NaN score at position {list(first_position(np.isnan(scores)))}, so "
+            "no class is the best. To rule a class out, give it a score of -inf."
+        )
+    return ids
+
+
+def _take(vocabulary: Vocabulary, ids: Array) -> Array:
+    """`vocabulary.decode` for traced ids."""
+    if all(isinstance(label, int | float) for label in vocabulary):
+        dtype = jnp.result_type(*set(map(type, vocabulary)))
+        if all(isinstance(label, float) or _holds(dtype, label) for label in vocabulary):
+            labels = np.array(vocabulary.labels, dtype)
+            return jnp.take(labels, past_the_end(ids, len(labels)), mode="fill")
+    raise TypeError(
+        f"A JAX array cannot hold the labels of {vocabulary!r}. Under jax.jit call "
+        "onecold(scores), then turn its ids into labels with Vocabulary.decode."
+    )

@@ -1,0 +1,155 @@
+"""Feature hashing.
+
+Trained tables depend on these ids, so the hash is a stored format and may never change.
+docs/labels.md specifies it.
+"""
+
+import functools
+import hashlib
+import struct
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, Protocol, overload
+
+import numpy as np
+from jax.core import Tracer
+
+from jaxonehot._encoding.labels.columns import canonical, is_frame, read_column
+from jaxonehot._encoding.multihot import MultiHot
+from jaxonehot._encoding.onehot import OneHot
+from jaxonehot._indices import PAD, id_dtype, static_count
+
+_Terms = tuple[np.ndarray, np.ndarray]
+"""What each value of a column adds to a feature's hash, and where values are missing."""
+
+
+class _Frame(Protocol):
+    @property
+    def columns(self) -> Any: ...
+
+
+@overload
+def hash_features(  # type: ignore[overload-overlap]
+    data: Mapping[Any, Any] | _Frame,
+    num_classes: int,
+    features: Iterable[Any] | None = None,
+    *,
+    seed: int = 0,
+) -> MultiHot: ...
+@overload
+def hash_features(data: Any, num_classes: int, *, seed: int = 0) -> OneHot: ...
+def hash_features(
+    data: Any, num_classes: int, features: Iterable[Any] | None = None, *, seed: int = 0
+) -> OneHot | MultiHot:
+    """Hash labels, and crosses of labels, to ids that are the same in every process and release.
+
+    An id depends on the names of the feature's columns, their values, `num_classes` and `seed`,
+    and on nothing else. Labels that a `Vocabulary` finds equal hash alike. A missing value gives
+    `PAD`, in its own feature and in each cross that it is part of.
+
+    Args:
+        data: A data frame, a mapping from names to columns of one shape, or a single column.
+        num_classes: The number of buckets, which all features share.
+        features: Column names, and tuples of names to cross. By default, each column.
+        seed: Chooses among independent hashes.
+
+    Returns:
+        A `MultiHot` with one id for each feature along the last axis of its `indices`, or a
+        `OneHot` for a single column.
+
+    >>> data = {"city": ["Oslo", "Lima"], "hour": [9, None]}
+    >>> joh.hash_features(data, 1000, ["city", ("city", "hour")]).indices.tolist()
+    [[333, 457], [23, -1]]
+    """
+    num_classes, seed = static_count(num_classes, "num_classes"), static_count(seed, "seed")
+    if not num_classes:
+        raise ValueError("hash_features needs num_classes of 1 or more, got 0.")
+    if not (isinstance(data, Mapping) or is_frame(data)):
+        if features is not None:
+            raise TypeError(
+                f"features names columns, so data must be a data frame or a dict of columns, "
+                f"got a {type(data).__name__}."
+            )
+        return OneHot(_buckets([_terms(data, "", seed)], num_classes), num_classes)
+    crosses = _crosses(features, list(data if isinstance(data, Mapping) else data.columns))
+    names = dict.fromkeys(name for cross in crosses for name in cross)
+    terms = {name: _terms(data[name], name, seed) for name in names}
+    shapes = {name: missing.shape for name, (_, missing) in terms.items()}
+    if len(set(shapes.values())) > 1:
+        raise ValueError(f"hash_features needs columns of one shape, got {shapes}.")
+    ids = [_buckets([terms[name] for name in cross], num_classes) for cross in crosses]
+    return MultiHot(np.stack(ids, -1), num_classes)
+
+
+def _crosses(features: Any, columns: list[Hashable]) -> list[tuple[Hashable, ...]]:
+    """Each feature as a tuple of column names."""
+    if isinstance(features, str | set | frozenset):
+        raise TypeError(f"features must be a list of names and crosses, got {features!r}.")
+    if features is None:
+        crosses = [(name,) for name in columns]
+    else:
+        crosses = [tuple(f) if isinstance(f, tuple | list) else (f,) for f in features]
+    if not crosses or not all(crosses):
+        raise ValueError(f"hash_features needs features of one column or more, got {crosses}.")
+    for name in (name for cross in crosses for name in cross):
+        if columns.count(name) != 1:
+            raise ValueError(
+                f"A feature needs one column named {name!r}, and the data has "
+                f"{columns.count(name)}. Its columns are {columns}."
+            )
+    return crosses
+
+
+def _terms(values: Any, name: Hashable, seed: int) -> _Terms:
+    key = np.uint64(_code((seed, canonical(name))))
+    dtype = getattr(values, "dtype", None)
+    if isinstance(dtype, np.dtype) and dtype.kind in "biu" and not isinstance(values, Tracer):
+        codes = np.asarray(values).astype(np.uint64)
+        return _mix(np.add(codes, key)), np.ma.getmaskarray(values)
+    column = read_column(values)
+    try:
+        codes = np.fromiter(map(_code, column.labels), np.uint64, len(column.labels))
+    except TypeError as error:
+        raise TypeError(f"Cannot hash column {name!r}. {error}") from None
+    missing = np.array([label is None for label in column.labels], bool)
+    return _mix(codes + key)[column.codes], missing[column.codes]
+
+
+def _buckets(columns: list[_Terms], num_classes: int) -> np.ndarray:
+    terms, missing = zip(*columns, strict=True)
+    dtype = id_dtype(num_classes)
+    ids = _mix(functools.reduce(np.add, terms)) % np.uint64(num_classes)
+    return np.where(functools.reduce(np.logical_or, missing), PAD, ids.astype(dtype))
+
+
+def _mix(x: Any) -> np.ndarray:
+    """SplitMix64's output function: a bijection in which each bit changes half of the others."""
+    x = np.array(x, np.uint64)
+    x ^= x >> 30
+    x *= 0xBF58476D1CE4E5B9
+    x ^= x >> 27
+    x *= 0x94D049BB133111EB
+    x ^= x >> 31
+    return x
+
+
+def _code(label: Any) -> int:
+    """64 bits for a canonical label."""
+    if isinstance(label, str):
+        return _digest(b"s" + label.encode("utf-8", "surrogateescape"))
+    if isinstance(label, int) or (isinstance(label, float) and label.is_integer()):
+        number = int(label)
+        return number % 2**64 if -(2**63) <= number < 2**64 else _digest(b"i%d" % number)
+    if isinstance(label, float):
+        return _digest(b"f" + struct.pack("<d", label))
+    if isinstance(label, tuple):
+        return _digest(b"t" + struct.pack(f"<{len(label)}Q", *map(_code, label)))
+    if label is None:
+        return _digest(b"n")
+    raise TypeError(
+        f"{label!r} has no stable hash: only strings, bytes, numbers, booleans and tuples of "
+        "them do. Convert the column, for example with .astype(str)."
+    )
+
+
+def _digest(message: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(message, digest_size=8).digest(), "little")
