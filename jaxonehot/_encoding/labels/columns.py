@@ -56,7 +56,8 @@ def read_column(values: Any, *, flat: bool = False) -> Column:
         raise TypeError(f"Labels must come in order, got a {type(values).__name__}. Pass a list.")
     if _factorizes_itself(values):
         codes, labels = values.factorize()  # A missing value has code -1.
-        return Column(np.where(codes < 0, len(labels), codes), [*map(canonical, labels), None])
+        codes = np.where(codes < 0, len(labels), codes)
+        return Column(codes, [*_canonical_list(np.asarray(labels, object).tolist()), None])
     if _is_array(values):
         return _read_array(_to_numpy(values), flat)
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
@@ -111,7 +112,12 @@ def _to_numpy(values: Any) -> np.ndarray:
         return np.where(np.ma.getmaskarray(values), np.array(None), values.data.astype(object))
     if is_frame(values) and hasattr(values, "astype"):
         values = values.astype(object)  # A common dtype would round large integers.
-    return np.asarray(values)
+    array = np.asarray(values)
+    if array.dtype.kind == "f" and array.ndim == 1 and hasattr(values, "null_count"):
+        # Arrow and Polars would round them too, to make room for NaN.
+        listed = values.to_pylist() if hasattr(values, "to_pylist") else values.to_list()
+        return np.array(listed, object)
+    return array
 
 
 def _to_list(values: Any) -> Any:
@@ -126,7 +132,7 @@ def _read_array(array: np.ndarray, flat: bool) -> Column:
     if array.dtype.kind in "biufmM":
         distinct, codes = np.unique(array, return_inverse=True)
         return Column(codes.reshape(shape), _canonical_list(_to_list(distinct)))
-    if array.size and _is_row(array[0]):
+    if array.dtype.kind not in "SU":
         return _read_items(array.tolist(), shape, flat)
     # In chunks, so that the Python strings are freed while they are still in the cache.
     chunks = (array[start : start + _CHUNK].tolist() for start in range(0, array.size, _CHUNK))
@@ -139,8 +145,10 @@ def _read_items(items: list[Any], shape: tuple[int, ...], flat: bool) -> Column:
         width = len(items[0])
         items = list(itertools.chain.from_iterable(map(_to_list, items)))
         shape = (len(items),) if flat else (*shape, width)
-    if items and not isinstance(items[0], Hashable):
-        items = _canonical_list(items)  # Scalar arrays.
+    try:
+        return _factorize(items, shape)
+    except TypeError:  # Something is unhashable: a scalar array, or else no label at all.
+        items = _canonical_list(items)
     return _factorize(items, shape)
 
 
@@ -159,13 +167,7 @@ def _check_rows(rows: list[Any], shape: tuple[int, ...], equal: bool) -> None:
 def _factorize(items: Iterable[Any], shape: tuple[int, ...]) -> Column:
     # A new key takes the next number, so the whole pass runs in C.
     seen: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
-    try:
-        codes = np.fromiter(map(seen.__getitem__, items), np.intp, math.prod(shape))
-    except TypeError as error:
-        raise TypeError(
-            f"These values mix labels with something else ({error}). A label is a string, a "
-            "number or a tuple of them, and a list is an axis."
-        ) from None
+    codes = np.fromiter(map(seen.__getitem__, items), np.intp, math.prod(shape))
     return Column(codes.reshape(shape), _canonical_list(list(seen)))
 
 

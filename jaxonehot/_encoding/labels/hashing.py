@@ -84,6 +84,7 @@ def _crosses(features: Any, columns: list[Hashable]) -> list[tuple[Hashable, ...
     """Each feature as a tuple of column names."""
     if isinstance(features, str | set | frozenset):
         raise TypeError(f"features must be a list of names and crosses, got {features!r}.")
+    crosses: list[tuple[Hashable, ...]]
     if features is None:
         crosses = [(name,) for name in columns]
     else:

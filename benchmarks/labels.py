@@ -1,0 +1,70 @@
+"""Encoding strings beside pandas, and hashing beside scikit-learn."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.feature_extraction import FeatureHasher
+
+import jaxonehot as joh
+from benchmarks.timing import interleave, machine
+
+CONTAINERS: dict[str, Callable[[np.ndarray], Any]] = {
+    "list": np.ndarray.tolist,
+    "NumPy": np.asarray,
+    "pandas": pd.Series,
+}
+
+
+def words(size: int, distinct: int) -> np.ndarray:
+    labels = np.array([f"word{i}" for i in range(distinct)])
+    return labels[np.random.default_rng(0).integers(distinct, size=size)]
+
+
+def report(case: str, ours: Callable[[], object], peer: Callable[[], object]) -> None:
+    times = interleave({"ours": ours, "peer": peer}, rounds=2, calls=2)
+    ratio = times["ours"].median / times["peer"].median
+    print(f"| {case} | {times['ours']} | {times['peer']} | {ratio:.2f} |", flush=True)
+
+
+def encoding(container: str, size: int, distinct: int, fit: bool = False) -> None:
+    values = CONTAINERS[container](words(size, distinct))
+    labels = [f"word{i}" for i in range(distinct)]
+    report(
+        f"{'fit and ' * fit}encode {size:,} of {distinct:,} labels, {container}",
+        lambda: joh.onehot(
+            values, joh.Vocabulary.fit(values) if fit else labels
+        ).indices.block_until_ready(),
+        lambda: pd.Categorical(values, categories=None if fit else labels),
+    )
+
+
+def hashing(size: int) -> None:
+    a, b = words(size, 1000).tolist(), np.arange(size) % 24
+    features, hasher = ["a", "b", ("a", "b")], FeatureHasher(2**20, input_type="string")
+    strings = [(f"a={x}", f"b={y}", f"a={x},b={y}") for x, y in zip(a, b.tolist(), strict=True)]
+    report(
+        f"hash {size:,} rows of two columns and their cross",
+        lambda: joh.hash_features({"a": a, "b": b}, 2**20, features).indices.block_until_ready(),
+        lambda: hasher.transform(strings),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=int, default=1_000_000)
+    size = parser.parse_args().size
+    print(machine("numpy", "pandas", "scikit-learn"))
+    print("| Case | jaxonehot, ms | Peer, ms | Time ratio |\n|---|---|---|---|")
+    for container in CONTAINERS:
+        encoding(container, size, 10_000)
+    encoding("list", size, 100_000)
+    encoding("list", size, 10_000, fit=True)
+    encoding("list", 10 * size, 10_000)
+    hashing(size)
+
+
+if __name__ == "__main__":
+    main()
