@@ -58,7 +58,11 @@ def varying_axes(tree: Any) -> frozenset[Any]:
 
 def vary_like(tree: Any, other: Any) -> Any:
     """Mark the arrays of `tree` as differing between devices wherever one of `other` does."""
-    axes = varying_axes(other)
+    return vary_over(tree, varying_axes(other))
+
+
+def vary_over(tree: Any, axes: frozenset[Any]) -> Any:
+    """Mark the arrays of `tree` as differing between devices along the `shard_map` `axes`."""
 
     def vary(leaf: Array) -> Array:
         missing = tuple(sorted(axes - varying_axes(leaf), key=str))

@@ -4,6 +4,9 @@ Stock layers densify their input through `__jax_array__`. The mark costs nothing
 `sparsify` and `grad` go back to the ids and never build the matrix.
 """
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -20,8 +23,22 @@ first, which leaves have that leading axis.
 """
 
 
+_watched: contextvars.ContextVar[list[tuple[int, ...]]] = contextvars.ContextVar("watched")
+
+
+@contextlib.contextmanager
+def watch_tags() -> Iterator[list[tuple[int, ...]]]:
+    """Collect the shapes of the matrices that are marked meanwhile."""
+    token = _watched.set([])
+    try:
+        yield _watched.get()
+    finally:
+        _watched.reset(token)
+
+
 def tag(dense: Array, encoding: Any) -> Array:
     """`dense`, marked as equal to `encoding.todense()`."""
+    _watched.get([]).append(dense.shape)
     leaves, treedef = jax.tree.flatten(encoding)
     return tag_p.bind(dense, *leaves, treedef=treedef, mapped=())
 

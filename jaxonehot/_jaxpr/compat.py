@@ -1,0 +1,109 @@
+"""All that this package knows about how JAX lays out a jaxpr, and how versions differ.
+
+Each function probes a feature, never a version number.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+CALLS = ("jit", "closed_call", "core_call", "call", "eval_jaxpr")
+"""Primitives that mean the same as their body."""
+
+CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+
+CHECKPOINTS = ("remat2", "checkpoint")
+
+PLACEMENTS = ("reshard", "mesh_cast", "sharding_constraint", "pvary")
+"""Primitives that change where a value lives or how it is typed, and not the value."""
+
+ELEMENTWISE = (
+    "abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj "
+    "convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt "
+    "imag integer_pow is_finite le lgamma log log1p logistic lt max min mul name ne neg nextafter "
+    "not one_minus_square or pow real reduce_precision rem round rsqrt select_n sign sin sinh sqrt "
+    "square stop_gradient sub tan tanh xor"
+).split()
+"""Their operands are scalars, or have the result's rank with axes of its size or of size 1."""
+
+_JAX_DIRECTORY = os.path.dirname(jax.__file__) + os.sep
+_OUR_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Program(NamedTuple):
+    """A jaxpr with its constants, whether or not JAX tells open ones from closed ones."""
+
+    constvars: Sequence[Any]
+    consts: Sequence[Any]
+    invars: Sequence[Any]
+    eqns: Sequence[JaxprEqn]
+    outvars: Sequence[Any]
+
+
+def program_of(jaxpr: Any) -> Program:
+    inner, consts = getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+    return Program(inner.constvars, consts, inner.invars, inner.eqns, inner.outvars)
+
+
+def bodies(eqn: JaxprEqn) -> list[Program]:
+    """The branches of a `cond`, or the body of a call, `scan`, `checkpoint` or `shard_map`."""
+    if "branches" in eqn.params:
+        return [program_of(branch) for branch in eqn.params["branches"]]
+    return [program_of(eqn.params[key]) for key in ("jaxpr", "call_jaxpr") if key in eqn.params]
+
+
+def custom_call_name(eqn: JaxprEqn) -> str:
+    jaxpr = eqn.params["call_jaxpr"]
+    return getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_name
+
+
+def bind(eqn: JaxprEqn, args: Sequence[Any], **changed: Any) -> list[Any]:
+    """Apply the primitive of `eqn` to `args`, with the `changed` parameters."""
+    out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params({**eqn.params, **changed}))
+    return list(out) if eqn.primitive.multiple_results else [out]
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many operands of a `scan` are constants, and how many are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def scan_like(eqn: JaxprEqn, body: Callable[..., Any], carry: Any, xs: Any) -> Any:
+    return lax.scan(body, carry, xs, **{k: eqn.params[k] for k in ("length", "reverse", "unroll")})
+
+
+def switch_like(eqn: JaxprEqn, index: Any, branches: Sequence[Callable[[], Any]]) -> Any:
+    platforms = eqn.params.get("branches_platforms")
+    if platforms is None:
+        return lax.switch(index, branches)
+    pairs = zip(platforms, branches, strict=True)
+    return lax.platform_dependent(**{p: f for names, f in pairs for p in names or ("default",)})
+
+
+def shard_map_like(
+    eqn: JaxprEqn, body: Callable[..., Any], args: Sequence[Any], out_specs: Any = None
+) -> Any:
+    """`body` returns one pytree for each result of `eqn`."""
+    params = eqn.params
+    return jax.shard_map(
+        lambda *args: tuple(body(*args)),
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=tuple(out_specs or params["out_specs"]),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )(*args)
+
+
+def callers(eqn: JaxprEqn) -> list[Any]:
+    """The Python frames that made `eqn`, innermost first, without JAX's and ours."""
+    traceback = eqn.source_info.traceback
+    frames = traceback.frames if traceback else []
+    return [f for f in frames if not f.file_name.startswith((_JAX_DIRECTORY, _OUR_DIRECTORY))]

@@ -1,0 +1,121 @@
+"""One loop that replays a jaxpr, some of whose values stand for arrays that are never built."""
+
+import abc
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxonehot._jaxpr import compat
+from jaxonehot._jaxpr.compat import Program
+from jaxonehot._sharding import vary_over
+
+Step = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+"""Gives the results of one equation from its operands."""
+
+
+class Symbolic(abc.ABC):
+    """An array that is known by its structure. Building it is always right, only slower."""
+
+    @abc.abstractmethod
+    def build(self) -> Array: ...
+
+
+def built(value: Any) -> Any:
+    return value.build() if isinstance(value, Symbolic) else value
+
+
+def all_built(values: Iterable[Any]) -> list[Any]:
+    return [built(value) for value in values]
+
+
+def plain_step(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    """The default rule: build the operands and do what JAX would."""
+    with eqn.ctx.manager:
+        return compat.bind(eqn, all_built(args))
+
+
+def live_eqns(program: Program) -> list[JaxprEqn]:
+    """The equations that have an effect or lead to a result."""
+    needed, live = set(variables(program.outvars)), []
+    for eqn in reversed(program.eqns):
+        if eqn.effects or not needed.isdisjoint(eqn.outvars):
+            needed.update(variables(eqn.invars))
+            live.append(eqn)
+    return live[::-1]
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def interpret(program: Program, args: Sequence[Any], step: Step = plain_step) -> list[Any]:
+    """The results of `program`, each equation being done by `step`."""
+    env = dict(zip([*program.constvars, *program.invars], [*program.consts, *args], strict=True))
+    eqns = live_eqns(program)
+    last_use = {var: eqn for eqn in eqns for var in variables(eqn.invars)}
+    last_use.update(dict.fromkeys(variables(program.outvars)))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else env[atom]
+
+    for eqn in eqns:
+        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+            with eqn.ctx.manager:
+                results = step(eqn, [read(atom) for atom in eqn.invars])
+        env.update(zip(eqn.outvars, results, strict=True))
+        for var in variables(eqn.invars):
+            if last_use[var] is eqn:  # Outside `jit` this frees the array.
+                env.pop(var, None)
+    return [read(atom) for atom in program.outvars]
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def select_leaves(
+    tree: Any, keep: Callable[[Any], bool], is_leaf: Callable[[Any], bool] | None = None
+) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The leaves that `keep` accepts, and a function that puts others in their places."""
+    leaves, treedef = jax.tree.flatten(tree, is_leaf)
+    kept = [keep(leaf) for leaf in leaves]
+    rest = [None if is_kept else leaf for leaf, is_kept in zip(leaves, kept, strict=True)]
+
+    def restore(values: Sequence[Any]) -> Any:
+        given = iter(values)
+        return treedef.unflatten(next(given) if k else x for x, k in zip(rest, kept, strict=True))
+
+    return [leaf for leaf, is_kept in zip(leaves, kept, strict=True) if is_kept], restore
+
+
+def trace(fun: Callable[..., Any], *args: Any) -> tuple[Program, Callable[[Sequence[Any]], Any]]:
+    """The program of `fun`, and a function that makes its result from the program's.
+
+    The result may hold things that are no arrays; they are passed on as they are.
+    """
+    restorers = []
+
+    def arrays_of(*args: Any) -> list[Any]:
+        arrays, restore = select_leaves(fun(*args), lambda leaf: isinstance(leaf, jax.Array))
+        restorers.append(restore)
+        return arrays
+
+    return compat.program_of(jax.make_jaxpr(arrays_of)(*args)), restorers[0]
+
+
+def conform(x: Array, aval: Any) -> Array:
+    """`x` with the dtype and placement of `aval`, as the equations after it expect."""
+    x = jnp.asarray(x)
+    x = vary_over(
+        x if x.dtype == aval.dtype else x.astype(aval.dtype), aval.manual_axis_type.varying
+    )
+    if aval.sharding.mesh.explicit_axes and jax.typeof(x).sharding != aval.sharding:
+        x = jax.sharding.reshard(x, aval.sharding)
+    return x

@@ -1,0 +1,195 @@
+"""Update rules for large tables that Optax lacks, written densely and made lazy."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxonehot import _rows
+from jaxonehot._derivatives import wide_dtype
+from jaxonehot._optimizers.lazy import LazyTransformation, lazy
+
+
+class RowwiseAdagradState(NamedTuple):
+    count: Array
+    sum_of_squares: Any
+
+
+class FtrlState(NamedTuple):
+    count: Array
+    sum_of_squares: Any
+    linear: Any
+
+
+def rowwise_adagrad(
+    learning_rate: optax.ScalarOrSchedule = 0.01,
+    *,
+    eps: float = 1e-8,
+    initial_accumulator_value: float = 0.0,
+    weight_decay: float = 0.0,
+    decoupled_weight_decay: float = 0.0,
+) -> LazyTransformation:
+    """Adagrad with one number of state for each row, as in FBGEMM. It is already lazy.
+
+    With `g` a row's gradient: `s += mean(g**2)`, then `w -= learning_rate * g / (sqrt(s) + eps)`.
+
+    Args:
+        learning_rate: A number or a schedule.
+        eps: Added to the root.
+        initial_accumulator_value: Where `s` starts.
+        weight_decay: L2 decay: both lines use `g + weight_decay * w`.
+        decoupled_weight_decay: `w` is first scaled by `1 - learning_rate * decoupled_weight_decay`.
+
+    >>> tx, table = joh.rowwise_adagrad(0.5), jnp.ones((2, 2))
+    >>> tx.step(joh.RowSparse([1], jnp.ones((1, 2)), (2, 2)), tx.init(table), table)[0].tolist()
+    [[1.0, 1.0], [0.5, 0.5]]
+    """
+    _require_nonnegative(
+        eps=eps,
+        initial_accumulator_value=initial_accumulator_value,
+        weight_decay=weight_decay,
+        decoupled_weight_decay=decoupled_weight_decay,
+    )
+    decays = not all(_is_number(x) and x == 0 for x in (weight_decay, decoupled_weight_decay))
+
+    def init(params: Any) -> RowwiseAdagradState:
+        start = lambda w: _one_for_each_row(jnp.asarray(w), initial_accumulator_value)
+        return RowwiseAdagradState(jnp.int32(0), jax.tree.map(start, params))
+
+    def update(grads: Any, state: RowwiseAdagradState, params: Any = None) -> tuple[Any, Any]:
+        rate = _rate(learning_rate, state.count)
+
+        def leaf(grad: Array, squares: Array, weight: Array) -> tuple[Array, Array]:
+            g, w = _widened(grad), _widened(weight)
+            g = g + weight_decay * w if decays else g
+            squares += jnp.mean(jnp.abs(g) ** 2, axis=tuple(range(1, g.ndim))).astype(squares.dtype)
+            step = g * _rows.expand(-rate / (jnp.sqrt(squares) + eps), g.ndim)
+            step = step - rate * decoupled_weight_decay * w if decays else step
+            return step.astype(jnp.result_type(grad)), squares
+
+        weights = _required(params, "rowwise_adagrad with weight decay") if decays else grads
+        updates, squares = _map_to_many(leaf, 2, grads, state.sum_of_squares, weights)
+        return updates, RowwiseAdagradState(optax.safe_increment(state.count), squares)
+
+    return lazy(optax.GradientTransformation(init, update))
+
+
+def ftrl(
+    learning_rate: optax.ScalarOrSchedule = 0.001,
+    *,
+    learning_rate_power: float = -0.5,
+    initial_accumulator_value: float = 0.1,
+    l1: float = 0.0,
+    l2: float = 0.0,
+    l2_shrinkage: float = 0.0,
+    beta: float = 0.0,
+) -> LazyTransformation:
+    """FTRL-Proximal, as in Keras. It is already lazy.
+
+    With `p = -learning_rate_power`, a touched weight is solved afresh from `n` and `z`:
+
+        n' = n + g**2
+        z += g + 2 * l2_shrinkage * w - (n'**p - n**p) * w / learning_rate
+        w = (clip(z, -l1, l1) - z) / ((n'**p + beta) / learning_rate + 2 * l2)
+
+    So a first gradient of 0 sets the weight to 0, and `l1` gives exact zeros.
+
+    Args:
+        learning_rate: A number or a schedule.
+        learning_rate_power: At most 0, which is a fixed rate.
+        initial_accumulator_value: Where `n` starts; `z` starts at 0.
+        l1: The strength of the L1 penalty.
+        l2: The strength of the L2 penalty that stabilises the solution.
+        l2_shrinkage: The strength of the L2 penalty that shrinks touched weights.
+        beta: Damps the first steps.
+
+    >>> tx, table = joh.ftrl(0.1, l1=5.0), jnp.full(2, 0.25)
+    >>> tx.step(joh.RowSparse([1], jnp.ones(1), (2,)), tx.init(table), table)[0].tolist()
+    [0.25, 0.0]
+    """
+    if _is_number(learning_rate_power) and learning_rate_power > 0:
+        raise ValueError(f"learning_rate_power must be 0 or less, got {learning_rate_power}.")
+    _require_nonnegative(
+        initial_accumulator_value=initial_accumulator_value,
+        l1=l1,
+        l2=l2,
+        l2_shrinkage=l2_shrinkage,
+        beta=beta,
+    )
+
+    def init(params: Any) -> FtrlState:
+        full = lambda x: jax.tree.map(lambda w: jnp.full_like(w, x, _wide(w)), params)
+        return FtrlState(jnp.int32(0), full(initial_accumulator_value), full(0))
+
+    def update(grads: Any, state: FtrlState, params: Any = None) -> tuple[Any, Any]:
+        rate, power = _rate(learning_rate, state.count), -learning_rate_power
+
+        def leaf(grad: Array, n: Array, z: Array, weight: Array) -> tuple[Array, Array, Array]:
+            g, w = _widened(grad), _widened(weight)
+            new_n = n + g**2
+            new_z = z + g + 2 * l2_shrinkage * w - (new_n**power - n**power) * w / rate
+            curvature = (new_n**power + beta) / rate + 2 * l2
+            solved = jnp.where(jnp.abs(new_z) <= l1, 0, (jnp.sign(new_z) * l1 - new_z) / curvature)
+            # A schedule's rate of 0 would put NaN in `z` for good, so that step is skipped.
+            pairs = (solved - w, jnp.zeros_like(w)), (new_n, n), (new_z, z)
+            step, n, z = (jnp.where(rate == 0, old, new).astype(old.dtype) for new, old in pairs)
+            return step, n, z
+
+        trees = grads, state.sum_of_squares, state.linear, _required(params, "ftrl")
+        updates, *moments = _map_to_many(leaf, 3, *trees)
+        return updates, FtrlState(optax.safe_increment(state.count), *moments)
+
+    return lazy(optax.GradientTransformation(init, update))
+
+
+def _wide(x: Any) -> Any:
+    return wide_dtype(jnp.result_type(x))
+
+
+def _widened(x: Any) -> Array:
+    return jnp.asarray(x, _wide(x))
+
+
+def _one_for_each_row(weight: Array, value: float) -> Array:
+    """A vector that is split over devices as the rows of `weight` are."""
+    sharding = None if isinstance(weight, jax.core.Tracer) else weight.sharding
+    if isinstance(sharding, jax.NamedSharding):
+        sharding = sharding.update(spec=jax.P(*tuple(sharding.spec)[:1]))
+    elif sharding is None or len(sharding.device_set) > 1:
+        # The empty sum reads nothing, and passes the rows' placement on under a trace.
+        nothing = weight[:, :0].sum(tuple(range(1, weight.ndim))) if weight.ndim > 1 else weight
+        return jnp.full_like(nothing, value, jnp.finfo(_wide(weight)).dtype)
+    else:
+        sharding = sharding if weight.committed else None
+    return jnp.full(weight.shape[:1], value, jnp.finfo(_wide(weight)).dtype, device=sharding)
+
+
+def _rate(learning_rate: optax.ScalarOrSchedule, count: Array) -> Any:
+    return learning_rate(count) if callable(learning_rate) else learning_rate
+
+
+def _map_to_many(fun: Any, count: int, tree: Any, *others: Any) -> tuple[Any, ...]:
+    """`jax.tree.map` of a function with `count` results, as `count` trees."""
+    leaves, treedef = jax.tree.flatten(tree)
+    results = list(map(fun, leaves, *map(treedef.flatten_up_to, others)))
+    return tuple(treedef.unflatten(result[i] for result in results) for i in range(count))
+
+
+def _required(params: Any, name: str) -> Any:
+    if params is None:
+        raise ValueError(f"{name} needs the parameters. Call update(grads, state, params).")
+    return params
+
+
+def _is_number(value: Any) -> bool:
+    """`optax.inject_hyperparams` passes arrays, which may be traced and so cannot be checked."""
+    return isinstance(value, numbers.Real)
+
+
+def _require_nonnegative(**values: float) -> None:
+    for name, value in values.items():
+        if _is_number(value) and not value >= 0:
+            raise ValueError(f"{name} must be 0 or more, got {value}.")

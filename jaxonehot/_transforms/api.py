@@ -1,0 +1,207 @@
+"""The public transforms."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxonehot._encoding.tag import watch_tags
+from jaxonehot._jaxpr.compat import Program
+from jaxonehot._jaxpr.interpreter import all_built, interpret, select_leaves, trace
+from jaxonehot._rowsparse import is_row_sparse
+from jaxonehot._transforms import cotangents, nnx_state, onehots, tables
+from jaxonehot._transforms.facts import Facts
+from jaxonehot._transforms.leaves import Leaves
+from jaxonehot._transforms.rows import Sparse
+from jaxonehot._transforms.uses import Use, input_uses
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_wraps = functools.partial(functools.wraps, updated=())
+"""A model may be the function, and its attributes are not the wrapper's."""
+
+
+def sparsify(fun: Callable[P, T]) -> Callable[P, T]:
+    """`fun`, with each product of a one-hot matrix and a table done as a lookup.
+
+    It covers a `OneHot` or `MultiHot` given to a stock dense layer, `jnp.dot` or `jnp.einsum`, and
+    `jax.nn.one_hot(ids, n) @ table`. Any other use of the matrix builds it. `grad` does this by
+    itself, so `sparsify` is for inference. Like `jax.jit`, it traces `fun`.
+
+    >>> table = jnp.array([1.0, 2.0, 4.0])
+    >>> joh.sparsify(jnp.dot)(joh.OneHot([2, 0], 3), table).tolist()
+    [4.0, 1.0]
+    """
+
+    @_wraps(fun)
+    def sparsified(*args: P.args, **kwargs: P.kwargs) -> T:
+        call = fun, args, kwargs
+        program, restore = trace(lambda: nnx_state.run_on_copy(_call, call))
+        result, changes = restore(all_built(onehots.rewrite(program, [])))
+        nnx_state.write_back(call, changes)
+        return result
+
+    return sparsified
+
+
+def value_and_grad(
+    fun: Callable[P, Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    sparse: Any = None,
+) -> Callable[P, tuple[Any, Any]]:
+    """`jax.value_and_grad`, with a `RowSparse` gradient for each table that is only looked up.
+
+    The arguments are those of `grad`.
+
+    >>> loss = lambda table, ids: table[ids].sum()
+    >>> joh.value_and_grad(loss)(jnp.ones((1000, 2)), jnp.array([7, 3]))
+    (Array(4., dtype=float32), RowSparse(float32[1000, 2], 2 ids))
+    """
+
+    @_wraps(fun)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:
+        value, aux, grads = _differentiate(fun, args, kwargs, argnums, has_aux, sparse)
+        value, aux, grads = _before_any_write((value, aux, grads))
+        return ((value, aux) if has_aux else value), grads
+
+    return wrapped
+
+
+def grad(
+    fun: Callable[P, Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    sparse: Any = None,
+) -> Callable[P, Any]:
+    """`jax.grad`, with a `RowSparse` gradient for each table that is only looked up.
+
+    `todense(grad(f)(x))` equals `jax.grad(f)(x)`, up to rounding. `fun` needs no change, and is
+    also put through `sparsify`. In a model that holds more than floats (an Equinox module, NNX
+    random streams), the other leaves get None. Changes to NNX objects among the arguments are kept.
+
+    Args:
+        fun: Returns a real scalar, or with `has_aux` a pair that starts with one.
+        argnums: Which positional arguments to differentiate.
+        has_aux: Whether `fun` returns a pair. The result is then `(gradient, aux)`.
+        sparse: None gives a `RowSparse` wherever that is possible. True also raises if a leaf that
+            is looked up would get a dense gradient, and says why. False gives arrays. A pytree
+            of these, a prefix of the gradient, chooses leaf by leaf.
+
+    >>> g = joh.grad(lambda table: table[jnp.array([7, 3])].sum())(jnp.ones((1000, 2)))
+    >>> g.indices.tolist(), g.rows.tolist()
+    ([7, 3], [[1.0, 1.0], [1.0, 1.0]])
+    """
+
+    @_wraps(fun)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> Any:
+        _, aux, grads = _differentiate(fun, args, kwargs, argnums, has_aux, sparse)
+        aux, grads = _before_any_write((aux, grads))
+        return (grads, aux) if has_aux else grads
+
+    return wrapped
+
+
+def _call(call: Any) -> Any:
+    fun, args, kwargs = call
+    return fun(*args, **kwargs)
+
+
+def _differentiate(
+    fun: Callable[..., Any], args: Any, kwargs: Any, argnums: Any, has_aux: bool, sparse: Any
+) -> tuple[Array, Any, Any]:
+    leaves = Leaves(fun, args, argnums)
+    share = nnx_state.sharing_of(leaves.trees)
+
+    def loss(*values: Array) -> tuple[Array, Any]:
+        given = dict(zip(leaves.positions, share(leaves.with_values(values, True)), strict=True))
+        call = fun, tuple(given.get(i, arg) for i, arg in enumerate(args)), kwargs
+        result, changes = nnx_state.run_on_copy(_call, call)
+        value, aux = _value_and_aux(result, has_aux)
+        return value, (aux, changes)
+
+    forward, uses = _with_cheap_lookups(loss, leaves.values)
+    value, pullback, (aux, changes) = jax.vjp(forward, *leaves.values, has_aux=True)
+    one = jnp.ones_like(value)
+    backward, restore = trace(lambda one: [jnp.asarray(g) for g in pullback(one)], one)
+    wanted = leaves.choose(sparse, Facts(backward).results, uses)
+    grads = restore(cotangents.replay(backward, [one], wanted))
+    grads = [g.finished() if isinstance(g, Sparse) else g for g in grads]
+    nnx_state.write_back((fun, args, kwargs), changes)
+    return value, aux, leaves.as_result(share(leaves.with_values(grads, False)))
+
+
+def _value_and_aux(result: Any, has_aux: bool) -> tuple[Array, Any]:
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"With has_aux=True the function must return (loss, aux), got {result!r}.")
+    value, aux = result if has_aux else (result, None)
+    is_number = isinstance(value, float) or hasattr(value, "dtype")
+    if not (
+        is_number
+        and jnp.shape(value) == ()
+        and jnp.issubdtype(jnp.result_type(value), jnp.floating)
+    ):
+        got = jax.typeof(value).str_short() if is_number else f"a {type(value).__name__}"
+        raise TypeError(
+            f"grad needs a function that returns a real scalar, got {got}. "
+            "Take a sum or a mean, or pass has_aux=True for a (loss, aux) pair."
+        )
+    return jnp.asarray(value), aux
+
+
+def _with_cheap_lookups(
+    loss: Callable[..., Any], values: list[Any]
+) -> tuple[Callable[..., Any], list[Use]]:
+    """`loss` after the two forward passes, and how it uses each of `values`."""
+    try:
+        program, restore = trace(loss, *values)
+    except (TypeError, IndexError):
+        # Outside `jit`, `jax.grad` lets a function branch on its values. A real fault recurs.
+        return functools.partial(_untraced, loss), [Use()] * len(values)
+    if onehots.has_one_hots(program):
+        program = _without_one_hots(program, values)
+    uses = input_uses(program)
+    deferred = [use.only_looked_up and use.transformed for use in uses]
+
+    def forward(*values: Array) -> Any:
+        if not any(deferred):
+            return restore(interpret(program, values))
+        marked = [tables.Table(x) if flag else x for x, flag in zip(values, deferred, strict=True)]
+        return restore(all_built(tables.rewrite(program, marked)))
+
+    return forward, uses
+
+
+def _without_one_hots(program: Program, values: list[Any]) -> Program:
+    arrays = lambda *values: list(map(jnp.asarray, all_built(onehots.rewrite(program, values))))
+    return trace(arrays, *values)[0]
+
+
+def _untraced(loss: Callable[..., Any], *values: Array) -> Any:
+    with watch_tags() as shapes:
+        result = loss(*values)
+    if shapes:
+        warnings.warn(
+            f"A dense one-hot matrix of shape {shapes[0]} was built, because this function "
+            "branches on array values and so cannot be traced. Write x @ table, or use lax.cond.",
+            stacklevel=2,
+        )
+    return result
+
+
+def _before_any_write(results: T) -> T:
+    """Have everything that reads the tables finish before an optimizer overwrites them.
+
+    Otherwise XLA may fuse a lookup into some later step, and copy a donated table to allow it.
+    """
+    arrays, restore = select_leaves(results, lambda leaf: isinstance(leaf, jax.core.Tracer))
+    if not any(map(is_row_sparse, jax.tree.leaves(results, is_leaf=is_row_sparse))):
+        return results
+    return restore(lax.optimization_barrier(arrays))

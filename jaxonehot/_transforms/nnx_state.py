@@ -1,0 +1,59 @@
+"""Flax NNX objects as arguments: they share variables, and change as they run.
+
+Flax is never imported here. If it is not loaded, no argument can be one of its objects.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxonehot._jaxpr.interpreter import select_leaves
+
+
+def _select(tree: Any, class_name: str) -> tuple[list[Any], Callable[..., Any]]:
+    kind = getattr(sys.modules.get("flax.nnx"), class_name, ())
+    matches = lambda x: isinstance(x, kind)
+    return select_leaves(tree, matches, matches)
+
+
+def sharing_of(tree: Any) -> Callable[[Any], Any]:
+    """A function that gives a copy of `tree` back the shared variables that flattening loses."""
+    seen: dict[int, int] = {}
+    firsts = [seen.setdefault(id(v), i) for i, v in enumerate(_select(tree, "Variable")[0])]
+    if len(seen) == len(firsts):
+        return lambda copy: copy
+
+    def share(copy: Any) -> Any:
+        variables, restore = _select(copy, "Variable")
+        return restore([variables[first] for first in firsts])
+
+    return share
+
+
+def run_on_copy(fun: Callable[[Any], Any], tree: Any) -> tuple[Any, Any]:
+    """`fun(tree)` on copies of its NNX objects, and what it changed in them, for `write_back`."""
+    nodes, restore = _select(tree, "Pytree")
+    if not nodes:
+        return fun(tree), None
+    nnx = sys.modules["flax.nnx"]
+    nodes = nnx.clone(nodes)
+    before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(nodes))}
+    result = fun(restore(nodes))
+
+    def changed(path: Any, value: Any) -> bool:
+        return path not in before or list(map(id, jax.tree.leaves(value))) != list(
+            map(id, before[path])
+        )
+
+    after = nnx.to_flat_state(nnx.state(nodes))
+    return result, nnx.from_flat_state([(path, x) for path, x in after if changed(path, x)])
+
+
+def write_back(tree: Any, changes: Any) -> None:
+    """Bring random streams, batch statistics and the like up to date, as `nnx.grad` does."""
+    if changes:
+        nodes, _ = _select(tree, "Pytree")
+        for number, state in changes.items():
+            sys.modules["flax.nnx"].update(nodes[number], state)
