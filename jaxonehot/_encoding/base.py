@@ -1,37 +1,52 @@
-"""What `OneHot` and `MultiHot` share: a matrix whose last axis is stored as ids."""
+"""What `OneHot` and `MultiHot` share: an array whose last axis is stored as ids."""
 
 import abc
-from typing import Any
+import dataclasses
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from jaxonehot._encoding.kernels import add_to_classes, product_dtype, sum_bags
+from jaxonehot._encoding import reductions
+from jaxonehot._encoding.bags import Bags, is_concrete
+from jaxonehot._encoding.dense import to_dense
+from jaxonehot._encoding.kernels import product_dtype
 from jaxonehot._encoding.tag import tag
 
 
 class Encoding(abc.ABC):
     """A sparse array of shape `(..., num_classes)`."""
 
-    indices: Array
     num_classes: int
 
     # Without this NumPy would take `W @ x` for itself.
     __array_ufunc__ = None
 
-    @abc.abstractmethod
-    def _bags(self) -> tuple[Array, Array | None]:
-        """Ids of shape `(..., K)`, and their weights if there are any."""
-
-    @abc.abstractmethod
-    def todense(self, dtype: DTypeLike | None = None) -> Array:
-        """The same array with every zero stored."""
-
     @property
+    @abc.abstractmethod
     def shape(self) -> tuple[int, ...]:
         """The dense shape, class axis last."""
-        return (*self._bags()[0].shape[:-1], self.num_classes)
+
+    @property
+    @abc.abstractmethod
+    def dtype(self) -> np.dtype:
+        """The dtype of the dense array: that of `values`, or else float32."""
+
+    @abc.abstractmethod
+    def _bags(self) -> Bags:
+        """The entries."""
+
+    @classmethod
+    @abc.abstractmethod
+    def _from_bags(cls, bags: Bags, num_classes: int) -> Self:
+        """Wrap entries that are known to be canonical."""
 
     @property
     def ndim(self) -> int:
@@ -39,45 +54,140 @@ class Encoding(abc.ABC):
         return len(self.shape)
 
     @property
+    def size(self) -> int:
+        """The number of elements of the dense array."""
+        return math.prod(self.shape)
+
+    @property
     def T(self) -> "Transposed":
         """The transpose, for use in `x.T @ y` and `weight @ x.T`."""
         return Transposed(self)
+
+    def todense(self, dtype: DTypeLike | None = None) -> Array:
+        """The same array with every zero stored. `MemoryError` if it cannot fit.
+
+        >>> joh.MultiHot([[0, 2, 2]], 3).todense().tolist()
+        [[1.0, 0.0, 2.0]]
+        """
+        return to_dense(self._bags(), self.num_classes, self._dtype_or(dtype))
+
+    def reshape(self, *shape: int | Sequence[int]) -> Self:
+        """Reshape the batch axes. `shape` includes the class axis, which must stay last.
+
+        >>> joh.OneHot([0, 1, 2, 1], 3).reshape(2, -1, 3).shape
+        (2, 2, 3)
+        """
+        batch, count = _batch_shape(self.shape, shape), self.ndim - 1
+        bags = self._bags().rearranged(lambda array: array.reshape(batch + array.shape[count:]))
+        return self._from_bags(bags, self.num_classes)
+
+    def sum(
+        self,
+        axis: int | Sequence[int] | None = None,
+        dtype: DTypeLike | None = None,
+        out: None = None,
+        keepdims: bool = False,
+    ) -> Array:
+        """`x.todense().sum(...)`, computed from the entries.
+
+        >>> joh.OneHot([2, 0, 2], 3).sum(0).tolist()
+        [1.0, 0.0, 2.0]
+        """
+        _refuse_out(out)
+        axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)  # type: ignore[arg-type]
+        sums = reductions.total(self._bags(), self.num_classes, axes)
+        if dtype is not None or jnp.issubdtype(self.dtype, jnp.inexact):
+            sums = sums.astype(self._dtype_or(dtype))
+        return jnp.expand_dims(sums, axes) if keepdims else sums
+
+    def argmax(self, axis: int | None = None, out: None = None, keepdims: bool = False) -> Array:
+        """`x.todense().argmax(...)` over the class axis or the whole array, from the entries.
+
+        A row of padding is all zeros, and so gives 0.
+
+        >>> joh.MultiHot([[0, 2, 2], [1, 0, joh.PAD]], 3).argmax(-1).tolist()
+        [2, 0]
+        """
+        _refuse_out(out)
+        if axis is not None and normalize_axis_index(axis, self.ndim) != self.ndim - 1:
+            raise ValueError(
+                f"argmax stays sparse over the class axis (-1) or the whole array, got axis={axis}. "
+                f"Use x.todense().argmax({axis})."
+            )
+        if not (self.size if axis is None else self.num_classes):
+            raise ValueError(f"An empty array, of shape {self.shape}, has no argmax.")
+        place = reductions.argmax(self._bags(), self.num_classes, axis is None)
+        return place.reshape(place.shape + (1,) * (self.ndim - place.ndim)) if keepdims else place
+
+    def _dtype_or(self, dtype: DTypeLike | None) -> np.dtype:
+        return jax.dtypes.canonicalize_dtype(self.dtype if dtype is None else dtype)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Self:
+        return self._from_bags(self._bags().indexed(_batch_key(key, self.shape)), self.num_classes)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError(f"A {type(self).__name__} cannot become a NumPy array without a copy.")
+        with jax.ensure_compile_time_eval():
+            return np.array(self.todense(), dtype, copy=copy)
 
     def __jax_array__(self) -> Array:
         return tag(self.todense(), self)
 
     def __matmul__(self, table: ArrayLike) -> Array:
-        table = _with_classes(table, 0, self, "x @ table")
-        ids, weights = self._bags()
-        return sum_bags(table, ids, weights).astype(product_dtype(table, weights))
+        table, bags = with_classes(table, 0, self, "x @ table"), self._bags()
+        return bags.product(table).astype(product_dtype(table, bags.weights))
+
+    def __rmatmul__(self, weight: ArrayLike) -> Array:
+        if self.ndim == 1:
+            return self.T.__rmatmul__(weight)
+        if self.ndim > 2:
+            return NotImplemented
+        return jnp.moveaxis(self.T @ jnp.moveaxis(jnp.asarray(weight), -1, 0), 0, -1)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
 class Transposed:
     """`x.T`. It has no `__jax_array__`, which would take `weight @ x.T` away from it."""
 
+    T: Encoding
+
     __array_ufunc__ = None
 
-    def __init__(self, encoding: Encoding) -> None:
-        self.T = encoding
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The dense shape, class axis first."""
+        return (self.T.num_classes, *self.T.shape[:-1])
 
     def __matmul__(self, y: ArrayLike) -> Array:
-        y, batch = jnp.asarray(y), self.T.shape[:-1]
-        if y.shape[: len(batch)] != batch:
+        y, bags = jnp.asarray(y), self.T._bags()
+        if y.shape[: len(bags.shape)] != bags.shape:
             raise ValueError(
-                f"x.T @ y sums over the batch axes of x, {batch}, so y must start with them. "
+                f"x.T @ y sums over the batch axes of x, {bags.shape}, so y must start with them. "
                 f"It has shape {y.shape}."
             )
-        ids, weights = self.T._bags()
-        return add_to_classes(y, ids, weights, self.T.num_classes).astype(product_dtype(y, weights))
+        sums = bags.transposed_product(y, self.T.num_classes)
+        return sums.astype(product_dtype(y, bags.weights))
 
     def __rmatmul__(self, weight: ArrayLike) -> Array:
-        weight = _with_classes(weight, -1, self.T, "weight @ x.T")
+        weight = with_classes(weight, -1, self.T, "weight @ x.T")
         product = self.T @ jnp.moveaxis(weight, -1, 0)
         batch = self.T.ndim - 1
         return product.transpose(*range(batch, product.ndim), *range(batch))
 
+    def __repr__(self) -> str:
+        return f"{self.T!r}.T"
 
-def _with_classes(table: Any, axis: int, x: Encoding, what: str) -> Array:
+
+def with_classes(table: Any, axis: int, x: Encoding, what: str) -> Array:
+    """`table` as an array, which must have the classes of `x` on `axis`, the first or the last."""
     table = jnp.asarray(table)
     if not table.ndim or table.shape[axis] != x.num_classes:
         raise ValueError(
@@ -86,3 +196,70 @@ def _with_classes(table: Any, axis: int, x: Encoding, what: str) -> Array:
             "Give x and the table the same number of classes."
         )
     return table
+
+
+def show(leaf: Any) -> str:
+    """A leaf on one short line: its values if they are few and known, else its type."""
+    if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+        return repr(leaf)
+    readable = isinstance(leaf, np.ndarray) or (
+        isinstance(leaf, jax.Array)
+        and is_concrete(leaf)
+        and not leaf.is_deleted()
+        and leaf.is_fully_addressable
+    )
+    if readable and 0 < leaf.size <= 16:
+        text = np.array2string(np.asarray(leaf), separator=", ", precision=4)
+        return " ".join(text.split()).replace("[ ", "[")
+    return f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
+
+
+def _refuse_out(out: Any) -> None:
+    if out is not None:
+        raise NotImplementedError("JAX arrays are immutable, so out= must be None.")
+
+
+def _batch_shape(old: tuple[int, ...], given: Any) -> tuple[int, ...]:
+    given = given[0] if len(given) == 1 and np.iterable(given[0]) else given
+    given = tuple(map(operator.index, given))
+    new = np.broadcast_to(False, old).reshape(given).shape
+    if new[-1:] != old[-1:]:
+        raise ValueError(
+            f"Cannot reshape {old} to {given} and stay sparse: the last axis must remain the "
+            f"{old[-1]} classes. End the shape with {old[-1]}, or reshape x.todense()."
+        )
+    return new[:-1]
+
+
+def _batch_key(key: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
+    """`key` without its ellipsis and its class axis, with concrete arrays in NumPy."""
+    items = [_index_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    used = sum(map(_axes_used, items))
+    dots = [i for i, item in enumerate(items) if item is Ellipsis]
+    if dots:
+        items[dots[0] : dots[0] + 1] = [slice(None)] * (len(shape) - used)
+    if dots or used >= len(shape):
+        last = items.pop() if items else None
+        if used > len(shape) or not (isinstance(last, slice) and last == slice(None)):
+            raise IndexError(
+                f"Only the batch axes {shape[:-1]} can be indexed, and the class axis must stay "
+                f"last and whole; got {key!r}. Use x.indices for the ids, or index x.todense()."
+            )
+    if is_concrete(items):
+        # JAX would clamp an index that is out of range, where NumPy raises.
+        np.broadcast_to(False, shape[:-1])[tuple(items)]
+    return tuple(items)
+
+
+def _index_item(item: Any) -> Any:
+    if isinstance(item, list | range) and not len(item):
+        return np.zeros(0, np.int32)
+    if isinstance(item, list | range) or hasattr(item, "__array__"):
+        return np.asarray(item) if is_concrete(item) else jnp.asarray(item)
+    return item
+
+
+def _axes_used(item: Any) -> int:
+    if item is None or item is Ellipsis or isinstance(item, bool):
+        return 0
+    return item.ndim if getattr(item, "dtype", None) == np.bool_ else 1

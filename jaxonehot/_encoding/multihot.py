@@ -1,55 +1,214 @@
 """A bag of weighted classes for each example."""
 
+import dataclasses
+from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.tree_util import GetAttrKey
 
-from jaxonehot._encoding.base import Encoding
-from jaxonehot._indices import PAD, canonical_ids, is_bad, past_the_end, poison, static_count
+from jaxonehot._encoding import ragged
+from jaxonehot._encoding.bags import Bags, Padded
+from jaxonehot._encoding.base import Encoding, show
+from jaxonehot._encoding.flat import Flat, as_flat
+from jaxonehot._indices import PAD, canonical_ids, static_count
 
 
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_pytree_with_keys_class
 class MultiHot(Encoding):
-    """Bags of `K` ids each, with optional weights. Repeated ids add.
+    """A bag of ids for each example, with optional weights. Repeated ids add.
+
+    This constructor takes bags that are padded to one width. `from_rows`, `from_offsets` and
+    `from_scipy` take ragged ones and store them flat, so that memory follows the nonzeros.
+
+    Args:
+        indices: Integer ids of shape `(..., K)`. One that is out of range raises, or gives NaN
+            if traced.
+        num_classes: The length of the last axis of the dense array.
+        values: A weight for each id, or None for ones. They can be differentiated.
+        padding: An id that, like `PAD`, stands for nothing.
+        check: Whether `checkify` can report a traced id that is out of range.
 
     >>> (joh.MultiHot([[0, 2], [1, joh.PAD]], 3) @ jnp.array([1.0, 2.0, 4.0])).tolist()
     [5.0, 2.0]
     """
 
+    _stored: Any
+
     def __init__(
         self,
         indices: Any,
         num_classes: int,
-        values: ArrayLike | None = None,
+        values: Any = None,
         *,
         padding: int = PAD,
         check: bool = True,
     ) -> None:
         self.num_classes = static_count(num_classes, "num_classes")
-        self.indices = canonical_ids(
+        ids = canonical_ids(
             indices, self.num_classes, padding=padding, what="MultiHot", check=check
         )
-        self.values = None if values is None else jnp.asarray(values)
-
-    def _bags(self) -> tuple[Array, Array | None]:
-        return self.indices, self.values
-
-    def todense(self, dtype: DTypeLike | None = None) -> Array:
-        ids = past_the_end(self.indices, self.num_classes)
-        values = jnp.ones(ids.shape, jnp.float32) if self.values is None else self.values
-        batch = jnp.indices(ids.shape, sparse=True)[:-1]
-        dense = jnp.zeros(self.shape, values.dtype).at[(*batch, ids)].add(values, mode="drop")
-        bad = is_bad(self.indices, self.num_classes).any(-1)
-        return poison(dense.astype(dtype or dense.dtype), bad)
-
-    def tree_flatten(self) -> tuple[tuple[Array, Array | None], int]:
-        return (self.indices, self.values), self.num_classes
+        if not ids.ndim:
+            raise ValueError(
+                "MultiHot needs ids of shape (..., K), got a scalar. For one class use OneHot."
+            )
+        self._stored = Padded(ids, ragged.as_weights(values, ids.shape))
 
     @classmethod
-    def tree_unflatten(cls, num_classes: int, leaves: Any) -> Self:
+    def from_rows(
+        cls,
+        rows: Iterable[Any],
+        num_classes: int,
+        values: Any = None,
+        *,
+        padding: int = PAD,
+        check: bool = True,
+    ) -> Self:
+        """Bags from rows of ids of any lengths, of shape `(len(rows), num_classes)`.
+
+        `values` holds a row of weights for each row, or is one array of all of them.
+
+        >>> joh.MultiHot.from_rows([[0, 2], []], 3, [[0.5, 2.0], []]).todense().tolist()
+        [[0.5, 0.0, 2.0], [0.0, 0.0, 0.0]]
+        """
+        num_classes = static_count(num_classes, "num_classes")
+        flat = ragged.from_rows(rows, num_classes, values, padding, check)
+        return cls._from_bags(flat, num_classes)
+
+    @classmethod
+    def from_offsets(
+        cls,
+        indices: Any,
+        offsets: Any,
+        num_classes: int,
+        values: Any = None,
+        *,
+        include_last_offset: bool = False,
+        padding: int = PAD,
+        check: bool = True,
+    ) -> Self:
+        """Bags from one vector of ids, and the place in it where each row starts.
+
+        With `include_last_offset`, the offsets end with the number of ids, as in a CSR matrix.
+        All three arrays may be traced; offsets that are out of order then give NaN.
+
+        >>> joh.MultiHot.from_offsets([0, 2, 1], [0, 2, 2], 3).sum(-1).tolist()
+        [2.0, 0.0, 1.0]
+        """
+        num_classes = static_count(num_classes, "num_classes")
+        ids = canonical_ids(indices, num_classes, padding=padding, what="MultiHot", check=check)
+        flat = ragged.from_offsets(ids, offsets, num_classes, values, include_last_offset, check)
+        return cls._from_bags(flat, num_classes)
+
+    @classmethod
+    def from_scipy(cls, matrix: Any) -> Self:
+        """The rows of a SciPy sparse matrix or array, in any format, with its data as `values`.
+
+        >>> import scipy.sparse
+        >>> joh.MultiHot.from_scipy(scipy.sparse.eye(2)).todense().tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
+        """
+        if not hasattr(matrix, "tocsr"):
+            raise TypeError(
+                f"MultiHot.from_scipy needs a SciPy sparse matrix, got {type(matrix).__name__}. "
+                "Convert a dense array with scipy.sparse.csr_array, or use MultiHot.from_rows."
+            )
+        shape = matrix.shape
+        csr = (matrix if len(shape) == 2 else matrix.reshape(-1, shape[-1])).tocsr()
+        # Copies, since JAX may share the memory of an array that SciPy will sort in place.
+        ids, values = (np.array(part[: csr.nnz]) for part in (csr.indices, csr.data))
+        x = cls.from_offsets(ids, csr.indptr, shape[-1], values, include_last_offset=True)
+        return x.reshape(shape)
+
+    @property
+    def indices(self) -> Array:
+        """The ids, with `PAD` for padding: of shape `(..., K)`, or one vector if ragged."""
+        stored = self._stored
+        is_view = isinstance(stored, Flat) and isinstance(stored.select, jax.Array)
+        return stored.selected_ids() if is_view and stored.ids.ndim == 1 else stored.ids
+
+    @property
+    def values(self) -> Array | None:
+        """The weight of each of `indices`, or None for ones."""
+        return self._stored.weights
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The dense shape, class axis last."""
+        return (*self._stored.shape, self.num_classes)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the dense array: that of `values`, or else float32."""
+        return np.dtype(np.float32 if self.values is None else self.values.dtype)
+
+    def with_values(self, values: Any) -> Self:
+        """The same ids with other weights, in the shape of `indices`, or None for ones.
+
+        >>> x = joh.MultiHot.from_rows([[0, 2], [1]], 3)
+        >>> jax.grad(lambda v: (x.with_values(v) @ jnp.arange(3.0)).sum())(jnp.ones(3)).tolist()
+        [0.0, 2.0, 1.0]
+        """
+        weights = ragged.as_weights(values, self._stored.ids.shape)
+        return self._from_bags(dataclasses.replace(self._stored, weights=weights), self.num_classes)
+
+    def padded(self, width: int | None = None) -> Self:
+        """The same bags with `indices` of shape `(..., width)`, which `scan` can split into rows.
+
+        `width` defaults to the longest row, and is needed if `x` is ragged and traced. A row
+        that does not fit raises, or gives NaN if traced.
+
+        >>> joh.MultiHot.from_rows([[0, 2], [1]], 3).padded().indices.tolist()
+        [[0, 2], [1, -1]]
+        """
+        if width is not None:
+            width = static_count(width, "width")
+        if isinstance(self._stored, Padded) and width in (None, self.indices.shape[-1]):
+            return self
+        bags = ragged.to_padded(as_flat(self._bags()), self.num_classes, width)
+        return self._from_bags(bags, self.num_classes)
+
+    def _bags(self) -> Bags:
+        return self._stored.merged()
+
+    @classmethod
+    def _from_bags(cls, bags: Bags, num_classes: int) -> Self:
         self = object.__new__(cls)
-        (self.indices, self.values), self.num_classes = leaves, num_classes
+        self._stored, self.num_classes = bags, num_classes
         return self
+
+    def __repr__(self) -> str:
+        stored = self._stored
+        text = f"{show(getattr(stored, 'ids', stored))}, num_classes={self.num_classes}"
+        if getattr(stored, "weights", None) is not None:
+            text += f", values={show(stored.weights)}"
+        if isinstance(stored, Flat):
+            text += f", rows={show(stored.rows)} of {stored.num_rows}"
+            text += "" if stored.select is None else f", select={show(stored.select)}"
+        return f"MultiHot({text})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"num_classes": self.num_classes, **vars(self._stored)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fields = dict(state)
+        self.num_classes = fields.pop("num_classes")
+        self._stored = (Flat if "rows" in fields else Padded)(**fields)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], int]:
+        # `jax.vmap` refuses a custom node that has `__jax_array__`, so the flat form is a child.
+        stored = self._stored
+        children = (stored.ids, stored.weights) if isinstance(stored, Padded) else (stored,)
+        return children, self.num_classes
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], int]:
+        children, num_classes = self.tree_flatten()
+        names = ("indices", "values") if len(children) == 2 else ("ragged",)
+        return list(zip(map(GetAttrKey, names), children, strict=True)), num_classes
+
+    @classmethod
+    def tree_unflatten(cls, num_classes: int, children: Any) -> Self:
+        children = tuple(children)
+        return cls._from_bags(Padded(*children) if len(children) == 2 else children[0], num_classes)

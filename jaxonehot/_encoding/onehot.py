@@ -3,23 +3,33 @@
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
-from jaxonehot._encoding.base import Encoding
-from jaxonehot._indices import PAD, canonical_ids, is_bad, poison, static_count
+from jaxonehot._encoding.bags import Bags, Padded
+from jaxonehot._encoding.base import Encoding, show
+from jaxonehot._indices import PAD, canonical_ids, static_count
 
 
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_pytree_with_keys_class
 class OneHot(Encoding):
     """`jax.nn.one_hot(indices, num_classes)`, stored as its ids.
 
-    `PAD`, and the id given as `padding`, stand for a row of zeros.
+    `x @ table` is a gather, and `x.T @ y` a scatter-add. Indexing and reshaping the batch axes
+    give another `OneHot`.
+
+    Args:
+        indices: Integer ids of any shape. One that is out of range raises, or gives NaN if traced.
+        num_classes: The length of the last axis.
+        padding: An id that, like `PAD`, stands for a row of zeros.
+        check: Whether `checkify` can report a traced id that is out of range.
 
     >>> (joh.OneHot([2, joh.PAD], 3) @ jnp.array([1.0, 2.0, 4.0])).tolist()
     [4.0, 0.0]
     """
+
+    indices: Array
+    """The ids, with `PAD` for padding."""
 
     def __init__(
         self, indices: Any, num_classes: int, *, padding: int = PAD, check: bool = True
@@ -29,16 +39,31 @@ class OneHot(Encoding):
             indices, self.num_classes, padding=padding, what="OneHot", check=check
         )
 
-    def _bags(self) -> tuple[Array, None]:
-        return self.indices[..., None], None
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The dense shape, class axis last."""
+        return (*self.indices.shape, self.num_classes)
 
-    def todense(self, dtype: DTypeLike | None = None) -> Array:
-        classes = jnp.arange(self.num_classes, dtype=self.indices.dtype)
-        dense = (self.indices[..., None] == classes).astype(dtype or jnp.float32)
-        return poison(dense, is_bad(self.indices, self.num_classes))
+    @property
+    def dtype(self) -> np.dtype:
+        """float32, the dtype of the dense array. A product keeps the dtype of its table."""
+        return np.dtype(np.float32)
+
+    def _bags(self) -> Padded:
+        return Padded(self.indices[..., None], None)
+
+    @classmethod
+    def _from_bags(cls, bags: Bags, num_classes: int) -> Self:
+        return cls.tree_unflatten(num_classes, (bags.ids[..., 0],))
+
+    def __repr__(self) -> str:
+        return f"OneHot({show(self.indices)}, num_classes={self.num_classes})"
 
     def tree_flatten(self) -> tuple[tuple[Array], int]:
         return (self.indices,), self.num_classes
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], int]:
+        return [(jax.tree_util.GetAttrKey("indices"), self.indices)], self.num_classes
 
     @classmethod
     def tree_unflatten(cls, num_classes: int, leaves: Any) -> Self:

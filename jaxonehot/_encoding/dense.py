@@ -1,0 +1,53 @@
+"""Building the dense array, unless it cannot fit."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jaxonehot._encoding.bags import Bags
+from jaxonehot._sharding import partitioned
+
+_ALWAYS_FITS = 2**28
+
+
+def to_dense(bags: Bags, num_classes: int, dtype: np.dtype) -> Array:
+    """`bags` with every zero stored."""
+    shape = (*bags.shape, num_classes)
+    needed = math.prod(shape) * dtype.itemsize
+    if needed > _ALWAYS_FITS and not _is_staged() and needed > (limit := _memory(bags.ids)):
+        raise MemoryError(
+            f"A dense {dtype} array of shape {shape} needs {needed / 1e9:,.1f} GB, and memory "
+            f"holds {limit / 1e9:,.1f} GB. Keep it sparse with x @ table, pool or cross_entropy, "
+            "call stock layers under jaxonehot.sparsify, or take fewer rows with x[:n]."
+        )
+    return _build(bags, num_classes, dtype)
+
+
+@jax.jit(static_argnums=(1, 2))
+def _build(bags: Bags, num_classes: int, dtype: np.dtype) -> Array:
+    run = lambda bags: bags.poisoned(bags.dense(num_classes).astype(dtype), num_classes)
+    return partitioned(run, bags, out_specs=lambda: jax.P(*bags.spec))
+
+
+def _is_staged() -> bool:
+    """Whether operations are being recorded and not run. The matrix may then never be built."""
+    return isinstance(lax.neg(np.int32(0)), jax.core.Tracer)
+
+
+def _memory(array: Array) -> float:
+    """The bytes that the devices of `array` can hold; infinite if that is not known."""
+    placed = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    devices = array.devices() if placed else jax.local_devices()[:1]
+    device = next(d for d in devices if d.process_index == jax.process_index())
+    if device.platform != "cpu":
+        return (device.memory_stats() or {}).get("bytes_limit", math.inf) * len(devices)
+    limit = math.inf
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return limit

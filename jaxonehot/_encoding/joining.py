@@ -1,0 +1,126 @@
+"""Concatenation that stays sparse."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.lib.array_utils import normalize_axis_index
+
+from jaxonehot._encoding.bags import Bags, Padded, is_concrete
+from jaxonehot._encoding.base import Encoding
+from jaxonehot._encoding.flat import Flat, as_flat
+from jaxonehot._encoding.multihot import MultiHot
+from jaxonehot._encoding.onehot import OneHot
+from jaxonehot._indices import PAD, id_dtype, is_bad
+
+
+def concatenate_encodings(parts: Sequence[Encoding], axis: int = 0) -> Encoding:
+    """`jnp.concatenate` of `OneHot`s and `MultiHot`s, without the dense arrays.
+
+    `OneHot`s joined along a batch axis give a `OneHot`, and all else a `MultiHot`, which is
+    ragged if any part is. Along the class axis, the classes of each part follow those before.
+    """
+    parts = list(parts)
+    axis = _checked_axis(parts, axis)
+    bags = _weighted_alike([part._bags() for part in parts])
+    counts = [part.num_classes for part in parts]
+    if axis == parts[0].ndim - 1:
+        return MultiHot._from_bags(_join_classes(bags, counts), sum(counts))
+    is_ragged = any(isinstance(part, Flat) for part in bags)
+    joined = _join_flat(list(map(as_flat, bags)), axis) if is_ragged else _join_padded(bags, axis)
+    kind = OneHot if all(isinstance(part, OneHot) for part in parts) else MultiHot
+    return kind._from_bags(joined, counts[0])
+
+
+def _checked_axis(parts: list[Any], axis: int) -> int:
+    if not parts:
+        raise ValueError("concatenate needs at least one part.")
+    for place, part in enumerate(parts):
+        if not isinstance(part, Encoding):
+            raise TypeError(
+                f"concatenate cannot join a OneHot or MultiHot with part {place}, a "
+                f"{type(part).__name__}. Encode that part too, or call .todense() on the others."
+            )
+    first = parts[0]
+    axis = normalize_axis_index(axis, first.ndim)
+    others = lambda part: (part.ndim, part.shape[:axis], part.shape[axis + 1 :])
+    for place, part in enumerate(parts):
+        if axis != first.ndim - 1 and part.num_classes != first.num_classes:
+            raise ValueError(
+                f"Part 0 has {first.num_classes} classes and part {place} has {part.num_classes}. "
+                "To join them along a batch axis, encode them with the same num_classes."
+            )
+        if others(part) != others(first):
+            raise ValueError(
+                f"Part 0 has shape {first.shape} and part {place} has shape {part.shape}. "
+                f"To be joined along axis {axis}, they must agree on every other axis."
+            )
+    return axis
+
+
+def _weighted_alike(parts: list[Any]) -> list[Any]:
+    if all(part.weights is None for part in parts):
+        return parts
+    ones = lambda part: dataclasses.replace(part, weights=jnp.ones_like(part.ids, jnp.float32))
+    return [ones(part) if part.weights is None else part for part in parts]
+
+
+def _join(parts: Sequence[Any], axis: int = 0) -> Any:
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis), *parts)
+
+
+def _join_padded(parts: list[Any], axis: int) -> Padded:
+    width = max(part.ids.shape[-1] for part in parts)
+
+    def widen(array: Array | None, fill: int) -> Array | None:
+        if array is None or array.shape[-1] == width:
+            return array
+        spare = [(0, 0)] * (array.ndim - 1) + [(0, width - array.shape[-1])]
+        return jnp.pad(array, spare, constant_values=fill)
+
+    return _join([Padded(widen(part.ids, PAD), widen(part.weights, 0)) for part in parts], axis)
+
+
+def _join_flat(parts: list[Flat], axis: int) -> Flat:
+    *firsts, num_rows = itertools.accumulate((part.num_rows for part in parts), initial=0)
+    placed = list(zip(parts, firsts, strict=True))
+    ids, weights, rows = _join([(p.ids, p.weights, p.rows + first) for p, first in placed])
+    select = None
+    if any(part.select is not None for part in parts):
+        select = _join([part.selection() + first for part, first in placed], axis)
+    return Flat(ids, weights, rows, select, num_rows, ids.size)
+
+
+def _join_classes(parts: list[Any], counts: list[int]) -> Bags:
+    *firsts, total = itertools.accumulate(counts, initial=0)
+    is_ragged = any(isinstance(part, Flat) for part in parts)
+    shape, shifted = parts[0].shape, []
+    for part, count, first in zip(parts, counts, firsts, strict=True):
+        part = _in_row_order(part) if is_ragged else part
+        ids = jnp.where(part.ids == PAD, PAD, part.ids.astype(id_dtype(total)) + first)
+        ids = jnp.where(is_bad(part.ids, count), total, ids)
+        shifted.append(dataclasses.replace(part, ids=ids))
+    if not is_ragged:
+        return _join(shifted, -1)
+    entries = _join([(part.ids, part.weights, part.rows) for part in shifted])
+    order = jnp.argsort(entries[-1], stable=True)
+    ids, weights, rows = jax.tree.map(lambda array: array[order], entries)
+    flat = Flat(ids, weights, rows, None, shifted[0].num_rows, ids.size)
+    return flat.rearranged(lambda select: select.reshape(shape))
+
+
+def _in_row_order(bags: Bags) -> Any:
+    """`bags`, flat, with one stored row for each bag and in the bags' order."""
+    if not isinstance(bags, Flat) or bags.select is None:
+        return as_flat(bags)
+    if not is_concrete((bags.ids, bags.rows, bags.select)):
+        raise ValueError(
+            "A ragged MultiHot that was indexed, reshaped or mapped under a transform cannot be "
+            "joined along the class axis. Join the parts first, or join x.padded(width)."
+        )
+    return bags.compacted(np.asarray(bags.select).ravel())

@@ -1,0 +1,105 @@
+"""Combining the rows of a table that each bag names."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxonehot import _rows
+from jaxonehot._derivatives import wide_dtype
+from jaxonehot._encoding.bags import Bags, extremes
+from jaxonehot._encoding.base import Encoding, with_classes
+from jaxonehot._encoding.kernels import product_dtype, sum_bags
+from jaxonehot._indices import PAD
+from jaxonehot._sharding import joined_spec, partitioned, spec_of
+
+PoolMode = Literal["sum", "mean", "sqrtn", "max"]
+
+
+def pool(x: Encoding, table: ArrayLike, mode: PoolMode = "sum") -> Array:
+    """Combine the table rows that each bag names. With "sum", `x.todense() @ table`.
+
+    An empty bag or a zero divisor gives zeros, with finite gradients.
+
+    Args:
+        x: A `MultiHot` or a `OneHot`.
+        table: An array of shape `(x.num_classes, ...)`.
+        mode: "sum" of the weighted rows; "mean", that sum over the summed weights; "sqrtn", that
+            sum over the root of their summed squares; or the elementwise "max", which takes no
+            weights and gives its gradient to the first of equal rows.
+
+    >>> x = joh.MultiHot.from_rows([[0, 2], []], 3)
+    >>> joh.pool(x, jnp.array([1.0, 2.0, 4.0]), "mean").tolist()
+    [2.5, 0.0]
+    """
+    if not isinstance(x, Encoding):
+        raise TypeError(
+            f"pool needs a MultiHot or a OneHot, got {type(x).__name__}. "
+            "Wrap ids as MultiHot(ids, len(table)), or MultiHot.from_rows(rows, len(table))."
+        )
+    check_mode(mode)
+    bags = x._bags()
+    if mode == "max" and bags.weights is not None:
+        raise ValueError('pool with mode="max" takes no weights. Pass x.with_values(None).')
+    return _pool(bags, with_classes(table, 0, x, "pool"), mode)
+
+
+def check_mode(mode: str) -> None:
+    """Raise unless `pool` knows `mode`."""
+    if mode not in _MODES:
+        raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, got {mode!r}.")
+
+
+@jax.jit(static_argnums=2)
+def _pool(bags: Bags, table: Array, mode: str) -> Array:
+    dtype = product_dtype(table, bags.weights)
+    if mode in ("mean", "sqrtn"):
+        dtype = jnp.result_type(dtype, float)
+    specs = lambda: joined_spec(bags.spec, spec_of(table)[1:])
+    return partitioned(_MODES[mode], bags, table, out_specs=specs).astype(dtype)
+
+
+def _sum(bags: Bags, table: Array) -> Array:
+    return bags.product(table)
+
+
+def _mean(bags: Bags, table: Array) -> Array:
+    return _divided(bags, table, lambda weights: bags.reduce("sum", weights))
+
+
+def _sqrtn(bags: Bags, table: Array) -> Array:
+    def norm(weights: Array) -> Array:
+        # Scaling by the largest weight keeps the squares from overflowing or vanishing.
+        scale = lax.stop_gradient(bags.reduce("max", abs(weights)))
+        empty = scale <= 0
+        scale = jnp.where(empty, 1, scale)
+        squares = bags.reduce("sum", abs(weights / bags.spread(scale)) ** 2)
+        return jnp.where(empty, 0, scale * jnp.sqrt(jnp.where(empty, 1, squares)))
+
+    return _divided(bags, table, norm)
+
+
+def _divided(bags: Bags, table: Array, divisor: Callable[[Array], Array]) -> Array:
+    sums = bags.product(table)
+    dtype = wide_dtype(jnp.result_type(sums.dtype, float))
+    by = _rows.expand(bags.arrange(divisor(bags.masked_weights().astype(dtype))), sums.ndim)
+    return bags.poisoned(jnp.where(by == 0, 0, sums / jnp.where(by == 0, 1, by)), len(table))
+
+
+def _max(bags: Bags, table: Array) -> Array:
+    rows = sum_bags(table, bags.ids[..., None], None)
+    live = _rows.expand(bags.ids != PAD, rows.ndim)
+    fixed = lax.stop_gradient(rows)
+    best = bags.reduce("max", jnp.where(live, fixed, extremes(rows.dtype)[0]))
+    wins = live & ((fixed == bags.spread(best)) | jnp.isnan(fixed))
+    width = bags.ids.shape[-1]
+    place = lax.broadcasted_iota(jnp.int32, rows.shape, bags.ids.ndim - 1)
+    first = bags.reduce("min", jnp.where(wins, place, width))
+    chosen = bags.reduce("sum", jnp.where(place == bags.spread(first), rows, 0))
+    return bags.poisoned(bags.arrange(chosen), len(table))
+
+
+_MODES = {"sum": _sum, "mean": _mean, "sqrtn": _sqrtn, "max": _max}

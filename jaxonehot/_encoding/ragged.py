@@ -1,0 +1,226 @@
+"""Conversions between ragged input, the flat form and the padded form."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import checkify
+
+from jaxonehot import _rows
+from jaxonehot._encoding.bags import Padded, is_concrete
+from jaxonehot._encoding.flat import Flat
+from jaxonehot._indices import PAD, canonical_ids, host_ids
+from jaxonehot._sharding import partitioned
+
+_OFFSETS = (
+    "Offsets must start at 0, never go down, and stay within the {size} ids, "
+    "but offsets[{place}] is {value}. Each offset is where a row starts; for row lengths, "
+    "pass their running sum after a leading 0, with include_last_offset=True."
+)
+
+
+def as_weights(values: Any, shape: tuple[int, ...]) -> Array | None:
+    """`values` as an array with one weight for each id."""
+    if values is None:
+        return None
+    try:
+        values = jnp.asarray(values)
+    except ValueError as error:
+        raise ValueError(
+            f"MultiHot needs one value for each id, in an array of shape {shape}. "
+            "For rows of unequal length use MultiHot.from_rows."
+        ) from error
+    if values.shape != shape:
+        raise ValueError(
+            f"MultiHot needs one value for each id, got values of shape {values.shape} for ids "
+            f"of shape {shape}. Leave values out to give each id the weight 1."
+        )
+    return values.astype(jnp.float32) if values.dtype == jnp.bool_ else values
+
+
+def from_rows(rows: Any, num_classes: int, values: Any, padding: int, check: bool) -> Flat:
+    """See `MultiHot.from_rows`."""
+    ids, lengths = _joined(rows, "ids")
+    if values is not None and not _is_vector(values):
+        values, counts = _joined(values, "values")
+        _check_same_lengths(lengths, counts)
+    row_numbers = np.repeat(np.arange(lengths.size, dtype=np.int32), lengths)
+    try:
+        ids = canonical_ids(ids, num_classes, padding=padding, what="MultiHot", check=check)
+    except ValueError:
+        _blame_row(ids, row_numbers, num_classes, padding)
+        raise
+    weights = as_weights(values, ids.shape)
+    return Flat(ids, weights, jnp.asarray(row_numbers), None, lengths.size, ids.size)
+
+
+def _is_vector(values: Any) -> bool:
+    return getattr(values, "ndim", None) == 1 and values.dtype != object
+
+
+def _joined(rows: Any, what: str) -> tuple[Any, np.ndarray]:
+    """All of `rows` in one vector, and the length of each."""
+    if isinstance(rows, np.ndarray | jax.Array) and rows.ndim == 2:
+        return rows.ravel(), np.full(len(rows), rows.shape[1])
+    rows = list(rows)
+    try:
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    except TypeError:
+        place = next(i for i, row in enumerate(rows) if not np.iterable(row) or iter(row) is row)
+        raise TypeError(
+            f"MultiHot.from_rows needs a sequence of {what} for each row, but row {place} is "
+            f"{rows[place]!r}. Write an empty row as [], and a single example as [row]."
+        ) from None
+    # An empty list has a float dtype, which must not spread to the others.
+    filled = list(itertools.compress(rows, lengths))
+    if not filled:
+        return np.zeros(0, np.int32 if what == "ids" else np.float32), lengths
+    try:
+        joined = _join(filled)
+    except ValueError:
+        joined = None
+    if joined is None or joined.ndim != 1:
+        raise ValueError(
+            f"MultiHot.from_rows needs each row to be a flat sequence of {what}, got nested ones. "
+            "Give weights apart, as values=. For more batch axes, reshape the result."
+        )
+    return joined, lengths
+
+
+def _join(rows: list[Any]) -> Any:
+    try:
+        if all(hasattr(row, "dtype") for row in rows):
+            return np.concatenate(rows)
+        return np.array(list(itertools.chain.from_iterable(rows)))
+    except jax.errors.TracerArrayConversionError:
+        return jnp.concatenate([jnp.asarray(row) for row in rows])
+
+
+def _check_same_lengths(ids: np.ndarray, values: np.ndarray) -> None:
+    if ids.size != values.size:
+        problem = f"{ids.size} rows of ids and {values.size} rows of values"
+    elif (ids != values).any():
+        row = (ids != values).argmax()
+        problem = f"{ids[row]} ids and {values[row]} values in row {row}"
+    else:
+        return
+    raise ValueError(
+        f"MultiHot.from_rows needs one value for each id, got {problem}. "
+        "Leave values out to give each id the weight 1."
+    )
+
+
+def _blame_row(ids: Any, rows: np.ndarray, num_classes: int, padding: int) -> None:
+    """Report the first bad id by its row, which is where the caller will look for it."""
+    ids = np.asarray(ids)
+    bad = ((ids < PAD) | (ids >= num_classes)) & (ids != padding)
+    if bad.any():
+        row = rows[bad.argmax()]
+        try:
+            host_ids(ids[rows == row], num_classes, padding=padding, what=f"Row {row} of MultiHot")
+        except ValueError as error:
+            raise error from None
+
+
+def from_offsets(
+    ids: Array, offsets: Any, num_classes: int, values: Any, closed: bool, check: bool
+) -> Flat:
+    """See `MultiHot.from_offsets`. The ids are canonical."""
+    offsets = np.asarray(offsets) if is_concrete(offsets) else jnp.asarray(offsets)
+    if offsets.size and not jnp.issubdtype(offsets.dtype, jnp.integer):
+        raise TypeError(f"Offsets must be integers, got {offsets.dtype}.")
+    if ids.ndim != 1 or offsets.ndim != 1:
+        raise ValueError(
+            f"MultiHot.from_offsets needs a vector of ids and a vector of offsets, got shapes "
+            f"{ids.shape} and {offsets.shape}. For bags of equal width use MultiHot(ids, n)."
+        )
+    num_rows = offsets.size - closed
+    if num_rows < 0 or (ids.size and not num_rows):
+        raise ValueError(
+            f"{offsets.size} offsets leave no row for the {ids.size} ids. Give one offset for "
+            "each row, starting at 0, and one more with include_last_offset=True."
+        )
+    if isinstance(offsets, np.ndarray):
+        rows = _host_row_numbers(offsets, ids.size, closed)
+    else:
+        run = lambda *args: _traced_row_numbers(*args, num_classes, closed, check)
+        ids, rows = partitioned(run, ids, offsets, out_specs=jax.P)
+    return Flat(ids, as_weights(values, ids.shape), jnp.asarray(rows), None, num_rows, ids.size)
+
+
+def _misplaced(offsets: Any, size: int, xp: Any) -> Any:
+    before = xp.concatenate([offsets[:1], offsets[:-1]])
+    return (offsets < before) | (offsets > size) | ((xp.arange(offsets.size) == 0) & (offsets != 0))
+
+
+def _host_row_numbers(offsets: np.ndarray, size: int, closed: bool) -> np.ndarray:
+    misplaced = _misplaced(offsets, size, np)
+    if misplaced.any():
+        place = misplaced.argmax()
+        raise ValueError(_OFFSETS.format(size=size, place=place, value=offsets[place]))
+    if closed and offsets[-1] != size:
+        raise ValueError(
+            f"With include_last_offset=True the last offset must be the number of ids, {size}, "
+            f"got {offsets[-1]}. If it is where the last row starts, leave that keyword out."
+        )
+    lengths = np.diff(offsets[: offsets.size - closed].astype(np.int64), append=size)
+    return np.repeat(np.arange(lengths.size, dtype=np.int32), lengths)
+
+
+def _traced_row_numbers(
+    ids: Array, offsets: Array, num_classes: int, closed: bool, check: bool
+) -> tuple[Array, Array]:
+    if not offsets.size:
+        return ids, jnp.zeros(0, jnp.int32)
+    offsets = offsets if offsets.dtype.itemsize >= 4 else offsets.astype(jnp.int32)
+    misplaced = _misplaced(offsets, ids.size, jnp)
+    if closed:
+        misplaced = misplaced.at[-1].max(offsets[-1] != ids.size)
+    if check:
+        place, message = misplaced.argmax(), _OFFSETS.format(size=ids.size, place="{}", value="{}")
+        checkify.debug_check(~misplaced.any(), message, place, offsets[place])
+    starts = jnp.zeros(ids.size, jnp.int32).at[offsets[1 : offsets.size - closed]]
+    rows = jnp.cumsum(starts.add(1, mode="drop"), dtype=jnp.int32)
+    return jnp.where(misplaced.any(), num_classes, ids), rows
+
+
+def to_padded(flat: Flat, num_classes: int, width: int | None) -> Padded:
+    """See `MultiHot.padded`."""
+    if is_concrete((flat.ids, flat.rows, flat.select)):
+        live = np.asarray(flat.rows)[np.asarray(flat.ids) != PAD]
+        lengths = np.bincount(live, minlength=flat.num_rows)[np.asarray(flat.selection())]
+        longest = int(lengths.max(initial=0))
+        if width is not None and width < longest:
+            row = list(map(int, np.unravel_index(lengths.argmax(), lengths.shape)))
+            raise ValueError(
+                f"The bag at {row} has {longest} ids, which do not fit in width={width}. "
+                "Give a larger width, or none."
+            )
+        width = longest if width is None else width
+    elif width is None:
+        raise ValueError(
+            "The longest row of a traced MultiHot is not known. "
+            "Call x.padded(width) with a bound, or x.padded() outside the transform."
+        )
+    return _pad(flat, num_classes, width)
+
+
+@jax.jit(static_argnums=(1, 2))
+def _pad(flat: Flat, num_classes: int, width: int) -> Padded:
+    def run(flat: Flat) -> Padded:
+        live = (flat.ids != PAD).astype(jnp.int32)
+        lengths = flat.reduce("sum", live)
+        starts = flat.arrange(jnp.cumsum(lengths) - lengths)[..., None]
+        lengths, columns = flat.arrange(lengths)[..., None], jnp.arange(width)
+        places = _rows.read(jnp.nonzero(live, size=flat.size)[0], starts + columns)
+        ids = jnp.where(columns < lengths, _rows.read(flat.ids, places), PAD)
+        read = lambda weights: jnp.where(columns < lengths, _rows.read(weights, places), 0)
+        # A row that does not fit gets bad ids, and so NaN, rather than lose entries unseen.
+        return Padded(
+            jnp.where(lengths > width, num_classes, ids), jax.tree.map(read, flat.weights)
+        )
+
+    return partitioned(run, flat, out_specs=lambda: jax.P(*flat.spec))

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.encoding.forms import FORMS
+
+
+@pytest.fixture(params=FORMS, scope="session")
+def form(request):
+    """An encoding of shape `(6, 7)`, and its dense array."""
+    return FORMS[request.param]()
+
+
+@pytest.fixture(params=["one-hot", "padded, weighted", "ragged, weighted"], scope="session")
+def layout(request):
+    """As `form`, with one example of each way to store the entries."""
+    return FORMS[request.param]()
