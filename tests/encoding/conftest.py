@@ -1,6 +1,14 @@
+import gc
+
 import pytest
 
 from tests.encoding.forms import FORMS
+
+
+@pytest.fixture(autouse=True)
+def _quick_leak_checks():
+    """The leak checker walks the heap after many a trace. Only this test's objects can leak."""
+    gc.freeze()
 
 
 @pytest.fixture(params=FORMS, scope="session")
