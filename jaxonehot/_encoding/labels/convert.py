@@ -183,7 +183,8 @@ def _best(scores: Any) -> Any:
 def _take(vocabulary: Vocabulary, ids: Array) -> Array:
     """`vocabulary.decode` for traced ids."""
     if all(isinstance(label, int | float) for label in vocabulary):
-        dtype = jnp.result_type(*set(map(type, vocabulary)))
+        # Never bool, which has no value to spare for a padded row or a NaN score.
+        dtype = jnp.result_type(int, *set(map(type, vocabulary)))
         if all(isinstance(label, float) or _holds(dtype, label) for label in vocabulary):
             labels = np.array(vocabulary.labels, dtype)
             return jnp.take(labels, past_the_end(ids, len(labels)), mode="fill")

@@ -1,0 +1,1 @@
+"""Whole programs that use jaxonehot. Run one as `python -m examples.flights`."""

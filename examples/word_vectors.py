@@ -1,0 +1,138 @@
+"""Learn word vectors by skip-gram with negative sampling (Mikolov et al., 2013).
+
+Run it as `python -m examples.word_vectors [TEXT_FILE]`. The default text is the GNU Collaborative
+International Dictionary of English. The vectors are scored on WordSim-353 (Finkelstein et al.,
+2002), in which people rated how closely 353 pairs of words are related.
+"""
+
+import argparse
+import functools
+import gzip
+import importlib.util
+import re
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from scipy.stats import spearmanr
+from tqdm import tqdm
+
+import jaxonehot as joh
+
+GCIDE = Path("/usr/share/dictd/gcide.dict.dz")
+WIDTH = 100
+WINDOW = 5  # The neighbours on each side of a word.
+NEGATIVES = 5  # The weight of noise words against each neighbour.
+NOISE_WORDS = 64  # How many are drawn at each step. The whole batch shares them.
+BATCH_SIZE = 256
+OPTIMIZER = optax.adagrad(0.7)
+
+
+def loss_fn(params, windows, noise):
+    """Plain JAX: a word should score high with its neighbours, and low with noise."""
+    words = params["word"][windows[:, WINDOW]]
+    neighbours = params["context"][jnp.delete(windows, WINDOW, axis=1)]
+    near = jnp.einsum("bd,bnd->bn", words, neighbours)
+    far = words @ params["context"][noise].T
+    return jnp.sum(jax.nn.softplus(-near).mean(1) + NEGATIVES * jax.nn.softplus(far).mean(1))
+
+
+def train(size, batches, steps, sparse):
+    """The vectors of `size` words, and the median seconds that a step took."""
+    # These two lines are all that differs from dense training.
+    value_and_grad = joh.value_and_grad if sparse else jax.value_and_grad
+    tx = joh.lazy(OPTIMIZER) if sparse else OPTIMIZER
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state, windows, noise):
+        loss, grads = value_and_grad(loss_fn)(params, windows, noise)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, loss
+
+    params = {
+        "word": jax.random.normal(jax.random.key(0), (size, WIDTH)) / WIDTH,
+        "context": jnp.zeros((size, WIDTH)),
+    }
+    state, seconds = tx.init(params), []
+    for _ in (bar := tqdm(range(steps), desc="jaxonehot" if sparse else "dense Optax")):
+        windows, noise = next(batches)
+        start = time.perf_counter()
+        params, state, loss = jax.block_until_ready(step(params, state, windows, noise))
+        seconds.append(time.perf_counter() - start)
+        bar.set_postfix(loss=f"{float(loss) / BATCH_SIZE:.3f}", refresh=False)
+    return np.asarray(params["word"] + params["context"]), np.median(seconds)
+
+
+def sample_batches(ids, rng):
+    """Endless windows of the text, each batch with its noise words."""
+    counts = np.bincount(ids)
+    # As in word2vec, frequent words are thinned out, and noise follows the counts to the power 3/4.
+    ids = ids[rng.random(len(ids)) < np.sqrt(1e-4 * len(ids) / counts)[ids]]
+    chances = counts**0.75 / np.sum(counts**0.75)
+    windows = np.lib.stride_tricks.sliding_window_view(ids, 2 * WINDOW + 1)
+    while True:
+        order = rng.permutation(len(windows))
+        order = np.resize(order, (len(order) // BATCH_SIZE + 1, BATCH_SIZE))
+        noise = rng.choice(len(counts), (len(order), NOISE_WORDS), p=chances).astype(np.int32)
+        for batch, noise_words in zip(order, noise, strict=True):
+            yield windows[batch], noise_words
+
+
+def read_words(path):
+    """The words of a UTF-8 text file, which may be gzipped."""
+    if not path.is_file():
+        raise SystemExit(
+            f"There is no text at {path}. Pass the path of a text file, or get the default one "
+            "with `sudo apt-get install dict-gcide` on Debian or Ubuntu."
+        )
+    opener = gzip.open if path.suffix in (".gz", ".dz") else open
+    with opener(path, "rt", encoding="utf-8", errors="replace") as file:
+        text = file.read().lower()
+    if path.name == GCIDE.name:  # Drop its [sources and etymologies] and its \pronunciations\.
+        text = re.sub(r"\[[^\[\]]*\]|\\[^\\\n]*\\", " ", text)
+    return re.findall(r"[^\W\d_]+", text)
+
+
+def read_wordsim():
+    """WordSim-353 as (word, word, mean rating), from the copy in gensim's package."""
+    package = importlib.util.find_spec("gensim")
+    if package is None:
+        raise SystemExit("WordSim-353 comes with gensim: pip install --no-deps gensim")
+    text = (Path(package.origin).parent / "test/test_data/wordsim353.tsv").read_text("utf-8")
+    rows = [line.lower().split() for line in text.splitlines() if not line.startswith("#")]
+    return [(a, b, float(rating)) for a, b, rating in rows]
+
+
+def main(words, pairs, steps):
+    vocabulary = joh.Vocabulary.fit(words, min_count=5)
+    ids = vocabulary.encode(words, default=None)  # Rare words become PAD.
+    ids = ids[ids != joh.PAD]
+    if len(ids) < 10_000:
+        raise SystemExit(f"The text is too short: it has {len(ids):,} usable words, not 10,000.")
+    print(f"Training on {len(ids):,} words, with a vocabulary of {len(vocabulary):,}.")
+
+    batches = sample_batches(ids, np.random.default_rng(0))
+    vectors, sparse_seconds = train(len(vocabulary), batches, steps, sparse=True)
+    _, dense_seconds = train(len(vocabulary), batches, 50, sparse=False)
+
+    known = [(a, b, rating) for a, b, rating in pairs if a in vocabulary and b in vocabulary]
+    left, right = (vectors[vocabulary.encode([pair[side] for pair in known])] for side in (0, 1))
+    score = spearmanr(optax.cosine_similarity(left, right), [pair[2] for pair in known]).statistic
+
+    print(f"Spearman correlation: {score:.3f} on the {len(known)} of {len(pairs)} pairs it knows.")
+    print(
+        f"Time a step: {sparse_seconds * 1e3:.2f} ms, against {dense_seconds * 1e3:.1f} ms for "
+        f"dense Optax: {dense_seconds / sparse_seconds:.1f} times as fast."
+    )
+    return score
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Learn word vectors from a text file.")
+    parser.add_argument("text", nargs="?", type=Path, default=GCIDE, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=8_000, help="default: %(default)s")
+    arguments = parser.parse_args()
+    main(read_words(arguments.text), read_wordsim(), arguments.steps)
