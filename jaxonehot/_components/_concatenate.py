@@ -1,0 +1,53 @@
+"""Joining named vectors."""
+
+from collections.abc import Iterable
+
+import jax.numpy as jnp
+
+from jaxonehot._components._array import ComponentArray
+from jaxonehot._components._layout import Layout, require_alike
+from jaxonehot._components._packing import promote
+from jaxonehot._components._stretches import unsharded
+
+
+def concatenate_components(parts: Iterable[ComponentArray], axis: int = 0) -> ComponentArray:
+    """Join the names along the last axis, or join batches with equal names along another.
+
+    >>> parts = [joh.ComponentArray(a=1.0), joh.ComponentArray(b=[2.0, 3.0])]
+    >>> concatenate_components(parts).labels()
+    ['a', 'b[0]', 'b[1]']
+    """
+    parts = list(parts)
+    if not parts:
+        raise ValueError("There is nothing to concatenate. Give at least one ComponentArray.")
+    for i, part in enumerate(parts):
+        if not isinstance(part, ComponentArray):
+            raise TypeError(
+                f"Part {i} is a {type(part).__name__}, not a ComponentArray. "
+                "Give it a name first: `ComponentArray(name=part)`."
+            )
+    arrays = [part._checked() for part in parts]
+    ndim = arrays[0].ndim
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"There is no axis {axis} in a ComponentArray of shape {arrays[0].shape}.")
+    axis %= ndim
+    layouts = [part._layout for part in parts]
+    if axis == ndim - 1:
+        layout, arrays = _joined(layouts), [unsharded(array) for array in arrays]
+    else:
+        layout = layouts[0]
+        for other in layouts[1:]:
+            require_alike(layout, other)
+    if len({array.shape[:axis] + array.shape[axis + 1 :] for array in arrays}) > 1:
+        shapes = ", ".join(str(array.shape) for array in arrays)
+        raise ValueError(f"The parts may differ only along axis {axis}, got shapes {shapes}.")
+    labels = (", ".join(map(str, other.names[:4])) for other in layouts)
+    values = promote(list(zip(labels, arrays, strict=True)))
+    return ComponentArray._wrap(jnp.concatenate(values, axis), (layout,))
+
+
+def _joined(layouts: list[Layout]) -> Layout:
+    if not all(layout.is_group for layout in layouts):
+        raise ValueError("A part is one bare array. Give it a name: `ComponentArray(name=part)`.")
+    members = (zip(layout.names, layout.children, strict=True) for layout in layouts)
+    return Layout(members=(member for group in members for member in group))

@@ -1,0 +1,211 @@
+"""Which stretch of a flat vector each name stands for."""
+
+import difflib
+import itertools
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Name = str | int
+Route = tuple[int, ...]
+"""The position of a component within each group that leads to it."""
+
+
+class Entry(NamedTuple):
+    """A component, at any depth, and where it starts in the whole vector."""
+
+    path: str
+    start: int
+    layout: "Layout"
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.layout.size
+
+
+class Layout:
+    """An immutable tree of names, with a shape at each leaf.
+
+    Attributes:
+        shape: A leaf's own shape, or `(size,)` for a group.
+        signature: The names, order and shapes, as text. Vectors combine where these are equal.
+        container: How to rebuild the Python object that this node came from. None stands for a
+            dict, or for a bare array.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int] | None = None,
+        members: Iterable[tuple[Name, "Layout"]] = (),
+        container: Any = None,
+    ) -> None:
+        members = list(members)
+        self.is_group = shape is None
+        self.container = container
+        self.names = tuple(name for name, _ in members)
+        self.children = tuple(child for _, child in members)
+        self.offsets = (0, *itertools.accumulate(child.size for child in self.children))
+        self.shape: tuple[int, ...] = (self.offsets[-1],) if shape is None else tuple(shape)
+        self.size: int = math.prod(self.shape)
+        self.numbered = bool(members) and all(isinstance(name, int) for name in self.names)
+        self.positions = {str(name): i for i, name in enumerate(self.names)}
+        if len(self.positions) < len(members):
+            ((name, _),) = Counter(map(str, self.names)).most_common(1)
+            raise ValueError(f"The name {name!r} is repeated. Give each component its own name.")
+        self.signature: str = _signature(self)
+        nested = tuple((i, c._containers) for i, c in enumerate(self.children) if c._containers)
+        self._containers: tuple[Any, ...] = (container, nested) if container or nested else ()
+
+    def __hash__(self) -> int:
+        return hash(self.signature)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Layout)
+            and self.signature == other.signature
+            and self._containers == other._containers
+        )
+
+    def __repr__(self) -> str:
+        return _abridged([_described(entry) for entry in self.leaves()], around=0)
+
+    def leaves(self, path: str = "", start: int = 0) -> Iterator[Entry]:
+        """The arrays, in their flat order."""
+        if not self.is_group:
+            yield Entry(path, start, self)
+        for name, offset, child in zip(self.names, self.offsets, self.children, strict=False):
+            yield from child.leaves(join(path, name), start + offset)
+
+    def entries(self, path: str = "", start: int = 0) -> Iterator[Entry]:
+        """The groups and arrays below this one."""
+        for name, offset, child in zip(self.names, self.offsets, self.children, strict=False):
+            entry = Entry(join(path, name), start + offset, child)
+            yield entry
+            yield from child.entries(entry.path, entry.start)
+
+    def labels(self) -> list[str]:
+        """One path for each flat position."""
+        return [
+            f"{path}[{','.join(map(str, index))}]" if index else path
+            for path, _, leaf in self.leaves()
+            for index in np.ndindex(leaf.shape)
+        ]
+
+    def find(self, path: str) -> Route | None:
+        """The way to `a.b[0].c`, if there is one. A name may itself hold dots."""
+        if path in self.positions:
+            return (self.positions[path],)
+        if path.startswith("["):
+            return self.find(path[1:].replace("]", "", 1))
+        for cut in re.finditer(r"[.\[]", path):
+            position = self.positions.get(path[: cut.start()])
+            if position is not None:
+                rest = self.children[position].find(path[cut.start() :].removeprefix("."))
+                if rest is not None:
+                    return (position, *rest)
+        return None
+
+    def route(self, name: Name) -> Route:
+        """As `find`, but raises for an unknown name. Numbers may count from the end."""
+        route = self.find(str(name))
+        if route is not None:
+            return route
+        if isinstance(name, str):
+            raise KeyError(self.unknown(name))
+        if -len(self.names) <= name < 0:
+            return (name + len(self.names),)
+        numbers = _abridged(list(self.positions), around=0)
+        raise IndexError(f"No item {name} among the items {numbers}. For a position use `.data`.")
+
+    def entry(self, name: Name) -> Entry:
+        """The component that a name or a path stands for."""
+        path, start, layout = "", 0, self
+        for position in self.route(name):
+            path = join(path, layout.names[position])
+            start += layout.offsets[position]
+            layout = layout.children[position]
+        return Entry(path, start, layout)
+
+    def subset(self, names: Sequence[Name]) -> tuple["Layout", list[Entry]]:
+        """The layout of just these components in this order, and where they lie in this one."""
+        entries = [self.entry(name) for name in names]
+        subset = Layout(members=zip(names, (entry.layout for entry in entries), strict=True))
+        filled = sorted((e for e in entries if e.layout.size), key=lambda entry: entry.start)
+        for first, second in itertools.pairwise(filled):
+            if second.start < first.stop:
+                raise ValueError(f"{first.path!r} and {second.path!r} overlap. Name only one.")
+        return subset, entries
+
+    def unknown(self, name: str) -> str:
+        """The message for a name that is not here."""
+        paths = [entry.path for entry in self.entries()]
+        deeper = [path for path in paths if path.endswith(f".{name}")][:3]
+        nearest = deeper or difflib.get_close_matches(name, paths, cutoff=0.5)
+        if nearest:
+            return f"No component {name!r}. The nearest names: {', '.join(map(repr, nearest))}."
+        return f"No component {name!r}. The names: {_abridged(list(self.positions), around=0)}."
+
+    def matching(self, pattern: str) -> list[tuple[int, int]]:
+        """The stretches whose path, or else whose label, matches a pattern with `*` and `?`."""
+        glob = re.escape(_dotted(pattern)).replace(r"\*", ".*").replace(r"\?", ".")
+        matches = re.compile(rf"{glob}(\..*)?", re.DOTALL).fullmatch
+        stretches = [(e.start, e.stop) for e in self.entries() if matches(_dotted(e.path))]
+        if not stretches and "[" in pattern:
+            labels = enumerate(self.labels())
+            stretches = [(i, i + 1) for i, label in labels if matches(_dotted(label))]
+        if not stretches:
+            raise KeyError(self.unknown(pattern))
+        return stretches
+
+
+def join(path: str, name: Name) -> str:
+    """The path of a member of the group at `path`."""
+    if isinstance(name, int):
+        return f"{path}[{name}]"
+    return f"{path}.{name}" if path else name
+
+
+def require_alike(left: Layout, right: Layout) -> None:
+    """Raise, showing the first difference, unless the names, order and shapes are the same."""
+    if left.signature == right.signature:
+        return
+    sides = [
+        [_described(entry) for entry in layout.entries() if not entry.layout.children]
+        for layout in (left, right)
+    ]
+    pairs = enumerate(itertools.zip_longest(*sides, fillvalue="nothing"))
+    at, (one, other) = next((p for p in pairs if p[1][0] != p[1][1]), (0, (left, right)))
+    reordered = sorted(sides[0]) == sorted(sides[1])
+    remedy = "Reorder by name with `p.with_data(q)`" if reordered else "To ignore names use `.data`"
+    raise ValueError(
+        f"The layouts differ at component {at}: {one} against {other}.\n"
+        f"  {_abridged(sides[0], at)}, size {left.size}\n"
+        f"  {_abridged(sides[1], at)}, size {right.size}\n{remedy}."
+    )
+
+
+def _signature(layout: Layout) -> str:
+    # Checkpoints store a digest of this text, so it can never change.
+    if not layout.is_group:
+        return f"[{','.join(map(str, layout.shape))}]"
+    members = zip(layout.names, layout.children, strict=True)
+    return "{" + ",".join(f"{json.dumps(name)}:{child.signature}" for name, child in members) + "}"
+
+
+def _dotted(path: str) -> str:
+    return path.replace("[", ".").replace("]", "").replace(", ", ",").removeprefix(".")
+
+
+def _described(entry: Entry) -> str:
+    return f"{entry.path}: {'{}' if entry.layout.is_group else entry.layout.shape}"
+
+
+def _abridged(items: Sequence[str], around: int, count: int = 8) -> str:
+    start = max(0, min(around - count // 2, len(items) - count))
+    shown = ["..."] * (start > 0) + list(items[start : start + count])
+    return f"({', '.join(shown + ['...'] * (start + count < len(items)))})"

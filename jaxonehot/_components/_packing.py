@@ -1,0 +1,112 @@
+"""Joining arrays into one, in a dtype that loses nothing."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxonehot._components._stretches import unsharded
+
+Labelled = tuple[str, Any]
+"""An array or a Python number, after the path that an error about it should give."""
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether `value` is a Python number or an array, as opposed to a container."""
+    return isinstance(value, int | float | complex | np.ndarray | np.generic | jax.Array)
+
+
+def as_numbers(value: Any, path: str) -> Any:
+    """An array or a Python number as it is, or nested lists of scalars as one array."""
+    if isinstance(value, list | tuple):
+        on_device = any(isinstance(item, jax.Array) for item in jax.tree.leaves(value))
+        try:
+            value = jnp.asarray(value) if on_device else np.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"Component {path!r} is a ragged list. Make each row an array, or give it a name."
+            ) from error
+    dtype = getattr(value, "dtype", np.dtype(float))
+    if not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
+        raise TypeError(f"Component {path!r} has dtype {dtype}, not numbers. Keep it outside.")
+    return value
+
+
+def pack(arrays: Sequence[Labelled]) -> jax.Array:
+    """One vector of all the arrays, each flattened in row-major order."""
+    values = promote(arrays)
+    if not values:
+        return jnp.zeros(0)
+    if any(isinstance(value, jax.Array) for value in values):
+        return jnp.concatenate([unsharded(value, value.ndim).reshape(-1) for value in values])
+    return jnp.asarray(np.concatenate([value.reshape(-1) for value in values]))
+
+
+def promote(arrays: Sequence[Labelled]) -> list[Any]:
+    """The arrays in the dtype that JAX promotes them to. Raises if that would change a value."""
+    if not arrays:
+        return []
+    kinds = {_kind(value): value for _, value in arrays}
+    dtype = jnp.result_type(*(0 if type(value) is int else value for value in kinds.values()))
+    return [_converted(value, dtype, path) for path, value in arrays]
+
+
+def _kind(value: Any) -> tuple[Any, bool]:
+    return getattr(value, "dtype", type(value)), getattr(value, "weak_type", False)
+
+
+def _converted(value: Any, dtype: np.dtype, path: str) -> Any:
+    if _is_literal(value) and jnp.finfo(dtype).bits >= 32:
+        # A Python float has no precision of its own to lose, down to JAX's default.
+        return jnp.asarray(value, dtype) if isinstance(value, jax.Array) else dtype.type(value)
+    if isinstance(value, jax.Array):
+        if value.dtype == dtype and not value.weak_type:
+            return value
+        if not _holds_all(dtype, value.dtype) and value.size:
+            if isinstance(value, jax.core.Tracer):
+                raise TypeError(
+                    f"Component {path!r} is a traced {value.dtype}, which the vector's {dtype} may "
+                    f"not hold exactly. To accept rounding, cast it with `.astype('{dtype}')`."
+                )
+            _exactly(np.asarray(value), dtype, path)
+        return jax.lax.convert_element_type(value, dtype)
+    value = np.asarray(value)
+    if jnp.issubdtype(value.dtype, jnp.inexact):
+        # As everywhere in JAX, host floats are single precision unless x64 is on.
+        value = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
+    if _holds_all(dtype, value.dtype):
+        return value.astype(dtype, copy=False)
+    return _exactly(value, dtype, path)
+
+
+def _is_literal(value: Any) -> bool:
+    is_weak = isinstance(value, jax.Array) and value.weak_type
+    return type(value) in (float, complex) or (is_weak and jnp.issubdtype(value.dtype, jnp.inexact))
+
+
+def _holds_all(dtype: np.dtype, source: np.dtype) -> bool:
+    """Whether every value of `source` is a value of `dtype`."""
+    if source in (dtype, np.bool_):
+        return True
+    if jnp.issubdtype(source, jnp.integer) and jnp.issubdtype(dtype, jnp.inexact):
+        return jnp.iinfo(source).bits <= jnp.finfo(dtype).nmant + 1
+    return bool(np.can_cast(source, dtype))
+
+
+def _exactly(value: np.ndarray, dtype: np.dtype, path: str) -> np.ndarray:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Overflow is one of the changes reported below.
+        converted = value.astype(dtype)
+        # Only Python compares integers beyond 2**53 with floats exactly.
+        exact = object if np.any(abs(value.astype(complex)) >= 2**53) else complex
+        changed = (converted.astype(exact) != value.astype(exact)) & (value == value)
+    if np.any(changed):
+        before, after = value[changed][0], converted[changed][0]
+        raise ValueError(
+            f"Component {path!r} holds {before!s}, which becomes {after!s} in the vector's "
+            f"{dtype}. Give the components one dtype, or keep this one outside the vector."
+        )
+    return converted

@@ -1,0 +1,85 @@
+"""Format 1: what a pickle holds, and the name under which a checkpoint holds the array.
+
+Saved files depend on everything here, the path of `load` included. Add formats; change none.
+"""
+
+import hashlib
+import itertools
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxonehot._components._base import Named
+from jaxonehot._components._layout import Layout
+from jaxonehot._components._trees import one_level
+
+FORMAT = 1
+KEY_PREFIX = f"v{FORMAT}_"
+
+
+def leaf_name(*layouts: Layout) -> str:
+    """The key of the one leaf: its first names, for people, and a digest of the whole layout.
+
+    A checkpointer that stores leaves by key, as Orbax does, therefore refuses another layout.
+    """
+    return KEY_PREFIX + "_by_".join(map(_summary, layouts))
+
+
+def pickled(named: Named) -> tuple[Any, ...]:
+    """The arguments of `load`: Python and NumPy objects, and none of JAX's."""
+    data = named._data
+    on_device = isinstance(data, jax.Array)
+    if type(named._layouts) is not tuple:
+        named._checked()
+    outlines = [_outline(layout) for layout in named._layouts]
+    return load, (FORMAT, outlines, np.asarray(data) if on_device else data, on_device)
+
+
+def load(version: int, *fields: Any) -> Named:
+    """Rebuild a pickled vector or matrix."""
+    if version != FORMAT:
+        raise ValueError(
+            f"This ComponentArray was saved in format {version}, and this version of jaxonehot "
+            f"reads format {FORMAT}. Upgrade jaxonehot."
+        )
+    outlines, data, on_device = fields
+    if on_device and jax.dtypes.canonicalize_dtype(data.dtype) != data.dtype:
+        raise ValueError(
+            f"This ComponentArray was saved as {data.dtype}, which JAX would round. "
+            "Call `jax.config.update('jax_enable_x64', True)` before loading it."
+        )
+    cls = Named._by_rank[len(outlines)]
+    return cls._wrap(jnp.asarray(data) if on_device else data, tuple(map(_layout, outlines)))
+
+
+def _summary(layout: Layout) -> str:
+    if "_summary" not in vars(layout):
+        paths = "_".join(entry.path for entry in itertools.islice(layout.leaves(), 16))
+        digest = hashlib.sha256(layout.signature.encode()).hexdigest()[:16]
+        vars(layout)["_summary"] = f"{re.sub('[^A-Za-z0-9]+', '_', paths)[:48]}_{digest}"
+    return vars(layout)["_summary"]
+
+
+def _outline(layout: Layout) -> tuple[Any, ...]:
+    """`(shape, members, container)`, with the container as itself around zeros."""
+    members = [(n, _outline(c)) for n, c in zip(layout.names, layout.children, strict=True)]
+    zeros = [0] * (len(members) if layout.is_group else 1)
+    container = [layout.container.fill(zeros)] if layout.container else []
+    return None if layout.is_group else layout.shape, members, container
+
+
+def _layout(outline: tuple[Any, ...]) -> Layout:
+    shape, members, saved = outline
+    names, container = [name for name, _ in members], None
+    if saved:
+        children, container = one_level(saved[0])
+        if shape is None and [name for name, _ in children] != names:
+            raise ValueError(
+                f"This ComponentArray was saved from a {type(saved[0]).__name__} with the fields "
+                f"{names}, which now has {[name for name, _ in children]}. Load it with the class "
+                "as it was, and move the values over by name with `with_data`."
+            )
+    return Layout(shape, [(name, _layout(child)) for name, child in members], container)
