@@ -1,0 +1,22 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxonehot import ComponentArray
+
+
+@pytest.fixture(autouse=True)
+def _cached_eager_operations():
+    """With the leak checker on, JAX compiles each eager operation anew, at every call.
+
+    The tests of the shared split, the only state that a vector keeps, turn it back on.
+    """
+    with jax.check_tracer_leaks(False):
+        yield
+
+
+@pytest.fixture
+def p():
+    """Eight elements that hold 1 to 8, so that a value shows where it came from."""
+    weight = np.array([[2.0, 3.0], [4.0, 5.0]])
+    return ComponentArray(rate=1.0, layer={"weight": weight, "bias": [6.0, 7.0]}, decay=8.0)

@@ -1,0 +1,124 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxonehot as joh
+from jaxonehot import ComponentArray
+from tests.helpers import assert_close
+
+TREE = {"w": np.arange(6, dtype=np.float32).reshape(3, 2) / 6, "x": np.float32([1, -2]), "s": 0.5}
+
+
+def on_tree(t):
+    return {"y": jnp.tanh(t["w"] @ t["x"]), "outer": t["s"] * t["w"].T, "norm": t["x"] @ t["x"]}
+
+
+def on_vector(p):
+    return ComponentArray(on_tree(p))
+
+
+def scalar(t):
+    return jnp.sum(on_tree(t)["y"]) * t["s"] ** 2
+
+
+def blocks(matrix, like):
+    return {row: {column: matrix[row, column] for column in like[row]} for row in like}
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_jacobian_blocks_are_those_of_jax_on_a_dict(mode):
+    expected = jax.jit(jax.jacobian(on_tree))(TREE)
+    matrix = jax.jit(joh.jacobian(on_vector, mode=mode))(ComponentArray(TREE))
+    assert matrix.shape == (10, 9)
+    assert_close(blocks(matrix, expected), expected)
+    assert_close(blocks(jax.jit(joh.jacobian(on_tree, mode=mode))(TREE), expected), expected)
+
+
+def test_hessian_blocks_are_those_of_jax_on_a_dict():
+    expected = jax.jit(jax.hessian(scalar))(TREE)
+    assert_close(blocks(jax.jit(joh.hessian(scalar))(ComponentArray(TREE)), expected), expected)
+
+
+@pytest.fixture
+def linear(p):
+    """A square matrix that is not symmetric, and the Jacobian of multiplying by it."""
+    dense = jnp.arange(64.0).reshape(8, 8)
+    out = ComponentArray(u=np.zeros(3), v=np.zeros(5))
+    return dense, joh.jacobian(lambda p: out.with_data(dense @ p.data))(p), out
+
+
+def test_a_square_jacobian_has_outputs_on_its_rows(linear):
+    dense, matrix, _ = linear
+    assert_close([matrix["u", "decay"], matrix.T["decay", "u"]], [dense[:3, 7]] * 2)
+    assert_close(matrix["v", "layer.weight"], dense[3:, 1:5].reshape(5, 2, 2))
+    assert_close([matrix["u", "layer"], matrix[:, "rate"]], [dense[:3, 1:7], dense[:, 0]])
+    assert_close([matrix[2, ["decay", "rate"]], matrix[1:3, -1]], [dense[2, ::-7], dense[1:3, 7]])
+    assert "rows     (u: (3,), v: (5,))" in repr(matrix)
+    with pytest.raises(KeyError, match="No component 'rate'"):
+        matrix["rate", "u"]
+    with pytest.raises(TypeError, match="a row and a column"):
+        matrix["u"]
+
+
+def test_products_and_arithmetic_carry_the_names(p, linear):
+    dense, matrix, out = linear
+    assert_close([matrix @ p, matrix @ p.data], [out.with_data(dense @ p.data)] * 2)
+    assert_close([(out + 1) @ matrix, jnp.ones(8) @ matrix], [p.with_data(dense.sum(0))] * 2)
+    damped = jnp.eye(8) + 2 * (matrix.T @ matrix)
+    assert_close(damped["rate", "rate"], 1 + 2 * dense[:, 0] @ dense[:, 0])
+    assert_close([matrix @ dense, jnp.trace(matrix)], [dense @ dense, jnp.trace(dense)])
+    for wrong in (lambda: matrix @ out, lambda: matrix @ matrix, lambda: matrix + matrix.T):
+        with pytest.raises(ValueError, match="layouts differ"):
+            wrong()
+
+
+def test_a_newton_step_solves_a_quadratic(p):
+    loss = lambda q: jnp.sum(p * (q - 3) ** 2)
+    step = jnp.linalg.solve(joh.hessian(loss)(p), jax.grad(loss)(p))
+    assert_close(p - step, 0 * p + 3)
+
+
+def test_a_bare_array_is_selected_with_a_colon(p):
+    by_name = joh.jacobian(lambda p: p.rate * p.layer.weight)(p)
+    assert_close([by_name[:, "rate"], by_name @ p], [p.layer.weight, 2 * p.layer.weight])
+    assert_close(joh.jacobian(lambda x: x[0, 0] * p)(jnp.ones((2, 4)))["decay", :][0, 0], p.decay)
+
+
+def test_argnums_aux_and_keywords(p):
+    f = lambda scale, p, *, power: (scale * p.decay**power, {"seen": p.rate})
+    for derivative, row, expected in [(joh.jacobian, slice(None), 48), (joh.hessian, "decay", 6)]:
+        matrix, aux = derivative(f, argnums=1, has_aux=True)(3.0, p, power=2)
+        assert (matrix[row, "decay"], aux) == (expected, {"seen": 1})
+
+
+def test_batch_axes_lead_the_blocks(p):
+    scales = jnp.arange(8.0)
+    mapped = jax.vmap(joh.jacobian(lambda p: p * p))(scales[:, None] * p)
+    assert_close(mapped["decay", "decay"], 16 * scales)
+    assert_close(joh.jacobian(lambda p: scales[:, None] * p)(p)["rate", "rate"], scales)
+    for axis in (1, 2):
+        moved = jax.vmap(joh.jacobian(lambda p: p * p), out_axes=axis)(scales[:, None] * p)
+        with pytest.raises(ValueError, match="changed or moved"):
+            moved["decay", "decay"]
+
+
+def test_a_jacobian_can_be_differentiated(p):
+    grads = jax.grad(lambda p: joh.jacobian(lambda q: q**3)(p)["decay", "decay"])(p)
+    assert_close(grads, 6 * p * p.mask("decay"))
+
+
+@pytest.mark.parametrize(
+    "call, error, message",
+    [
+        (lambda p: joh.hessian(lambda p: p.layer.bias)(p), TypeError, r"scalar .* got \(2,\)"),
+        (lambda p: joh.jacobian(jnp.sin)(p[None]), ValueError, "batch axes"),
+        (lambda p: joh.jacobian(jnp.sin, mode="up"), ValueError, "got 'up'"),
+        (lambda p: joh.jacobian(jnp.sin, (0, 1)), TypeError, "one integer"),
+        (lambda p: joh.jacobian(jnp.sin, 1)(p), TypeError, "argnums is 1"),
+        (lambda p: joh.jacobian(jnp.sin, has_aux=True)(p), TypeError, "must return a pair"),
+    ],
+)
+def test_misuse_is_explained(p, call, error, message):
+    with pytest.raises(error, match=message):
+        call(p)
