@@ -151,7 +151,7 @@ def _on_rows(dense: Callable[..., Any], args: tuple[Any, ...], apply: bool) -> A
     links = [(old, new) for old, new in zip(targets, graph.outputs, strict=True) if old]
     links += [(n, inputs[2, p]) for (_, p), n in inputs.items() if n in names and (2, p) in inputs]
     owners = Ownership(graph, names, links)
-    return restore_result(evaluate(graph, owners, {node: node.value for node in names}, targets))
+    return restore_result(evaluate(graph, owners, names, targets))
 
 
 def _abstract(value: Any) -> Any:

@@ -69,15 +69,13 @@ class Ownership:
         """The sparse gradient that `node` shares its rows with, if any."""
         return self._tables.get(self._root(node))
 
-    def is_statistic(self, node: Node) -> bool:
-        """Whether `node` reduces a table's value over the rows."""
+    def statistic_of(self, node: Node) -> Node | None:
+        """The table over whose rows `node` is a reduction, if any."""
         reduces = node.eqn is not None and node.eqn.primitive.name in REDUCTIONS
-        return reduces and not node.on_rows and self.table(node.operands[0]) is not None
+        return self.table(node.operands[0]) if reduces and not node.on_rows else None
 
     def _check(self, node: Node) -> None:
-        if self.is_statistic(node):
-            table = self.table(node.operands[0])
-            assert table is not None
+        if table := self.statistic_of(node):
             if row_sources([node.operands[0]]) != [table]:
                 self.refuse(
                     table, node, "takes a statistic of the whole table, its state or its update"

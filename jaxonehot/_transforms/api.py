@@ -7,11 +7,12 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxonehot._encoding.tag import watch_tags
+from jaxonehot._fence import fence
 from jaxonehot._jaxpr.compat import Program
-from jaxonehot._jaxpr.interpreter import all_built, interpret, select_leaves, trace
+from jaxonehot._jaxpr.interpreter import all_built, interpret, trace
 from jaxonehot._rowsparse import is_row_sparse
 from jaxonehot._transforms import cotangents, nnx_state, onehots, tables
 from jaxonehot._transforms.facts import Facts
@@ -197,11 +198,6 @@ def _untraced(loss: Callable[..., Any], *values: Array) -> Any:
 
 
 def _before_any_write(results: T) -> T:
-    """Have everything that reads the tables finish before an optimizer overwrites them.
-
-    Otherwise XLA may fuse a lookup into some later step, and copy a donated table to allow it.
-    """
-    arrays, restore = select_leaves(results, lambda leaf: isinstance(leaf, jax.core.Tracer))
-    if not any(map(is_row_sparse, jax.tree.leaves(results, is_leaf=is_row_sparse))):
-        return results
-    return restore(lax.optimization_barrier(arrays))
+    """Have everything that reads the tables finish before an optimizer overwrites them."""
+    has_table = any(map(is_row_sparse, jax.tree.leaves(results, is_leaf=is_row_sparse)))
+    return fence(results) if has_table else results

@@ -1,0 +1,185 @@
+"""Each optimizer and wrapper works under `lazy` or is refused. There is no third outcome."""
+
+import inspect
+import warnings
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import jaxonehot as joh
+from tests.helpers import assert_close
+from tests.optimizers.training import (
+    assert_untouched,
+    lazy_and_dense,
+    make_grads,
+    make_params,
+    stepper,
+)
+
+EVERY_ROW = [5, 0, 3, 3, 1, 2, 4, 0]
+SOME_ROWS, OTHER_ROWS = [4, 1, 4, joh.PAD, 1, 1, 4, 4], [0, 2, 3, 5]
+
+REFUSED = {
+    "adafactor": "whole table",
+    "fromage": "whole table",
+    "lamb": "whole table",
+    "lars": "whole table",
+    "lbfgs": "whole table|mixes different rows",
+    "noisy_sgd": "size of the whole table",
+    "sm3": "whole table",
+}
+
+
+def optimizers(module):
+    """All that `module` exports which builds a transformation from a learning rate."""
+    members = inspect.getmembers(module, inspect.isfunction)
+    return [name for name, f in members if "learning_rate" in inspect.signature(f).parameters]
+
+
+def build(module, name):
+    factory = getattr(module, name)
+    needed = {"key": 0, "seed": 0, "l2_norm_clip": 1.0, "noise_multiplier": 0.1}
+    parameters = inspect.signature(factory).parameters
+    options = {
+        k: v for k, v in needed.items() if k in parameters and (k, name) != ("seed", "noisy_sgd")
+    }
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return factory(learning_rate=0.1, **options)
+
+
+def check_works(tx, **extra):
+    grads = [make_grads(EVERY_ROW, seed) for seed in range(3)] + [make_grads(SOME_ROWS)]
+    *full, (ours, theirs) = lazy_and_dense(tx, grads, **extra)
+    for pair in full:
+        assert_close(*pair, rtol=1e-4, atol=1e-5)
+    assert_untouched(ours, full[-1][0], OTHER_ROWS)
+    touched = lambda params: {name: x[jnp.array([1, 4])] for name, x in params.items()}
+    assert_close(touched(ours[0]), touched(theirs[0]), rtol=1e-4, atol=1e-5)
+
+
+def check_refused(tx, match, **extra):
+    params = make_params()
+    with pytest.raises(ValueError, match=f"lazy cannot run .*{match}"):
+        stepper(joh.lazy(tx), **extra)(make_grads(EVERY_ROW), tx.init(params), params)
+
+
+@pytest.mark.parametrize("name", optimizers(optax))
+def test_optax_optimizer_works_or_is_refused_by_name(name):
+    if name not in REFUSED:
+        return check_works(build(optax, name))
+    value_fn = lambda params: optax.tree.norm(params)
+    extra = {"value": 1.0, "grad": make_grads(EVERY_ROW), "value_fn": value_fn}
+    check_refused(build(optax, name), f"{name}.*({REFUSED[name]})", **extra)
+
+
+def test_walk_finds_the_optimizers():
+    assert {"adam", "sgd", "yogi", *REFUSED} <= set(optimizers(optax))
+    with_other_rates = {"polyak_sgd"}
+    aliases = {
+        n for n, f in inspect.getmembers(optax, inspect.isfunction) if "alias" in f.__module__
+    }
+    assert aliases <= set(optimizers(optax)) | with_other_rates
+
+
+@pytest.mark.parametrize("name", sorted(set(optimizers(optax.contrib)) - {"schedule_free"}))
+def test_contributed_optimizer_works_or_is_refused(name):
+    extra = {"value": 1.0, "obj_fn": lambda params: optax.tree.norm(params)}
+    if name == "dpsgd":  # It takes a gradient for each example.
+        extra = {}
+    try:
+        check_works(optax.with_extra_args_support(build(optax.contrib, name)), **extra)
+    except ValueError as error:
+        assert str(error).startswith("lazy cannot run")
+
+
+def rows_have_unit_norm():
+    def update(grads, state, params=None):
+        norm = lambda g: jnp.linalg.norm(g, axis=-1, keepdims=True) if g.ndim > 1 else abs(g)
+        return jax.tree.map(lambda g: -g / (norm(g) + 0.1), grads), state
+
+    return optax.GradientTransformation(optax.init_empty_state, update)
+
+
+def stateless(fun):
+    return optax.stateless_with_tree_map(lambda g, p: fun(g))
+
+
+RATE_OF_ROW = jnp.linspace(0.1, 1, 6)
+ADAM = optax.adam(0.1)
+ONLY_TABLE = {"table": True, "vector": False, "kernel": False}
+
+WRAPPERS = {
+    "schedule": optax.sgd(optax.cosine_decay_schedule(0.1, 5), momentum=0.9, nesterov=True),
+    "clip by global norm": optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.1)),
+    "clip by block": optax.chain(optax.clip_by_block_rms(0.1), optax.clip(0.05), optax.sgd(1)),
+    "masked decay": optax.chain(optax.add_decayed_weights(0.1, ONLY_TABLE), ADAM),
+    "decay masked by rank": optax.adamw(0.1, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)),
+    "masked": optax.masked(ADAM, ONLY_TABLE),
+    "frozen": optax.selective_transform(ADAM, freeze_mask=ONLY_TABLE),
+    "partition": optax.partition(
+        {"a": optax.adagrad(0.1), "b": ADAM, "c": optax.lamb(0.1)},
+        {"table": "a", "vector": "b", "kernel": "c"},
+    ),
+    "inject_hyperparams": optax.inject_hyperparams(optax.adamw)(optax.linear_schedule(1, 0, 9)),
+    "apply_if_finite": optax.apply_if_finite(ADAM, 3),
+    "named chain": optax.named_chain(("nans", optax.zero_nans()), ("adam", ADAM)),
+    "moving average": optax.chain(ADAM, optax.ema(0.5), optax.keep_params_nonnegative()),
+    "narrow moments": optax.adam(0.1, mu_dtype=jnp.bfloat16),
+    "ours, in a chain": optax.chain(optax.clip_by_global_norm(1.0), joh.rowwise_adagrad(0.1)),
+    "ours, injected": optax.inject_hyperparams(joh.ftrl)(learning_rate=0.1, l2=0.1),
+    "user: row norms": rows_have_unit_norm(),
+    "user: a rate for each row": stateless(
+        lambda g: (g.T * RATE_OF_ROW).T if g.ndim == 1 else g * RATE_OF_ROW[:, None]
+    ),
+    "user: offset statistics": stateless(lambda g: g / jnp.mean(g**2 + 1) / jnp.max(3 - g**2)),
+    "user: mixed columns": stateless(lambda g: g @ jnp.tri(3) if g.ndim > 1 else g),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_wrapper_works(name):
+    check_works(WRAPPERS[name])
+
+
+def test_extra_arguments_reach_the_optimizer():
+    check_works(optax.polyak_sgd(), value=jnp.float32(2.0))
+    check_works(optax.chain(ADAM, optax.contrib.reduce_on_plateau(patience=1)), value=1.0)
+
+
+@pytest.mark.parametrize(
+    "tx, match",
+    [
+        (optax.MultiSteps(ADAM, 2), "MultiSteps.*jaxonehot.accumulate"),
+        (optax.apply_if_finite(optax.MultiSteps(ADAM, 2), 1), "MultiSteps"),
+        (optax.chain(optax.apply_every(2), ADAM), "apply_every"),
+        (optax.chain(ADAM, optax.clip_by_global_norm(1.0)), "clip_by_global_norm.*first"),
+        (optax.flatten(ADAM), "flatten"),
+        (
+            optax.adafactor(0.1, 2, multiply_by_parameter_scale=False, clipping_threshold=None),
+            "adafactor",
+        ),
+        (optax.chain(optax.sgd(1), optax.scale_by_backtracking_linesearch(3)), "linesearch"),
+        (stateless(lambda g: jnp.cumsum(g, 0)), "mixes different rows .`cumsum`"),
+        (stateless(lambda g: g[::-1]), "mixes different rows"),
+        (stateless(lambda g: jnp.sort(g, 0)), "mixes different rows"),
+        (optax.stateless(lambda g, p: {**g, "vector": g["table"][:, 0]}), "another table"),
+    ],
+)
+def test_what_needs_other_rows_or_later_steps_is_refused(tx, match):
+    value_fn = lambda params: optax.tree.norm(params)
+    check_refused(tx, match, value=1.0, grad=make_grads(EVERY_ROW), value_fn=value_fn)
+
+
+@pytest.mark.parametrize("name", [*optimizers(optax), *WRAPPERS, "MultiSteps"])
+def test_bare_optimizer_is_right_or_points_to_lazy(name):
+    known = {**WRAPPERS, "MultiSteps": optax.MultiSteps(joh.lazy(ADAM), 2)}
+    tx, grads, params = known.get(name) or build(optax, name), make_grads(SOME_ROWS), make_params()
+    step = lambda grads: stepper(tx)(grads, tx.init(params), params)[0]
+    try:
+        jax.eval_shape(step, grads)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        assert "jaxonehot.lazy" in str(error)
+    else:
+        assert_close(step(grads), step(joh.todense(grads)))
