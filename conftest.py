@@ -9,7 +9,6 @@ import pytest
 import jaxonehot as joh
 
 jax.config.update("jax_num_cpu_devices", 8)
-jax.config.update("jax_check_tracer_leaks", True)
 # A GPU's default float32 matmul keeps ten mantissa bits, too few for a dense oracle.
 jax.config.update("jax_default_matmul_precision", "highest")
 
@@ -17,6 +16,14 @@ jax.config.update("jax_default_matmul_precision", "highest")
 @pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, optax=optax, joh=joh)
+
+
+@pytest.fixture(autouse=True)
+def _leak_checker(request):
+    """It turns JAX's caches off and so is five times slower: too slow for every test."""
+    is_doctest = isinstance(request.node, pytest.DoctestItem)
+    with jax.check_tracer_leaks(is_doctest or request.path.parent.name == "scenarios"):
+        yield
 
 
 @pytest.fixture

@@ -35,16 +35,14 @@ REFUSED = {
 def optimizers(module):
     """All that `module` exports which builds a transformation from a learning rate."""
     members = inspect.getmembers(module, inspect.isfunction)
-    return [name for name, f in members if "learning_rate" in inspect.signature(f).parameters]
+    names = [name for name, f in members if "learning_rate" in inspect.signature(f).parameters]
+    # DP-SGD takes a gradient for each example, and has a test of its own.
+    return [name for name in names if "dpsgd" not in name]
 
 
 def build(module, name):
     factory = getattr(module, name)
-    needed = {"key": 0, "seed": 0, "l2_norm_clip": 1.0, "noise_multiplier": 0.1}
-    parameters = inspect.signature(factory).parameters
-    options = {
-        k: v for k, v in needed.items() if k in parameters and (k, name) != ("seed", "noisy_sgd")
-    }
+    options = {"key": 0} if "key" in inspect.signature(factory).parameters else {}
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         return factory(learning_rate=0.1, **options)
 
@@ -86,12 +84,17 @@ def test_walk_finds_the_optimizers():
 @pytest.mark.parametrize("name", sorted(set(optimizers(optax.contrib)) - {"schedule_free"}))
 def test_contributed_optimizer_works_or_is_refused(name):
     extra = {"value": 1.0, "obj_fn": lambda params: optax.tree.norm(params)}
-    if name == "dpsgd":  # It takes a gradient for each example.
-        extra = {}
     try:
         check_works(optax.with_extra_args_support(build(optax.contrib, name)), **extra)
     except ValueError as error:
         assert str(error).startswith("lazy cannot run")
+
+
+def test_gradients_for_each_example_are_refused():
+    tx, table = joh.lazy(optax.contrib.dpsgd(0.1, 1.0, 0.1, 0)), jnp.ones((6, 3))
+    grads = jax.vmap(joh.grad(lambda W, i: W[i].sum()), (None, 0))(table, jnp.arange(2))
+    with pytest.raises(ValueError, match="a batch of gradients"):
+        tx.update(grads, tx.init(table), table)
 
 
 def rows_have_unit_norm():
@@ -129,6 +132,9 @@ WRAPPERS = {
     "narrow moments": optax.adam(0.1, mu_dtype=jnp.bfloat16),
     "ours, in a chain": optax.chain(optax.clip_by_global_norm(1.0), joh.rowwise_adagrad(0.1)),
     "ours, injected": optax.inject_hyperparams(joh.ftrl)(learning_rate=0.1, l2=0.1),
+    "factored, by statistics of the gradient alone": optax.chain(
+        optax.scale_by_factored_rms(min_dim_size_to_factor=2), optax.sgd(0.1)
+    ),
     "user: row norms": rows_have_unit_norm(),
     "user: a rate for each row": stateless(
         lambda g: (g.T * RATE_OF_ROW).T if g.ndim == 1 else g * RATE_OF_ROW[:, None]
@@ -156,10 +162,6 @@ def test_extra_arguments_reach_the_optimizer():
         (optax.chain(optax.apply_every(2), ADAM), "apply_every"),
         (optax.chain(ADAM, optax.clip_by_global_norm(1.0)), "clip_by_global_norm.*first"),
         (optax.flatten(ADAM), "flatten"),
-        (
-            optax.adafactor(0.1, 2, multiply_by_parameter_scale=False, clipping_threshold=None),
-            "adafactor",
-        ),
         (optax.chain(optax.sgd(1), optax.scale_by_backtracking_linesearch(3)), "linesearch"),
         (stateless(lambda g: jnp.cumsum(g, 0)), "mixes different rows .`cumsum`"),
         (stateless(lambda g: g[::-1]), "mixes different rows"),
@@ -176,10 +178,10 @@ def test_what_needs_other_rows_or_later_steps_is_refused(tx, match):
 def test_bare_optimizer_is_right_or_points_to_lazy(name):
     known = {**WRAPPERS, "MultiSteps": optax.MultiSteps(joh.lazy(ADAM), 2)}
     tx, grads, params = known.get(name) or build(optax, name), make_grads(SOME_ROWS), make_params()
-    step = lambda grads: stepper(tx)(grads, tx.init(params), params)[0]
+    step = lambda grads, tx=tx: stepper(tx)(grads, tx.init(params), params)[0]
     try:
         jax.eval_shape(step, grads)
     except (TypeError, ValueError, NotImplementedError) as error:
         assert "jaxonehot.lazy" in str(error)
     else:
-        assert_close(step(grads), step(joh.todense(grads)))
+        assert_close(step(grads), step(grads, joh.lazy(tx)))
