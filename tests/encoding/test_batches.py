@@ -1,0 +1,106 @@
+"""`batches` keeps every row, and gives few shapes at little cost in memory."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+
+import jaxonehot as joh
+from tests.encoding.forms import FORMS, assert_is
+
+
+def ragged(lengths):
+    offsets = np.cumsum([0, *lengths])
+    return joh.MultiHot.from_offsets(np.arange(offsets[-1]) % 50, offsets[:-1], 50)
+
+
+def shapes(epoch):
+    return {(jax.tree.structure(b), *(leaf.shape for leaf in jax.tree.leaves(b))) for b in epoch}
+
+
+def test_batches_are_the_slices(form):
+    x, dense = form
+    first, last = joh.batches(x, batch_size=4)
+    assert_is(first, dense[:4])
+    assert_is(last, dense[4:])
+    assert len(list(joh.batches(x, batch_size=4, drop_remainder=True))) == 1
+
+
+def test_shuffling_keeps_the_arrays_of_a_row_together():
+    x, dense = FORMS["ragged, weighted"]()
+    features = {"cube": x.reshape(6, 1, 7), "scipy": scipy.sparse.csr_array(dense)}
+    names, order = pd.Series(list("abcdef"), index=range(6, 0, -1)), []
+    epoch = joh.batches(features, names, jnp.arange(6), batch_size=4, shuffle=True, seed=0)
+    for batch, name, row in epoch:
+        assert_is(batch["cube"], dense[row, None])
+        assert_is(batch["scipy"], dense[row])
+        assert (type(name), isinstance(row, jax.Array)) == (np.ndarray, True)
+        assert list(name) == ["abcdef"[i] for i in row]
+        order += row.tolist()
+    assert order != sorted(order) == list(range(6))
+
+
+def test_a_seed_repeats_an_order_and_a_generator_moves_on(rng):
+    order = lambda seed: next(joh.batches(range(99), batch_size=99, shuffle=True, seed=seed))
+    assert (order(1) == order(1)).all()
+    assert (order(rng) != order(rng)).any()
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 32])
+@pytest.mark.parametrize("law", ["uniform", "log-uniform", "sorted", "heavy tail"])
+def test_an_epoch_has_at_most_eight_shapes_and_twice_the_entries(rng, law, batch_size):
+    u = rng.uniform(size=298)
+    lengths = {"uniform": 1 + 9999 * u, "heavy tail": 1 / (u + 1e-4)}.get(law, 10_000**u)
+    lengths = np.int64([1, *np.clip(lengths, 1, None), 10_000])
+    lengths = np.sort(lengths) if law == "sorted" else lengths
+    x = ragged(lengths)
+    epoch = list(joh.batches(x, batch_size=batch_size))
+    assert len(shapes(epoch)) <= 8
+    stored = np.concatenate([batch.indices for batch in epoch])
+    assert stored.size <= 2 * lengths.sum()
+    np.testing.assert_array_equal(stored[stored != joh.PAD], x.indices)
+
+
+def test_several_ragged_arrays_share_the_eight_shapes(rng):
+    lengths = np.int64(1000 ** rng.uniform(size=(3, 500)))
+    epoch = list(joh.batches(*map(ragged, lengths), batch_size=16))
+    assert len(shapes(epoch)) <= 8
+    assert sum(x.indices.size for batch in epoch for x in batch) <= 2 * lengths.sum()
+
+
+def test_a_jitted_step_is_traced_at_most_eight_times():
+    lengths, traces = np.geomspace(1, 10_000, 61).astype(int), []
+
+    @jax.jit
+    def step(x):
+        traces.append(x.shape)
+        return x @ jnp.ones(50)
+
+    # The leak checker would turn the cache of traces off.
+    with jax.check_tracer_leaks(False):
+        counts = np.concatenate([step(x) for x in joh.batches(ragged(lengths), batch_size=2)])
+    np.testing.assert_array_equal(counts, lengths)
+    assert len(traces) <= 8
+
+
+def test_no_rows_and_empty_rows():
+    assert not list(joh.batches(ragged([]), [], batch_size=2))
+    assert [x.sum() for x in joh.batches(ragged([0, 0, 0]), batch_size=2)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options", "message"),
+    [
+        (([1, 2], {"y": [1]}), {}, r"arrays\[0\] has 2 and arrays\[1\]\['y'\] has 1"),
+        (([1, 2], 32), {}, r"arrays\[1\] has no batch axis"),
+        ((joh.OneHot(1, 3),), {}, "has no batch axis"),
+        ((), {}, "at least one array"),
+        (([1],), {"batch_size": 0}, "1 or more"),
+        (([1],), {"seed": 0}, "shuffle=True"),
+    ],
+)
+def test_bad_arguments_raise_before_the_first_batch(arrays, options, message):
+    with pytest.raises(ValueError, match=message):
+        joh.batches(*arrays, **{"batch_size": 2, **options})
