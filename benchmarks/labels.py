@@ -24,7 +24,7 @@ def words(size: int, distinct: int) -> np.ndarray:
 
 
 def report(case: str, ours: Callable[[], object], peer: Callable[[], object]) -> None:
-    times = interleave({"ours": ours, "peer": peer}, rounds=2, calls=2)
+    times = interleave({"ours": ours, "peer": peer}, rounds=3, calls=2)
     ratio = times["ours"].median / times["peer"].median
     print(f"| {case} | {times['ours']} | {times['peer']} | {ratio:.2f} |", flush=True)
 
@@ -52,6 +52,16 @@ def hashing(size: int) -> None:
     )
 
 
+def growth(size: int) -> None:
+    labels = [f"word{i}" for i in range(10_000)]
+    small, large = words(size, len(labels)).tolist(), words(10 * size, len(labels)).tolist()
+    report(
+        f"encode {10 * size:,}, beside our own time for {size:,}",
+        lambda: joh.onehot(large, labels).indices.block_until_ready(),
+        lambda: joh.onehot(small, labels).indices.block_until_ready(),
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=1_000_000)
@@ -62,8 +72,8 @@ def main() -> None:
         encoding(container, size, 10_000)
     encoding("list", size, 100_000)
     encoding("list", size, 10_000, fit=True)
-    encoding("list", 10 * size, 10_000)
     hashing(size)
+    growth(size)
 
 
 if __name__ == "__main__":

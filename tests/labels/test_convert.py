@@ -39,9 +39,9 @@ def test_onehot_is_the_dense_comparison_and_onecold_undoes_it(rng):
 def test_host_and_traced_values_agree(values, labels, options, ids):
     encode = lambda v: joh.onehot(v, labels, **options)
     assert encode(values).indices.tolist() == ids
-    for transform in (lambda f: f, jax.jit, jax.vmap):
-        assert transform(encode)(jnp.asarray(values)).indices.tolist() == ids
-    assert jax.jit(encode)(list(values)).indices.tolist() == ids
+    traced = jax.jit(lambda v: [encode(v), jax.vmap(encode)(v), encode(list(v))])
+    for x in [encode(jnp.asarray(values)), *traced(jnp.asarray(values))]:
+        assert x.indices.tolist() == ids
 
 
 @pytest.mark.parametrize(("values", "labels"), [([1, 3], 2), ([1, 0.5], 2), ([6, 7], [5, 6])])
@@ -69,7 +69,7 @@ def test_an_unknown_value_raises_or_gives_nan_when_traced(values, labels):
         (lambda: joh.onecold(1.0), ValueError, r"shape \(\)"),
         (lambda: joh.onecold(np.ones((2, 0))), ValueError, r"shape \(2, 0\)"),
         (lambda: joh.onecold(["a", "b"]), TypeError, "numeric scores"),
-        (lambda: joh.onecold([[0, 1], [1, np.nan]]), ValueError, r"NaN score at position \[1, 1\]"),
+        (lambda: joh.onecold([[0, 1], [1, np.nan]]), ValueError, r"NaN score in row \[1\]"),
     ],
 )
 def test_bad_input(call, error, message):
@@ -94,6 +94,19 @@ def test_onecold_keeps_padding():
     x = joh.OneHot([1, joh.PAD], 2)
     assert joh.onecold(x).tolist() == [1, joh.PAD]
     assert joh.onecold(x, ["a", "b"]).tolist() == ["b", None]
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_onecold_of_bags(transform):
+    x = joh.MultiHot([[2, 1, 2], [joh.PAD] * 3], 3)
+    assert transform(joh.onecold)(x).tolist() == [2, joh.PAD]
+    x = joh.MultiHot.from_rows([[0, 1], [], [2, 1]], 3, [[1.0, -1.0], [], [1.0, 2.0]])
+    assert transform(joh.onecold)(x).tolist() == [0, joh.PAD, 1]
+
+
+def test_a_nan_weight_is_a_nan_score_unless_it_is_padding():
+    with pytest.raises(ValueError, match=r"NaN score in row \[1\]"):
+        joh.onecold(joh.MultiHot([[0, joh.PAD], [0, 1]], 2, np.array([[1, np.nan], [1, np.nan]])))
 
 
 def test_a_traced_nan_score_names_no_class():

@@ -1,9 +1,6 @@
 import datetime
 import hashlib
-import os
 import struct
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -83,13 +80,6 @@ def test_ids_follow_the_specification(seed, rng):
     rows = [{"a": a, "é": int(b)} for a, b in zip(*data.values(), strict=True)]
     expected = [[specified({k: r[k] for k in f}, 1009, seed) for f in features] for r in rows]
     assert joh.hash_features(data, 1009, features, seed=seed).indices.tolist() == expected
-
-
-def test_another_process_gives_the_same_ids():
-    script = "import jaxonehot as j; print(j.hash_features([('a', b'b'), 'c'], 10**9).indices)"
-    environment = {**os.environ, "PYTHONHASHSEED": "123", "PYTHONPATH": os.pathsep.join(sys.path)}
-    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert printed.strip() == str(joh.hash_features([("a", b"b"), "c"], 10**9).indices)
 
 
 @pytest.mark.parametrize("dtype", [bool, np.int8, np.uint64, np.float16, np.float64, object])

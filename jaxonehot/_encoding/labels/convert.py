@@ -44,7 +44,7 @@ def onecold(scores: Any, labels: int | Iterable[Any] | None = None) -> Any:
     """The label with the highest score: `labels[argmax(scores, -1)]`, and the inverse of `onehot`.
 
     The first of equal scores wins. A NaN score is a `ValueError`; traced, it gives an id that is
-    out of range. A padded row of a `OneHot` gives `PAD`, whose label is `None`.
+    out of range. An empty row of a `OneHot` or `MultiHot` gives `PAD`, whose label is `None`.
 
     Args:
         scores: An array with the class axis last, a `OneHot` or a `MultiHot`.
@@ -166,18 +166,27 @@ def _best(scores: Any) -> Any:
     if isinstance(scores, OneHot):
         return scores.indices
     if isinstance(scores, MultiHot):
-        return scores.argmax(-1)  # type: ignore[attr-defined]
-    if scores.dtype.kind in "OSUT":
+        ids, nan = _best_in_bags(scores)
+    elif scores.dtype.kind in "OSUT":
         raise TypeError(f"onecold needs numeric scores, got {scores.dtype}. For labels use onehot.")
-    ids, nan = scores.argmax(-1), (scores != scores).any(-1)
+    else:
+        ids, nan = scores.argmax(-1), (scores != scores).any(-1)
     if _is_traced(ids):
         return poison(ids, nan)
     if nan.any():
         raise ValueError(
-            f"onecold got a NaN score at position {list(first_position(np.isnan(scores)))}, so "
-            "no class is the best. To rule a class out, give it a score of -inf."
+            f"onecold got a NaN score in row {list(first_position(np.asarray(nan)))}, so no class "
+            "is the best. To rule a class out, give it a score of -inf."
         )
     return ids
+
+
+@jax.jit
+def _best_in_bags(x: MultiHot) -> tuple[Array, Array]:
+    """The best class of each bag, `PAD` if it is all zeros, and where a bag holds a NaN."""
+    weights = jnp.ones_like(x.indices, np.float32) if x.values is None else x.values
+    nonzeros = x.with_values(jnp.where(jnp.isnan(weights), np.nan, weights != 0)).sum(-1)
+    return jnp.where(nonzeros == 0, PAD, x.argmax(-1)), jnp.isnan(nonzeros)
 
 
 def _take(vocabulary: Vocabulary, ids: Array) -> Array:

@@ -1,6 +1,7 @@
 """A fixed list of labels, each with its id."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import os
@@ -92,7 +93,11 @@ class Vocabulary:
             default: The label for unknown values, in place of the vocabulary's own `unknown`.
                 With `None` they count as missing.
         """
-        fallback, column = fallback_id(self, default), read_column(values)
+        fallback = fallback_id(self, default)
+        if isinstance(values, list):
+            with contextlib.suppress(KeyError, TypeError):  # One pass, if every value is known.
+                return np.fromiter(map(self._ids.__getitem__, values), np.int32, len(values))
+        column = read_column(values)
         missed = itertools.repeat(_UNKNOWN if fallback is None else fallback)
         known = np.fromiter(map(self._ids.get, column.labels, missed), np.int32, len(column.labels))
         ids = np.asarray(known[column.codes])
@@ -204,7 +209,10 @@ def _number(labels: Any) -> dict[Any, int]:
             f"labels must have one axis, got shape {column.codes.shape}. "
             "Write a label that has several parts as a tuple."
         )
-    ids: dict[Any, int] = {}
+    ids = dict(zip(map(column.labels.__getitem__, column.codes.tolist()), itertools.count()))
+    if len(ids) == column.codes.size and None not in ids:
+        return ids
+    ids.clear()  # Go through them again, to find the first fault.
     for position, label in enumerate(map(column.labels.__getitem__, column.codes.tolist())):
         if label is None:
             raise ValueError(
