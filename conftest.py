@@ -29,3 +29,12 @@ def _leak_checker(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def branches(request, monkeypatch):
+    """Run a test twice: as it is, and with the branches that a GPU would take."""
+    if request.param == "gpu":
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda *xs, default, **_: default(*xs))
+        jax.clear_caches()
+        request.addfinalizer(jax.clear_caches)

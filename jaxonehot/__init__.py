@@ -5,8 +5,8 @@ from jaxonehot._devices import *  # noqa: F403
 from jaxonehot._encoding import *  # noqa: F403
 from jaxonehot._encoding.labels import *  # noqa: F403
 from jaxonehot._indices import PAD as PAD
-from jaxonehot._products import *  # noqa: F403
 from jaxonehot._optimizers import *  # noqa: F403
+from jaxonehot._products import *  # noqa: F403
 from jaxonehot._rowsparse import RowSparse as RowSparse
 from jaxonehot._rowsparse import todense as todense
 from jaxonehot._transforms import *  # noqa: F403

@@ -10,15 +10,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxonehot._sharding import vary_like
+
 T = TypeVar("T")
 
 
 def fence(tree: T) -> T:
     """`tree`, all of whose arrays are computed before any of them is used."""
     leaves, treedef = jax.tree.flatten(tree)
-    held = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.core.Tracer) and x.size}
+    held: dict[int, Any] = {
+        i: x for i, x in enumerate(leaves) if isinstance(x, jax.core.Tracer) and x.size
+    }
     held = _fence(held) if held else held
-    return treedef.unflatten(held.get(i, leaf) for i, leaf in enumerate(leaves))
+    return jax.tree.unflatten(treedef, [held.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
 @jax.custom_jvp
@@ -26,7 +30,7 @@ def _fence(arrays: dict[int, Array]) -> dict[int, Array]:
     return lax.platform_dependent(arrays, cpu=_empty_loop, default=lax.optimization_barrier)
 
 
-_fence.defjvp(lambda primals, tangents: (_fence(*primals), *tangents))
+_fence.defjvp(lambda primals, tangents: (_fence(*primals), tangents[0]))
 
 
 def _empty_loop(arrays: dict[int, Array]) -> dict[int, Array]:
@@ -37,7 +41,9 @@ def _empty_loop(arrays: dict[int, Array]) -> dict[int, Array]:
     """
 
     def body(state: Any) -> Any:
-        return jnp.logical_not(state[0]), jax.tree.map(jnp.zeros_like, state[1])
+        return jnp.logical_not(state[0]), {
+            i: vary_like(jnp.zeros_like(x), x) for i, x in state[1].items()
+        }
 
     never = lax.optimization_barrier(jnp.zeros((), bool))
     return lax.while_loop(lambda state: state[0], body, (never, arrays))[1]

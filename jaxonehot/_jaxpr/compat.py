@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn
+
+Eqn = Any
+"""A `JaxprEqn`, whose own annotations do not admit that its operands have shapes."""
 
 CALLS = ("jit", "closed_call", "core_call", "call", "eval_jaxpr")
 """Primitives that mean the same as their body."""
@@ -22,12 +24,15 @@ PLACEMENTS = ("reshard", "mesh_cast", "sharding_constraint", "pvary")
 """Primitives that change where a value lives or how it is typed, and not the value."""
 
 ELEMENTWISE = (
-    "abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj "
-    "convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt "
-    "imag integer_pow is_finite le lgamma log log1p logistic lt max min mul name ne neg nextafter "
-    "not one_minus_square or pow real reduce_precision rem round rsqrt select_n sign sin sinh sqrt "
-    "square stop_gradient sub tan tanh xor"
-).split()
+    *("abs", "neg", "sign", "add", "add_any", "sub", "mul", "div", "rem", "max", "min", "clamp"),
+    *("pow", "integer_pow", "square", "one_minus_square", "sqrt", "rsqrt", "cbrt"),
+    *("exp", "exp2", "expm1", "log", "log1p", "logistic", "erf", "erf_inv", "erfc"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "lgamma", "digamma"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "complex", "conj", "real", "imag"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "and", "or", "xor", "not", "select_n"),
+    *("ceil", "floor", "round", "nextafter", "reduce_precision", "convert_element_type"),
+    *("copy", "name", "stop_gradient"),
+)
 """Their operands are scalars, or have the result's rank with axes of its size or of size 1."""
 
 _JAX_DIRECTORY = os.path.dirname(jax.__file__) + os.sep
@@ -40,7 +45,7 @@ class Program(NamedTuple):
     constvars: Sequence[Any]
     consts: Sequence[Any]
     invars: Sequence[Any]
-    eqns: Sequence[JaxprEqn]
+    eqns: Sequence[Eqn]
     outvars: Sequence[Any]
 
 
@@ -49,25 +54,25 @@ def program_of(jaxpr: Any) -> Program:
     return Program(inner.constvars, consts, inner.invars, inner.eqns, inner.outvars)
 
 
-def bodies(eqn: JaxprEqn) -> list[Program]:
+def bodies(eqn: Eqn) -> list[Program]:
     """The branches of a `cond`, or the body of a call, `scan`, `checkpoint` or `shard_map`."""
     if "branches" in eqn.params:
         return [program_of(branch) for branch in eqn.params["branches"]]
     return [program_of(eqn.params[key]) for key in ("jaxpr", "call_jaxpr") if key in eqn.params]
 
 
-def custom_call_name(eqn: JaxprEqn) -> str:
+def custom_call_name(eqn: Eqn) -> str:
     jaxpr = eqn.params["call_jaxpr"]
     return getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_name
 
 
-def bind(eqn: JaxprEqn, args: Sequence[Any], **changed: Any) -> list[Any]:
+def bind(eqn: Eqn, args: Sequence[Any], **changed: Any) -> list[Any]:
     """Apply the primitive of `eqn` to `args`, with the `changed` parameters."""
     out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params({**eqn.params, **changed}))
     return list(out) if eqn.primitive.multiple_results else [out]
 
 
-def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+def scan_counts(eqn: Eqn) -> tuple[int, int]:
     """How many operands of a `scan` are constants, and how many are carried."""
     if "num_consts" in eqn.params:
         return eqn.params["num_consts"], eqn.params["num_carry"]
@@ -75,11 +80,11 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
-def scan_like(eqn: JaxprEqn, body: Callable[..., Any], carry: Any, xs: Any) -> Any:
+def scan_like(eqn: Eqn, body: Callable[..., Any], carry: Any, xs: Any) -> Any:
     return lax.scan(body, carry, xs, **{k: eqn.params[k] for k in ("length", "reverse", "unroll")})
 
 
-def switch_like(eqn: JaxprEqn, index: Any, branches: Sequence[Callable[[], Any]]) -> Any:
+def switch_like(eqn: Eqn, index: Any, branches: Sequence[Callable[[], Any]]) -> Any:
     platforms = eqn.params.get("branches_platforms")
     if platforms is None:
         return lax.switch(index, branches)
@@ -88,7 +93,7 @@ def switch_like(eqn: JaxprEqn, index: Any, branches: Sequence[Callable[[], Any]]
 
 
 def shard_map_like(
-    eqn: JaxprEqn, body: Callable[..., Any], args: Sequence[Any], out_specs: Any = None
+    eqn: Eqn, body: Callable[..., Any], args: Sequence[Any], out_specs: Any = None
 ) -> Any:
     """`body` returns one pytree for each result of `eqn`."""
     params = eqn.params
@@ -102,8 +107,8 @@ def shard_map_like(
     )(*args)
 
 
-def callers(eqn: JaxprEqn) -> list[Any]:
+def callers(eqn: Eqn) -> list[Any]:
     """The Python frames that made `eqn`, innermost first, without JAX's and ours."""
     traceback = eqn.source_info.traceback
-    frames = traceback.frames if traceback else []
+    frames: list[Any] = traceback.frames if traceback else []
     return [f for f in frames if not f.file_name.startswith((_JAX_DIRECTORY, _OUR_DIRECTORY))]

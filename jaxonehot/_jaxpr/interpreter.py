@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Literal
 
 from jaxonehot._jaxpr import compat
-from jaxonehot._jaxpr.compat import Program
+from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._sharding import vary_over
 
-Step = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+Step = Callable[[Eqn, list[Any]], Sequence[Any]]
 """Gives the results of one equation from its operands."""
 
 
@@ -34,13 +34,13 @@ def all_built(values: Iterable[Any]) -> list[Any]:
     return [built(value) for value in values]
 
 
-def plain_step(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+def plain_step(eqn: Eqn, args: Sequence[Any]) -> list[Any]:
     """The default rule: build the operands and do what JAX would."""
     with eqn.ctx.manager:
         return compat.bind(eqn, all_built(args))
 
 
-def live_eqns(program: Program) -> list[JaxprEqn]:
+def live_eqns(program: Program) -> list[Eqn]:
     """The equations that have an effect or lead to a result."""
     needed, live = set(variables(program.outvars)), []
     for eqn in reversed(program.eqns):
@@ -66,9 +66,9 @@ def interpret(program: Program, args: Sequence[Any], step: Step = plain_step) ->
 
     for eqn in eqns:
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
-            with eqn.ctx.manager:
-                results = step(eqn, [read(atom) for atom in eqn.invars])
+        source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+        with source, eqn.ctx.manager:
+            results = step(eqn, [read(atom) for atom in eqn.invars])
         env.update(zip(eqn.outvars, results, strict=True))
         for var in variables(eqn.invars):
             if last_use[var] is eqn:  # Outside `jit` this frees the array.
@@ -90,7 +90,9 @@ def select_leaves(
 
     def restore(values: Sequence[Any]) -> Any:
         given = iter(values)
-        return treedef.unflatten(next(given) if k else x for x, k in zip(rest, kept, strict=True))
+        return jax.tree.unflatten(
+            treedef, [next(given) if k else x for x, k in zip(rest, kept, strict=True)]
+        )
 
     return [leaf for leaf, is_kept in zip(leaves, kept, strict=True) if is_kept], restore
 

@@ -10,26 +10,31 @@ from jax import Array
 from jaxonehot._derivatives import wide_dtype
 from jaxonehot._indices import PAD, id_dtype, past_the_end, static_count
 from jaxonehot._optimizers.lazy import LazyTransformation, Update, run_lazily, with_extra_args
+from jaxonehot._optimizers.trees import map_to_many
 from jaxonehot._rowsparse import Bags, RowSparse, is_row_sparse, merge
 from jaxonehot._sharding import partitioned
 
 
-class Pending(NamedTuple):
-    """One leaf's gradients since the last step. A field is a scalar until it is first needed."""
-
-    total: Array
-    """The sum of the dense gradients."""
-    ids: Array
-    """Of shape `(every, capacity)`: each micro-batch's distinct ids, filled up with `PAD`."""
-    rows: Array
-    """The row of each of `ids`."""
-
-
 class AccumulateState(NamedTuple):
+    """The last three are trees like the parameters, whose leaves are scalars until first needed."""
+
     mini_step: Array
     gradient_step: Array
     inner_opt_state: Any
-    pending: Any
+    totals: Any
+    """The sum of the dense gradients since the last step."""
+    ids: Any
+    """Of shape `(every, capacity)`: each micro-batch's distinct ids, filled up with `PAD`."""
+    rows: Any
+    """The row of each of `ids`."""
+
+
+class Pending(NamedTuple):
+    """One leaf's share of the state."""
+
+    total: Array
+    ids: Array
+    rows: Array
 
 
 def accumulate(
@@ -59,10 +64,11 @@ def accumulate(
         raise ValueError(f"every must be 1 or more, got {every}.")
 
     def init(params: Any, grads: Any = None) -> AccumulateState:
-        pending = jax.tree.map(_nothing, params)
+        pending = map_to_many(_nothing, 3, params)
         if grads is not None:
-            pending = _map(lambda grad, held: _with_room(held, grad, every), grads, pending)
-        return AccumulateState(jnp.int32(0), jnp.int32(0), inner.init(params), pending)
+            size = lambda grad, *held: _with_room(Pending(*held), grad, every)
+            pending = map_to_many(size, 3, grads, *pending)
+        return AccumulateState(jnp.int32(0), jnp.int32(0), inner.init(params), *pending)
 
     def gated(grads: Any, state: Any, params: Any, is_due: Array, extra: Any) -> tuple[Any, Any]:
         updates, new_state = inner.update(grads, state, params, **extra)
@@ -71,22 +77,19 @@ def accumulate(
 
     def run(grads: Any, state: AccumulateState, params: Any, extra: Any, apply: bool) -> Any:
         turn, is_due = state.mini_step, state.mini_step == every - 1
-        pending = _map(
-            lambda g, held: _store(_with_room(held, g, every), g, turn), grads, state.pending
-        )
-        divisor = every if use_grad_mean else 1
-        totals = _map(lambda grad, held: _total(held, grad, is_due, divisor), grads, pending)
+
+        def leaf(grad: Any, *held: Array) -> tuple[Any, ...]:
+            pending = _store(_with_room(Pending(*held), grad, every), grad, turn)
+            total = _total(pending, grad, is_due, every if use_grad_mean else 1)
+            return total, *_cleared(pending, is_due)
+
+        totals, *pending = map_to_many(leaf, 4, grads, state.totals, state.ids, state.rows)
         extra = {"is_due": is_due, "extra": extra}
         result, inner_state = run_lazily(gated, totals, state.inner_opt_state, params, extra, apply)
-        pending = _map(lambda _, held: _cleared(held, is_due), grads, pending)
         steps = jnp.where(is_due, optax.safe_increment(state.gradient_step), state.gradient_step)
-        return result, AccumulateState((turn + 1) % every, steps, inner_state, pending)
+        return result, AccumulateState((turn + 1) % every, steps, inner_state, *pending)
 
     return LazyTransformation(init, Update(run))
-
-
-def _map(fun: Any, grads: Any, pending: Any) -> Any:
-    return jax.tree.map(fun, grads, pending, is_leaf=is_row_sparse)
 
 
 def _nothing(param: Any) -> Pending:
@@ -96,7 +99,7 @@ def _nothing(param: Any) -> Pending:
 
 def _with_room(held: Pending, grad: Any, every: int) -> Pending:
     """`held`, grown if need be to take `grad`."""
-    shape = grad.shape if hasattr(grad, "shape") else ()
+    shape: Any = grad.shape if hasattr(grad, "shape") else ()
     if not is_row_sparse(grad):
         return held if held.total.ndim else held._replace(total=jnp.broadcast_to(held.total, shape))
     room = max(min(sum(part.ids.size for part in grad._hidden), shape[0]), 1)

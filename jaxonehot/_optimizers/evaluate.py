@@ -41,7 +41,7 @@ def evaluate(
             whole[node] = node.compute([whole[operand] for operand in node.operands])
         else:
             whole[node] = node.value
-    stepped: dict[Node | None, Any] = {}
+    stepped: dict[Any, Any] = {}
     prepared = fence([table.prepare() for table in tables.values()])
     for table, rows in zip(tables.values(), prepared, strict=True):
         stepped.update(table.finish(rows))

@@ -18,8 +18,9 @@ from jaxonehot._jaxpr.interpreter import is_array, select_leaves, trace
 from jaxonehot._optimizers.evaluate import evaluate
 from jaxonehot._optimizers.graph import Graph, Node
 from jaxonehot._optimizers.ownership import Ownership
+from jaxonehot._optimizers.trees import map_with_nones
 from jaxonehot._rowsparse import is_row_sparse, todense
-from jaxonehot._sharding import partitioned, spec_of, varying_axes, vary_over
+from jaxonehot._sharding import partitioned, spec_of, vary_over, varying_axes
 
 _HOLD_BACK = {
     "MultiStepsState": ("optax.MultiSteps", "Use jaxonehot.accumulate(tx, every)."),
@@ -53,9 +54,9 @@ class LazyTransformation(optax.GradientTransformationExtraArgs):
         A leaf of `params` whose gradient is None stays as it is.
         """
         assert isinstance(self.update, Update)
-        trained = _map_present(lambda _, param: param, grads, params, absent=lambda _: None)
+        trained = map_with_nones(lambda grad, param: None if grad is None else param, grads, params)
         trained, state = self.update.run(grads, state, trained, extra_args, True)
-        return _map_present(lambda new, _: new, trained, params), state
+        return map_with_nones(lambda new, old: old if new is None else new, trained, params), state
 
 
 def lazy(tx: optax.GradientTransformation | optax.MultiSteps) -> LazyTransformation:
@@ -185,16 +186,6 @@ def _refuse_holding_back(state: Any, table: str) -> None:
             f"lazy cannot run {name} on the touched rows of {table} alone: it applies a row's "
             f"change at a later step, which may not touch that row. {advice}"
         )
-
-
-def _map_present(
-    fun: Callable[[Any, Any], Any],
-    tree: Any,
-    other: Any,
-    absent: Callable[[Any], Any] = lambda x: x,
-) -> Any:
-    each = lambda x, y: absent(y) if x is None else fun(x, y)
-    return jax.tree.map(each, tree, other, is_leaf=lambda x: x is None or is_row_sparse(x))
 
 
 def _for_equinox(updates: Any) -> Any:

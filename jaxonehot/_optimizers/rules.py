@@ -11,15 +11,16 @@ from jax import Array
 from jaxonehot import _rows
 from jaxonehot._derivatives import wide_dtype
 from jaxonehot._optimizers.lazy import LazyTransformation, lazy
+from jaxonehot._optimizers.trees import map_to_many
 
 
 class RowwiseAdagradState(NamedTuple):
-    count: Array
+    count: Array  # type: ignore[assignment]
     sum_of_squares: Any
 
 
 class FtrlState(NamedTuple):
-    count: Array
+    count: Array  # type: ignore[assignment]
     sum_of_squares: Any
     linear: Any
 
@@ -71,7 +72,7 @@ def rowwise_adagrad(
             return step.astype(jnp.result_type(grad)), squares
 
         weights = _required(params, "rowwise_adagrad with weight decay") if decays else grads
-        updates, squares = _map_to_many(leaf, 2, grads, state.sum_of_squares, weights)
+        updates, squares = map_to_many(leaf, 2, grads, state.sum_of_squares, weights)
         return updates, RowwiseAdagradState(optax.safe_increment(state.count), squares)
 
     return lazy(optax.GradientTransformation(init, update))
@@ -139,7 +140,7 @@ def ftrl(
             return step, n, z
 
         trees = grads, state.sum_of_squares, state.linear, _required(params, "ftrl")
-        updates, *moments = _map_to_many(leaf, 3, *trees)
+        updates, *moments = map_to_many(leaf, 3, *trees)
         return updates, FtrlState(optax.safe_increment(state.count), *moments)
 
     return lazy(optax.GradientTransformation(init, update))
@@ -169,13 +170,6 @@ def _one_for_each_row(weight: Array, value: float) -> Array:
 
 def _rate(learning_rate: optax.ScalarOrSchedule, count: Array) -> Any:
     return learning_rate(count) if callable(learning_rate) else learning_rate
-
-
-def _map_to_many(fun: Any, count: int, tree: Any, *others: Any) -> tuple[Any, ...]:
-    """`jax.tree.map` of a function with `count` results, as `count` trees."""
-    leaves, treedef = jax.tree.flatten(tree)
-    results = list(map(fun, leaves, *map(treedef.flatten_up_to, others)))
-    return tuple(treedef.unflatten(result[i] for result in results) for i in range(count))
 
 
 def _required(params: Any, name: str) -> Any:

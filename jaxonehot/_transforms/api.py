@@ -162,10 +162,11 @@ def _with_cheap_lookups(
 ) -> tuple[Callable[..., Any], list[Use]]:
     """`loss` after the two forward passes, and how it uses each of `values`."""
     try:
-        program, restore = trace(loss, *values)
+        with watch_tags() as shapes:
+            program, restore = trace(loss, *values)
     except (TypeError, IndexError):
         # Outside `jit`, `jax.grad` lets a function branch on its values. A real fault recurs.
-        return functools.partial(_untraced, loss), [Use()] * len(values)
+        return functools.partial(_untraced, loss, shapes), [Use()] * len(values)
     if onehots.has_one_hots(program):
         program = _without_one_hots(program, values)
     uses = input_uses(program)
@@ -185,10 +186,10 @@ def _without_one_hots(program: Program, values: list[Any]) -> Program:
     return trace(arrays, *values)[0]
 
 
-def _untraced(loss: Callable[..., Any], *values: Array) -> Any:
-    with watch_tags() as shapes:
+def _untraced(loss: Callable[..., Any], seen: list[tuple[int, ...]], *values: Array) -> Any:
+    with watch_tags() as found:
         result = loss(*values)
-    if shapes:
+    if shapes := seen + found:
         warnings.warn(
             f"A dense one-hot matrix of shape {shapes[0]} was built, because this function "
             "branches on array values and so cannot be traced. Write x @ table, or use lax.cond.",

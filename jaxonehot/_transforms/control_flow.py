@@ -4,21 +4,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn
 
 from jaxonehot._jaxpr import compat
-from jaxonehot._jaxpr.compat import Program
-from jaxonehot._jaxpr.interpreter import all_built
+from jaxonehot._jaxpr.compat import Eqn, Program
+from jaxonehot._jaxpr.interpreter import all_built, built
 
 Run = Callable[[Program, Sequence[Any]], list[Any]]
 """Interprets a body with the rules of the pass."""
 
 
-def _call(eqn: JaxprEqn, args: list[Any], run: Run) -> list[Any]:
+def _call(eqn: Eqn, args: list[Any], run: Run) -> list[Any]:
     return run(compat.bodies(eqn)[0], args)
 
 
-def _checkpoint(eqn: JaxprEqn, args: list[Any], run: Run) -> list[Any]:
+def _checkpoint(eqn: Eqn, args: list[Any], run: Run) -> list[Any]:
     prevent_cse = eqn.params["prevent_cse"]
     return jax.checkpoint(
         lambda: all_built(_call(eqn, args, run)),
@@ -27,14 +26,14 @@ def _checkpoint(eqn: JaxprEqn, args: list[Any], run: Run) -> list[Any]:
     )()
 
 
-def _cond(eqn: JaxprEqn, args: list[Any], run: Run) -> list[Any]:
+def _cond(eqn: Eqn, args: list[Any], run: Run) -> list[Any]:
     def branch(body: Program) -> Callable[[], list[Any]]:
         return lambda: all_built(run(body, args[1:]))
 
-    return compat.switch_like(eqn, *all_built(args[:1]), list(map(branch, compat.bodies(eqn))))
+    return compat.switch_like(eqn, built(args[0]), list(map(branch, compat.bodies(eqn))))
 
 
-def _scan(eqn: JaxprEqn, args: list[Any], run: Run) -> list[Any]:
+def _scan(eqn: Eqn, args: list[Any], run: Run) -> list[Any]:
     num_consts, num_carry = compat.scan_counts(eqn)
     consts, carry = args[:num_consts], all_built(args[num_consts : num_consts + num_carry])
     xs = args[num_consts + num_carry :]
@@ -52,12 +51,12 @@ def _scan(eqn: JaxprEqn, args: list[Any], run: Run) -> list[Any]:
     return [*carry, *ys]
 
 
-def _shard_map(eqn: JaxprEqn, args: list[Any], run: Run) -> list[Any]:
+def _shard_map(eqn: Eqn, args: list[Any], run: Run) -> list[Any]:
     body = lambda *args: all_built(_call(eqn, list(args), run))
     return compat.shard_map_like(eqn, body, all_built(args))
 
 
-ENTER: dict[str, Callable[[JaxprEqn, list[Any], Run], list[Any]]] = {
+ENTER: dict[str, Callable[[Eqn, list[Any], Run], list[Any]]] = {
     **dict.fromkeys(compat.CALLS, _call),
     **dict.fromkeys(compat.CHECKPOINTS, _checkpoint),
     "cond": _cond,

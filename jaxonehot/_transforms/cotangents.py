@@ -10,10 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
 
 from jaxonehot._jaxpr import compat
-from jaxonehot._jaxpr.compat import Program
+from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import (
     all_built,
     built,
@@ -38,7 +37,7 @@ def replay(
     facts = Facts(program, inputs)
     kept = _kept_sparse(program, facts, wanted)
 
-    def step(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+    def step(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
         keep = [var in kept for var in eqn.outvars]
         if not any(keep):
             spread = rows.spread(eqn, args)
@@ -72,18 +71,16 @@ def _outward(results: list[Any]) -> list[Any]:
     return [x.parts if isinstance(x, Sparse) else x for x in results]
 
 
-def _inward(eqn: JaxprEqn, results: Sequence[Any], keep: list[bool]) -> list[Any]:
+def _inward(eqn: Eqn, results: Sequence[Any], keep: list[bool]) -> list[Any]:
     triples = zip(results, keep, eqn.outvars, strict=True)
     return [Sparse(tuple(x), var.aval) if flag else x for x, flag, var in triples]
 
 
-def _call(eqn: JaxprEqn, args: list[Any], keep: list[bool], operands: list[Fact]) -> list[Any]:
+def _call(eqn: Eqn, args: list[Any], keep: list[bool], operands: list[Fact]) -> list[Any]:
     return replay(compat.bodies(eqn)[0], args, keep, operands)
 
 
-def _checkpoint(
-    eqn: JaxprEqn, args: list[Any], keep: list[bool], operands: list[Fact]
-) -> list[Any]:
+def _checkpoint(eqn: Eqn, args: list[Any], keep: list[bool], operands: list[Fact]) -> list[Any]:
     if eqn.params["differentiated"] and eqn.params["prevent_cse"]:
         # The barrier is what keeps XLA from sharing the recomputation with the forward pass.
         held = [i for i, x in enumerate(args) if not isinstance(x, Sparse)]
@@ -93,7 +90,7 @@ def _checkpoint(
     return _call(eqn, args, keep, operands)
 
 
-def _cond(eqn: JaxprEqn, args: list[Any], keep: list[bool], operands: list[Fact]) -> list[Any]:
+def _cond(eqn: Eqn, args: list[Any], keep: list[bool], operands: list[Fact]) -> list[Any]:
     """Each branch returns the parts of all branches, with no ids in those of the others."""
     traced = [
         trace(lambda body=body: _outward(replay(body, args[1:], keep, operands[1:])))
@@ -120,7 +117,7 @@ def _nothing(layout: Parts, height: int) -> Parts:
     return tuple(Bags(full(p.ids, height), full(p.rows, 0), full(p.weights, 0)) for p in layout)
 
 
-def _scan(eqn: JaxprEqn, args: list[Any], keep: list[bool], operands: list[Fact]) -> list[Any]:
+def _scan(eqn: Eqn, args: list[Any], keep: list[bool], operands: list[Fact]) -> list[Any]:
     """A table-shaped accumulator becomes a stacked output: the rows of each step."""
     (body,), (num_consts, num_carry) = compat.bodies(eqn), compat.scan_counts(eqn)
     consts, start = args[:num_consts], args[num_consts : num_consts + num_carry]
@@ -139,7 +136,7 @@ def _scan(eqn: JaxprEqn, args: list[Any], keep: list[bool], operands: list[Fact]
     return _inward(eqn, [(carry | ys)[i] for i in range(len(keep))], keep)
 
 
-def _shard_map(eqn: JaxprEqn, args: list[Any], keep: list[bool], operands: list[Fact]) -> list[Any]:
+def _shard_map(eqn: Eqn, args: list[Any], keep: list[bool], operands: list[Fact]) -> list[Any]:
     def leaving(result: Any, spec: Any) -> Any:
         axes = next(iter(spec), None)
         if not isinstance(result, Sparse) or not axes:
@@ -160,7 +157,7 @@ def _shard_map(eqn: JaxprEqn, args: list[Any], keep: list[bool], operands: list[
     )
 
 
-_NESTED: dict[str, Callable[[JaxprEqn, list[Any], list[bool], list[Fact]], list[Any]]] = {
+_NESTED: dict[str, Callable[[Eqn, list[Any], list[bool], list[Fact]], list[Any]]] = {
     **dict.fromkeys(compat.CALLS, _call),
     **dict.fromkeys(compat.CHECKPOINTS, _checkpoint),
     "cond": _cond,

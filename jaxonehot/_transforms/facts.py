@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Literal
 
 from jaxonehot._jaxpr import compat
-from jaxonehot._jaxpr.compat import Program
+from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import live_eqns, variables
 from jaxonehot._transforms.windows import is_lookup, windows_of
 
@@ -20,7 +20,7 @@ class Fact(NamedTuple):
     zero: bool = False
     looked_up: bool = False
     """Whether the gradient of a lookup is part of it, even if it is dense."""
-    culprit: JaxprEqn | None = None
+    culprit: Eqn | None = None
     """The operation that made it dense."""
 
 
@@ -59,7 +59,7 @@ def _of_literal(literal: Literal) -> Fact:
     return Fact() if np.any(np.asarray(literal.val)) else ZERO
 
 
-def _results(eqn: JaxprEqn, operands: list[Fact]) -> list[Fact]:
+def _results(eqn: Eqn, operands: list[Fact]) -> list[Fact]:
     name = eqn.primitive.name
     if name in _NESTED:
         return _NESTED[name](eqn, operands)
@@ -72,7 +72,7 @@ def _results(eqn: JaxprEqn, operands: list[Fact]) -> list[Fact]:
     return [fact]
 
 
-def _dense(eqn: JaxprEqn, operands: list[Fact], aval: Any) -> Fact:
+def _dense(eqn: Eqn, operands: list[Fact], aval: Any) -> Fact:
     """A lookup's gradient is followed while it keeps its size, but not into other parameters."""
     name = eqn.primitive.name
     if name in ("scatter-add", "dynamic_update_slice") and operands[0].zero:
@@ -85,7 +85,7 @@ def _dense(eqn: JaxprEqn, operands: list[Fact], aval: Any) -> Fact:
     return Fact(looked_up=True, culprit=sources[0].culprit or eqn)
 
 
-def carriers(eqn: JaxprEqn, operands: Sequence[Fact]) -> Sequence[int] | None:
+def carriers(eqn: Eqn, operands: Sequence[Fact]) -> Sequence[int] | None:
     """The operands whose rows are the result's, which is sparse if they all are."""
     find = _CARRIERS.get(eqn.primitive.name)
     positions = find(eqn, operands) if find else None
@@ -96,31 +96,31 @@ def carriers(eqn: JaxprEqn, operands: Sequence[Fact]) -> Sequence[int] | None:
     return positions if fits else None
 
 
-def _first(eqn: JaxprEqn, operands: Sequence[Fact]) -> Sequence[int]:
+def _first(eqn: Eqn, operands: Sequence[Fact]) -> Sequence[int]:
     return [0]
 
 
-def _whole(eqn: JaxprEqn, operands: Sequence[Fact], positions: Sequence[int]) -> Any:
+def _whole(eqn: Eqn, operands: Sequence[Fact], positions: Sequence[int]) -> Any:
     """`positions`, unless the operation broadcasts one of them."""
     shape = eqn.outvars[0].aval.shape
     same = all(operands[p].zero or eqn.invars[p].aval.shape == shape for p in positions)
     return positions if same else None
 
 
-def _product(eqn: JaxprEqn, operands: Sequence[Fact]) -> Sequence[int] | None:
+def _product(eqn: Eqn, operands: Sequence[Fact]) -> Sequence[int] | None:
     # A zero scalar does not count: a scale that happens to be 0 should not change the type.
     options = [p for p in (0, 1) if operands[p].sparse and eqn.invars[p].aval.ndim]
     return _whole(eqn, operands, options[:1]) if options else None
 
 
-def _psum(eqn: JaxprEqn, operands: Sequence[Fact]) -> Sequence[int] | None:
+def _psum(eqn: Eqn, operands: Sequence[Fact]) -> Sequence[int] | None:
     by_name = not any(isinstance(axis, int) for axis in eqn.params["axes"])
     return (
         [0] if by_name and len(operands) == 1 and not eqn.params.get("axis_index_groups") else None
     )
 
 
-_CARRIERS: dict[str, Callable[[JaxprEqn, Sequence[Fact]], Sequence[int] | None]] = {
+_CARRIERS: dict[str, Callable[[Eqn, Sequence[Fact]], Sequence[int] | None]] = {
     **dict.fromkeys([*UNCHANGED, "neg", "real", "conj"], _first),
     **dict.fromkeys(["add_any", "add"], lambda eqn, xs: _whole(eqn, xs, [0, 1])),
     **dict.fromkeys(["psum", "psum_invariant"], _psum),
@@ -135,16 +135,16 @@ _CARRIERS: dict[str, Callable[[JaxprEqn, Sequence[Fact]], Sequence[int] | None]]
 }
 
 
-def _call(eqn: JaxprEqn, operands: list[Fact]) -> list[Fact]:
+def _call(eqn: Eqn, operands: list[Fact]) -> list[Fact]:
     return Facts(compat.bodies(eqn)[0], operands).results
 
 
-def _cond(eqn: JaxprEqn, operands: list[Fact]) -> list[Fact]:
+def _cond(eqn: Eqn, operands: list[Fact]) -> list[Fact]:
     branches = [Facts(body, operands[1:]).results for body in compat.bodies(eqn)]
     return [_sum(facts) for facts in zip(*branches, strict=True)]
 
 
-def accumulators(eqn: JaxprEqn) -> list[bool]:
+def accumulators(eqn: Eqn) -> list[bool]:
     """For each carry of a `scan`, whether the body does nothing but add to it."""
     (body,), (consts, carries) = compat.bodies(eqn), compat.scan_counts(eqn)
     users: dict[Any, list[Any]] = {}
@@ -166,14 +166,14 @@ def accumulators(eqn: JaxprEqn) -> list[bool]:
     return [only_grows(body.invars[consts + i], i) for i in range(carries)]
 
 
-def scan_inputs(eqn: JaxprEqn, operands: list[Fact], from_zero: Sequence[bool]) -> list[Fact]:
-    """The facts of a `scan` body's inputs, if the carries marked `from_zero` start each step at 0."""
+def scan_inputs(eqn: Eqn, operands: list[Fact], from_zero: Sequence[bool]) -> list[Fact]:
+    """The facts of a `scan` body's inputs, if the carries `from_zero` start each step at 0."""
     consts, carries = compat.scan_counts(eqn)
     xs = [Fact()] * (len(operands) - consts - carries)
     return [*operands[:consts], *(ZERO if flag else Fact() for flag in from_zero), *xs]
 
 
-def _scan(eqn: JaxprEqn, operands: list[Fact]) -> list[Fact]:
+def _scan(eqn: Eqn, operands: list[Fact]) -> list[Fact]:
     (consts, carries), adds = compat.scan_counts(eqn), accumulators(eqn)
     results = _call(eqn, scan_inputs(eqn, operands, adds))
     pairs = zip(operands[consts : consts + carries], results, strict=False)
@@ -182,17 +182,17 @@ def _scan(eqn: JaxprEqn, operands: list[Fact]) -> list[Fact]:
     return [f if flag else _made_dense(f, eqn) for f, flag in zip(totals, flags, strict=True)]
 
 
-def _shard_map(eqn: JaxprEqn, operands: list[Fact]) -> list[Fact]:
+def _shard_map(eqn: Eqn, operands: list[Fact]) -> list[Fact]:
     results = Facts(compat.bodies(eqn)[0]).results
     by_rows = [not any(tuple(spec)[1:]) and not spec.unreduced for spec in eqn.params["out_specs"]]
     return [f if ok else _made_dense(f, eqn) for f, ok in zip(results, by_rows, strict=True)]
 
 
-def _made_dense(fact: Fact, eqn: JaxprEqn) -> Fact:
+def _made_dense(fact: Fact, eqn: Eqn) -> Fact:
     return Fact(looked_up=fact.looked_up, culprit=fact.culprit or eqn)
 
 
-_NESTED: dict[str, Callable[[JaxprEqn, list[Fact]], list[Fact]]] = {
+_NESTED: dict[str, Callable[[Eqn, list[Fact]], list[Fact]]] = {
     **dict.fromkeys([*compat.CALLS, *compat.CHECKPOINTS], _call),
     "cond": _cond,
     "scan": _scan,

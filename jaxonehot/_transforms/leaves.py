@@ -27,7 +27,8 @@ class Leaves:
             argnums if isinstance(argnums, Sequence) else [argnums], len(args)
         )
         self.trees = tuple(args[position] for position in self.positions)
-        self._all, self._treedef = jax.tree.flatten(self.trees)
+        self._all = jax.tree.leaves(self.trees)
+        self._treedef: Any = jax.tree.structure(self.trees)
         self._moves = [moves for tree in self.trees for moves in _differentiable(tree)]
         self.values = self._moving(self._all)
 
@@ -35,7 +36,7 @@ class Leaves:
         return [item for item, moves in zip(items, self._moves, strict=True) if moves]
 
     def with_values(self, values: Sequence[Any], keep_others: bool) -> tuple[Any, ...]:
-        """The arguments with `values` for the differentiated leaves; the others stay, or are None."""
+        """The arguments with `values` for the differentiated leaves; others stay, or are None."""
         given, pairs = iter(values), zip(self._all, self._moves, strict=True)
         return self._treedef.unflatten(
             next(given) if moves else leaf if keep_others else None for leaf, moves in pairs
@@ -65,6 +66,7 @@ class Leaves:
                 )
             return [None if choice is None else bool(choice)] * len(jax.tree.leaves(subtree))
 
+        treedef: Any
         choices, treedef = jax.tree.flatten(sparse, is_leaf=lambda x: x is None)
         try:
             subtrees = treedef.flatten_up_to(self.as_result(self.trees))

@@ -12,13 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Primitive
 
 from jaxonehot._encoding import OneHot
 from jaxonehot._encoding.tag import tag_p
 from jaxonehot._indices import PAD, id_dtype
 from jaxonehot._jaxpr import compat
-from jaxonehot._jaxpr.compat import Program
+from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import Symbolic, built, conform, interpret, plain_step
 from jaxonehot._transforms.control_flow import ENTER
 
@@ -51,13 +51,13 @@ def rewrite(program: Program, args: Sequence[Any]) -> list[Any]:
     return interpret(_with_sources(program), args, _step)
 
 
-def _is_or_holds_source(eqn: JaxprEqn) -> bool:
+def _is_or_holds_source(eqn: Eqn) -> bool:
     if eqn.primitive.name in ENTER:
         return any(map(has_one_hots, compat.bodies(eqn)))
     return eqn.primitive in (tag_p, _one_hot_p)
 
 
-def _step(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+def _step(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
     name = eqn.primitive.name
     if any(isinstance(arg, Hot) for arg in args) or _is_or_holds_source(eqn):
         if name in ENTER:
@@ -72,7 +72,7 @@ def _with_sources(program: Program) -> Program:
     """Make each one-hot matrix depend on its ids alone, so that its dense form is dead code."""
     makers = {id(var): eqn for eqn in program.eqns for var in eqn.outvars}
 
-    def as_source(eqn: JaxprEqn) -> JaxprEqn:
+    def as_source(eqn: Eqn) -> Eqn:
         if eqn.primitive is tag_p:
             return eqn.replace(invars=eqn.invars[1:])
         ids = _compared_ids(eqn, makers)
@@ -81,7 +81,7 @@ def _with_sources(program: Program) -> Program:
     return program._replace(eqns=list(map(as_source, program.eqns)))
 
 
-def _compared_ids(eqn: JaxprEqn, makers: dict[int, JaxprEqn]) -> Any:
+def _compared_ids(eqn: Eqn, makers: dict[int, Eqn]) -> Any:
     """The `ids` of `(ids[..., None] == arange(n)).astype(...)`, if that is what `eqn` ends."""
     if eqn.primitive.name != "convert_element_type":
         return None
@@ -97,7 +97,7 @@ def _compared_ids(eqn: JaxprEqn, makers: dict[int, JaxprEqn]) -> Any:
     return None
 
 
-def _counts(var: Any, count: int, makers: dict[int, JaxprEqn]) -> bool:
+def _counts(var: Any, count: int, makers: dict[int, Eqn]) -> bool:
     """Whether `var` is `arange(count)` along its last axis."""
     eqn, last = makers.get(id(var)), var.aval.ndim - 1
     if eqn is None or var.aval.shape[-1:] != (count,):
@@ -123,7 +123,7 @@ def _source(x: Any, aval: Any, lift: Callable[..., Any] | None = None) -> Hot:
     )
 
 
-def _tagged(eqn: JaxprEqn, *leaves: Any) -> Hot:
+def _tagged(eqn: Eqn, *leaves: Any) -> Hot:
     treedef, mapped = eqn.params["treedef"], eqn.params["mapped"]
     leaves = tuple(jnp.asarray(built(leaf)) for leaf in leaves)
 
@@ -136,7 +136,7 @@ def _tagged(eqn: JaxprEqn, *leaves: Any) -> Hot:
     return _source(treedef.unflatten(leaves), eqn.outvars[0].aval, lift if mapped else None)
 
 
-def _one_hot(eqn: JaxprEqn, ids: Any) -> Hot:
+def _one_hot(eqn: Eqn, ids: Any) -> Hot:
     aval, ids = eqn.outvars[0].aval, jnp.asarray(built(ids))
     count = aval.shape[-1]
     # For `jax.nn.one_hot` any id out of range is a row of zeros.
@@ -147,11 +147,11 @@ def _one_hot(eqn: JaxprEqn, ids: Any) -> Hot:
     return _source(OneHot(ids, count, check=False), aval)
 
 
-def _then(eqn: JaxprEqn, args: Any, hot: Hot, after: Callable[[Array], Array], axis: int) -> Hot:
+def _then(eqn: Eqn, args: Any, hot: Hot, after: Callable[[Array], Array], axis: int) -> Hot:
     return Hot(lambda table: after(hot.times(table)), lambda: plain_step(eqn, args)[0], axis)
 
 
-def _retyped(eqn: JaxprEqn, hot: Hot) -> Hot | None:
+def _retyped(eqn: Eqn, hot: Hot) -> Hot | None:
     before, after = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype
     if not (jnp.issubdtype(after, jnp.inexact) or jnp.can_cast(before, after)):
         return None
@@ -169,12 +169,12 @@ def _retyped(eqn: JaxprEqn, hot: Hot) -> Hot | None:
     return dataclasses.replace(same, slicer=cast_slice)
 
 
-def _transpose(eqn: JaxprEqn, hot: Hot) -> Hot:
+def _transpose(eqn: Eqn, hot: Hot) -> Hot:
     order = tuple(eqn.params["permutation"])
     return _then(eqn, [hot], hot, lambda y: y.transpose(order), order.index(hot.axis))
 
 
-def _reshape(eqn: JaxprEqn, hot: Hot) -> Hot | None:
+def _reshape(eqn: Eqn, hot: Hot) -> Hot | None:
     old, new = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
     if hot.axis != len(old) - 1 or new[-1:] != old[-1:]:
         return None
@@ -183,7 +183,7 @@ def _reshape(eqn: JaxprEqn, hot: Hot) -> Hot | None:
     return _then(eqn, [hot], hot, lambda y: y.reshape(*new[:-1], y.shape[-1]), len(new) - 1)
 
 
-def _broadcast(eqn: JaxprEqn, hot: Hot) -> Hot | None:
+def _broadcast(eqn: Eqn, hot: Hot) -> Hot | None:
     kept, shape = eqn.params["broadcast_dimensions"], eqn.outvars[0].aval.shape
     axis = int(kept[hot.axis])
     if shape[axis] != eqn.invars[0].aval.shape[hot.axis]:
@@ -195,14 +195,14 @@ def _broadcast(eqn: JaxprEqn, hot: Hot) -> Hot | None:
     return _then(eqn, [hot], hot, after, axis)
 
 
-def _sum(eqn: JaxprEqn, hot: Hot) -> Hot | None:
+def _sum(eqn: Eqn, hot: Hot) -> Hot | None:
     axes = tuple(eqn.params["axes"])
     if hot.axis in axes:
         return None
     return _then(eqn, [hot], hot, lambda y: y.sum(axes), hot.axis - sum(a < hot.axis for a in axes))
 
 
-def _scale(eqn: JaxprEqn, *args: Any) -> Hot | None:
+def _scale(eqn: Eqn, *args: Any) -> Hot | None:
     hot, factor = args if isinstance(args[0], Hot) or eqn.primitive.name == "div" else args[::-1]
     if not isinstance(hot, Hot) or isinstance(factor, Hot):
         return None
@@ -214,7 +214,7 @@ def _scale(eqn: JaxprEqn, *args: Any) -> Hot | None:
     return _then(eqn, args, hot, lambda y: scale(y, factor), hot.axis)
 
 
-def _dot(eqn: JaxprEqn, *args: Any) -> Array | None:
+def _dot(eqn: Eqn, *args: Any) -> Array | None:
     contracted, batched = eqn.params["dimension_numbers"]
     sides = [i for i, x in enumerate(args) if isinstance(x, Hot) and (*contracted[i],) == (x.axis,)]
     aval = eqn.outvars[0].aval

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
 
 from jaxonehot import _rows
 from jaxonehot._derivatives import wide_dtype
 from jaxonehot._indices import id_dtype
+from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import Symbolic, built, conform, plain_step
 from jaxonehot._rowsparse import Bags, RowSparse
 from jaxonehot._sharding import partitioned, vary_over
@@ -48,9 +48,12 @@ class Spread(Symbolic):
         return self.dense()
 
 
-def spread(eqn: JaxprEqn, args: list[Any]) -> Spread | None:
+def spread(eqn: Eqn, args: list[Any]) -> Spread | None:
     """Keep a broadcast, and its product with weights, from being spelled out for each id."""
-    name, aval = eqn.primitive.name, getattr(next(iter(eqn.outvars), None), "aval", None)
+    name = eqn.primitive.name
+    if name not in ("broadcast_in_dim", "mul"):
+        return None
+    aval = eqn.outvars[0].aval
     dense = lambda: plain_step(eqn, args)[0]
     if name == "broadcast_in_dim":
         source, places = args[0], tuple(eqn.params["broadcast_dimensions"])
@@ -58,7 +61,7 @@ def spread(eqn: JaxprEqn, args: list[Any]) -> Spread | None:
         if isinstance(source, Spread) and source.scale is None:
             return Spread(lax.expand_dims(source.base, new), None, dense)
         return Spread(lax.expand_dims(built(source), new), None, dense)
-    if name == "mul" and eqn.invars[0].aval.dtype == eqn.invars[1].aval.dtype == aval.dtype:
+    if eqn.invars[0].aval.dtype == eqn.invars[1].aval.dtype == aval.dtype:
         for one, other in (args, args[::-1]):
             if isinstance(one, Spread) and one.scale is None and not isinstance(other, Sparse):
                 scale = jnp.asarray(built(other))
@@ -75,7 +78,7 @@ def replicated(parts: Parts) -> Parts:
     return _on_any_mesh(lambda parts: parts, parts) if parts else parts
 
 
-def _window_rows(eqn: JaxprEqn, args: list[Any], carried: list[Parts]) -> Parts:
+def _window_rows(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
     windows = windows_of(eqn)
     assert windows is not None
     position = {"scatter-add": 2, "dynamic_update_slice": 1, "pad": 0}[eqn.primitive.name]
@@ -151,12 +154,12 @@ def _elementwise(parts: Parts, other: Any, combine: Callable[[Array, Array], Arr
     return tuple(_on_any_mesh(one, part, jnp.asarray(built(other))) for part in parts)
 
 
-def _mul(eqn: JaxprEqn, args: list[Any], carried: list[Parts]) -> Parts:
+def _mul(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
     is_first = isinstance(args[0], Sparse) and args[0].parts is carried[0]
     return _elementwise(carried[0], args[1 if is_first else 0], jnp.multiply)
 
 
-def _select(eqn: JaxprEqn, args: list[Any], carried: list[Parts]) -> Parts:
+def _select(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
     def case(number: int) -> Parts:
         keep = lambda rows, which: jnp.where(which == number, rows, 0)
         return _elementwise(carried[number], args[0], keep)
@@ -168,12 +171,12 @@ def _each_row(fun: Callable[[Array], Array]) -> Callable[..., Parts]:
     return lambda eqn, args, carried: tuple(Bags.of(p.ids, fun(p.spread())) for p in carried[0])
 
 
-def _reshape(eqn: JaxprEqn, args: list[Any], carried: list[Parts]) -> Parts:
+def _reshape(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
     row = eqn.outvars[0].aval.shape[1:]
     return tuple(part._replace(rows=part.rows.reshape(len(part.rows), *row)) for part in carried[0])
 
 
-def _unchanged(eqn: JaxprEqn, args: list[Any], carried: list[Parts]) -> Parts:
+def _unchanged(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
     before, after = eqn.invars[0].aval, eqn.outvars[0].aval
     if jnp.issubdtype(before.dtype, jnp.complexfloating) > jnp.issubdtype(
         after.dtype, jnp.complexfloating
@@ -184,7 +187,7 @@ def _unchanged(eqn: JaxprEqn, args: list[Any], carried: list[Parts]) -> Parts:
     return carried[0]
 
 
-def _psum(eqn: JaxprEqn, args: list[Any], carried: list[Parts]) -> Parts:
+def _psum(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
     """A sum over devices joins their ids and rows."""
     axes = tuple(eqn.params["axes"])
     if eqn.primitive.name == "psum":
@@ -202,13 +205,13 @@ def offset_by_shard(value: Sparse, axes: Any) -> Parts:
     )
 
 
-def apply(eqn: JaxprEqn, args: list[Any], carriers: Sequence[int]) -> Sparse:
+def apply(eqn: Eqn, args: list[Any], carriers: Sequence[int]) -> Sparse:
     """The result of `eqn`, whose operands at `carriers` are `Sparse`, or zero."""
     carried = [args[p].parts if isinstance(args[p], Sparse) else () for p in carriers]
     return Sparse(_RULES[eqn.primitive.name](eqn, args, carried), eqn.outvars[0].aval)
 
 
-_RULES: dict[str, Callable[[JaxprEqn, list[Any], list[Parts]], Parts]] = {
+_RULES: dict[str, Callable[[Eqn, list[Any], list[Parts]], Parts]] = {
     **dict.fromkeys(UNCHANGED, _unchanged),
     **dict.fromkeys(["add_any", "add"], lambda eqn, args, carried: sum(carried, ())),
     **dict.fromkeys(["scatter-add", "dynamic_update_slice", "pad"], _window_rows),

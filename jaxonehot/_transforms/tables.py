@@ -11,11 +11,10 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
 
 from jaxonehot import _rows
 from jaxonehot._jaxpr import compat
-from jaxonehot._jaxpr.compat import Program
+from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import Symbolic, all_built, built, interpret, plain_step
 from jaxonehot._transforms.control_flow import ENTER
 from jaxonehot._transforms.uses import is_our_gather
@@ -36,7 +35,7 @@ class Table(Symbolic):
 class Pending(Symbolic):
     """An elementwise operation or a broadcast, put off until it is known which rows are wanted."""
 
-    eqn: JaxprEqn
+    eqn: Eqn
     args: list[Any]
     has_table: bool
 
@@ -49,7 +48,7 @@ def rewrite(program: Program, args: Sequence[Any]) -> list[Any]:
     return interpret(program, args, _step)
 
 
-def _step(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+def _step(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
     name, is_pending = eqn.primitive.name, [isinstance(x, Pending) and x.has_table for x in args]
     has_table = any(is_pending) or any(isinstance(arg, Table) for arg in args)
     if name == "broadcast_in_dim" or (has_table and name in compat.ELEMENTWISE):
@@ -64,7 +63,7 @@ def _step(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
     return plain_step(eqn, args)
 
 
-def _read(eqn: JaxprEqn, windows: Windows, table: Pending, indices: Array) -> Array:
+def _read(eqn: Eqn, windows: Windows, table: Pending, indices: Array) -> Array:
     """Compute the rows under the windows, and then read the windows from those."""
     axis, numbers = windows.axis, windows.numbers
     columns, counts = windows.starts(indices)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Literal
 
 from jaxonehot._encoding.kernels import jaxonehot_gather
 from jaxonehot._jaxpr import compat
-from jaxonehot._jaxpr.compat import Program
+from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import live_eqns
 from jaxonehot._transforms.windows import READS, is_lookup, windows_of
 
@@ -19,7 +19,7 @@ class Use(NamedTuple):
     """The axes along which it is looked up."""
     transformed: bool = False
     """Whether it is cast, scaled or the like before a lookup."""
-    whole: tuple[JaxprEqn | None, ...] = ()
+    whole: tuple[Eqn | None, ...] = ()
     """The first operation that needs all of it, if one does; None for being returned."""
 
     def join(self, other: "Use") -> "Use":
@@ -35,13 +35,13 @@ class Use(NamedTuple):
 _RETURNED = Use(whole=(None,))
 
 
-def _is_custom_call(eqn: JaxprEqn | None) -> bool:
+def _is_custom_call(eqn: Eqn | None) -> bool:
     return eqn is not None and eqn.primitive.name in compat.CUSTOM_CALLS
 
 
-def is_our_gather(eqn: JaxprEqn) -> bool:
+def is_our_gather(eqn: Eqn) -> bool:
     """Whether `eqn` is our own lookup, whose rule gives what its body's derivative would."""
-    return _is_custom_call(eqn) and compat.custom_call_name(eqn) == jaxonehot_gather.__name__
+    return _is_custom_call(eqn) and compat.custom_call_name(eqn) == jaxonehot_gather.fun.__name__
 
 
 def input_uses(program: Program, results: Sequence[Use] | None = None) -> list[Use]:
@@ -63,7 +63,7 @@ def input_uses(program: Program, results: Sequence[Use] | None = None) -> list[U
     return [uses.get(var, Use()) for var in program.invars]
 
 
-def _operand_uses(eqn: JaxprEqn, results: list[Use]) -> list[Use]:
+def _operand_uses(eqn: Eqn, results: list[Use]) -> list[Use]:
     name, whole = eqn.primitive.name, [Use(whole=(eqn,))] * len(eqn.invars)
     if name in READS and (windows := windows_of(eqn)):
         return [Use(frozenset([windows.axis] if is_lookup(eqn, windows) else [])), *whole[1:]]
@@ -88,7 +88,7 @@ def _operand_uses(eqn: JaxprEqn, results: list[Use]) -> list[Use]:
     return whole
 
 
-def _through(eqn: JaxprEqn, operand: Any, result: Use) -> Use:
+def _through(eqn: Eqn, operand: Any, result: Use) -> Use:
     """The use of an operand of an elementwise operation or a broadcast."""
     shape, wanted = operand.aval.shape, eqn.outvars[0].aval.shape
     places = list(eqn.params.get("broadcast_dimensions", range(len(shape))))

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
 
 from jaxonehot._indices import id_dtype
+from jaxonehot._jaxpr.compat import Eqn
 
 _CLIP = lax.GatherScatterMode.CLIP
 
@@ -66,20 +66,20 @@ class Windows(NamedTuple):
         return jnp.stack([first if axis == self.axis else c for c, axis in pairs], axis=-1)
 
 
-def windows_of(eqn: JaxprEqn) -> Windows | None:
+def windows_of(eqn: Eqn) -> Windows | None:
     """The windows that `eqn` reads or writes, if they pick rows of its table."""
     describe = _DESCRIBE.get(eqn.primitive.name)
     windows = describe(eqn) if describe else None
     return windows if windows is not None and windows.picks_rows else None
 
 
-def is_lookup(eqn: JaxprEqn, windows: Windows) -> bool:
+def is_lookup(eqn: Eqn, windows: Windows) -> bool:
     """A fixed range of rows, or a fixed entry of a vector, is a slice and not a lookup."""
     fixed = eqn.primitive.name in ("slice", "pad")
     return not fixed or (windows.sizes[0] == 1 and len(windows.shape) > 1)
 
 
-def indices_of(eqn: JaxprEqn, args: Sequence[Any]) -> Array:
+def indices_of(eqn: Eqn, args: Sequence[Any]) -> Array:
     """Where the windows of `eqn` start. `args` are its operands."""
     name = eqn.primitive.name
     if name == "slice":
@@ -96,13 +96,13 @@ def _one_window(shape: Sequence[int], sizes: Sequence[int]) -> Windows:
     return Windows(tuple(shape), tuple(sizes), lax.GatherDimensionNumbers(axes, (), axes), _CLIP)
 
 
-def _gather(eqn: JaxprEqn) -> Windows:
+def _gather(eqn: Eqn) -> Windows:
     params = eqn.params
     shape = eqn.invars[0].aval.shape
     return Windows(shape, params["slice_sizes"], params["dimension_numbers"], params["mode"])
 
 
-def _scatter(eqn: JaxprEqn) -> Windows | None:
+def _scatter(eqn: Eqn) -> Windows | None:
     table, _, updates = (var.aval for var in eqn.invars)
     given = eqn.params["dimension_numbers"]
     if given.operand_batching_dims:
@@ -114,13 +114,13 @@ def _scatter(eqn: JaxprEqn) -> Windows | None:
     )
 
 
-def _slice(eqn: JaxprEqn) -> Windows | None:
+def _slice(eqn: Eqn) -> Windows | None:
     if any(stride != 1 for stride in eqn.params.get("strides") or ()):
         return None
     return _one_window(eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape)
 
 
-def _pad(eqn: JaxprEqn) -> Windows | None:
+def _pad(eqn: Eqn) -> Windows | None:
     if any(low < 0 or high < 0 or inner for low, high, inner in eqn.params["padding_config"]):
         return None
     return _one_window(eqn.outvars[0].aval.shape, eqn.invars[0].aval.shape)

@@ -1,0 +1,98 @@
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxonehot as joh
+from tests.helpers import assert_close
+
+ROWS = np.float32([[1, 2], [np.nan, np.inf], [3, 4], [5, 6]])
+DENSE = np.float32([[3, 4], [0, 0], [6, 8]])
+
+
+@pytest.fixture
+def g():
+    return joh.RowSparse([2, joh.PAD, 0, 2], ROWS, (3, 2))
+
+
+def test_repeats_add_and_padding_is_no_row(g):
+    assert (g.shape, g.ndim, g.dtype) == ((3, 2), 2, jnp.float32)
+    assert g.indices.tolist() == [2, -1, 0, 2]
+    assert g.rows.tolist() == [[1, 2], [0, 0], [3, 4], [5, 6]]
+    assert_close(g.todense(), DENSE)
+    merged = g.coalesce()
+    assert (merged.indices.tolist(), merged.rows.tolist()) == ([0, 2, -1], [[3, 4], [6, 8], [0, 0]])
+
+
+@pytest.mark.parametrize("jit", [jax.jit, lambda f: f])
+def test_arithmetic_matches_dense(g, jit):
+    def compute(g):
+        table = jnp.ones((3, 2))
+        sparse = [g + g, sum([g, g, g]), 2 * g, g * jnp.float32(3), g / 4, -g, g - 3 * g]
+        return [*sparse, g.astype(jnp.bfloat16), table + g, g - table, np.float32(DENSE) - g]
+
+    results = jit(compute)(g)
+    assert [isinstance(x, joh.RowSparse) for x in results] == [True] * 8 + [False] * 3
+    assert_close(joh.todense(results), compute(jnp.asarray(DENSE)))
+
+
+def test_batch_from_vmap(g):
+    batch = jax.vmap(lambda scale: scale * g)(jnp.arange(5.0))
+    assert (batch.shape, batch.indices.shape, batch.rows.shape) == ((5, 3, 2), (5, 4), (5, 4, 2))
+    expected = np.arange(5, dtype=np.float32)[:, None, None] * DENSE
+    assert_close(batch.coalesce().todense(), expected)
+    assert_close(jnp.ones((5, 3, 2)) + batch, expected + 1)
+    assert_close(jax.vmap(joh.todense)(batch), expected)
+    with pytest.raises(ValueError, match="out_axes=0"):
+        jax.vmap(lambda scale: scale * g, out_axes=1)(jnp.arange(4.0)).todense()
+
+
+def test_tree_arithmetic_raises_rather_than_change_the_ids(g):
+    for fun in (lambda x: 2 * x, lambda x: x + x, jnp.square, jnp.sum):
+        with pytest.raises((TypeError, ValueError, NotImplementedError), match=r"jaxonehot\.lazy"):
+            jax.tree.map(fun, g)
+    with pytest.raises(NotImplementedError):
+        jax.tree.map(lambda x: x.astype(float), g)
+    assert jax.tree.map(jnp.zeros_like, g).indices.tolist() == [joh.PAD] * 4
+
+
+def test_pickle_and_repr(g):
+    assert_close(pickle.loads(pickle.dumps(g)).todense(), DENSE)
+    assert repr(g) == repr(jax.eval_shape(lambda: g)) == "RowSparse(float32[3, 2], 4 ids)"
+    assert "(3, 2)" in repr(jax.tree.map(lambda _: None, g))
+
+
+def test_empty_gradient_and_empty_table():
+    for height in 0, 3:
+        g = joh.RowSparse([], jnp.zeros((0, 2), jnp.bfloat16), (height, 2))
+        assert_close(g.coalesce().todense(), jnp.zeros((height, 2), jnp.bfloat16))
+        assert_close(jnp.ones((height, 2), jnp.bfloat16) + g, jnp.ones((height, 2), jnp.bfloat16))
+
+
+def test_ids_past_32_bits():
+    with jax.enable_x64():
+        g = joh.RowSparse([2**32 + 2, 2, 2**32 + 2], jnp.ones(3), (2**33,)).coalesce()
+        assert (g.indices.tolist(), g.rows.tolist()) == ([2, 2**32 + 2, -1], [1, 2, 0])
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        joh.RowSparse([2], jnp.ones(1), (2**33,))
+
+
+@pytest.mark.parametrize(
+    "call, error, match",
+    [
+        (lambda g: joh.RowSparse([3], ROWS[:1], (3, 2)), ValueError, r"id 3 at position \[0\]"),
+        (lambda g: joh.RowSparse([1.0], ROWS[:1], (3, 2)), TypeError, "integer"),
+        (lambda g: joh.RowSparse([1], ROWS, (3, 2)), ValueError, r"\(1, 2\), got \(4, 2\)"),
+        (lambda g: joh.RowSparse([1], ROWS, ()), ValueError, "row axis"),
+        (lambda g: g + 1.0, ValueError, "todense"),
+        (lambda g: jnp.ones((4, 2)) + g, ValueError, r"\(4, 2\)"),
+        (lambda g: g * jnp.ones(2), ValueError, "scalar"),
+        (lambda g: g.astype(int), TypeError, "float"),
+        (np.asarray, TypeError, "todense"),
+    ],
+)
+def test_bad_input(g, call, error, match):
+    with pytest.raises(error, match=match):
+        call(g)

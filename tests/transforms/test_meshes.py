@@ -1,0 +1,104 @@
+"""The whole step, with the batch, the table or both split over devices."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from jax.sharding import AxisType
+
+import jaxonehot as joh
+from tests.helpers import assert_close
+
+RNG = np.random.default_rng(0)
+TABLE = RNG.normal(size=(16, 3)).astype(np.float32)
+IDS = RNG.integers(-1, 16, (8, 2)).astype(np.int32)
+TX = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1))
+
+
+def mesh_of(axis_type):
+    return jax.make_mesh((4,), ("x",), (axis_type,), devices=jax.devices()[:4])
+
+
+def place(x, mesh, *spec):
+    return jax.device_put(x, jax.NamedSharding(mesh, jax.P(*spec)))
+
+
+def loss(W, ids):
+    bags = joh.MultiHot(ids, 16, ids / 5) @ W
+    return jnp.sin(bags * jnp.dot(joh.OneHot(ids[:, 0], 16), W)).sum()
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    "table, batch, is_set", [("x", None, 0), (None, "x", 1), ("x", "x", 0), ("x", "x", 1)]
+)
+def test_step_on_a_mesh_equals_one_device(axis_type, table, batch, is_set):
+    tx, mesh = joh.lazy(TX), mesh_of(axis_type)
+
+    @jax.jit
+    def step(W, ids):
+        grads, state = joh.grad(loss, sparse=True)(W, ids), tx.init(W)
+        updates, _ = tx.update(grads, state, W)
+        return optax.apply_updates(W, updates), tx.step(grads, state, W), grads.todense()
+
+    expected = step(TABLE, IDS)
+    with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
+        W = place(TABLE, mesh, table)
+        result = step(W, place(IDS, mesh, batch))
+    assert_close(result, expected, atol=1e-5)
+    assert result[0].sharding.is_equivalent_to(W.sharding, 2)
+    assert result[1][0].sharding.is_equivalent_to(W.sharding, 2)
+
+
+def local_rows(W, ids):
+    own = ids - 4 * lax.axis_index("x")
+    return joh.OneHot(jnp.where((own >= 0) & (own < 4), own, joh.PAD), 4) @ W
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    "body, specs, check_vma",
+    [
+        (loss, (None, "x"), True),
+        (loss, (None, "x"), False),
+        (lambda W, ids: jnp.sin((2 * W)[ids]).sum(), (None, "x"), True),
+        (lambda W, ids: jnp.sin(local_rows(W, ids)).sum(), ("x", None), True),
+    ],
+)
+def test_gradient_through_shard_map_is_sparse(axis_type, body, specs, check_vma):
+    mesh = mesh_of(axis_type)
+    total = jax.shard_map(
+        lambda W, ids: lax.psum(body(W, ids), "x"),
+        mesh=mesh,
+        in_specs=tuple(map(jax.P, specs)),
+        out_specs=jax.P(),
+        check_vma=check_vma,
+    )
+    args = place(TABLE, mesh, specs[0]), place(IDS, mesh, specs[1])
+    with jax.set_mesh(mesh):
+        grads = jax.jit(joh.grad(total, sparse=True))(*args)
+        assert_close(grads.todense(), jax.jit(jax.grad(total))(*args), atol=1e-5)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_whole_step_inside_shard_map(axis_type):
+    tx, mesh = joh.lazy(optax.adamw(0.1)), mesh_of(axis_type)
+
+    def step(loss, W, ids):
+        return tx.step(joh.grad(loss, sparse=True)(W, ids), tx.init(W), W)[0]
+
+    def sharded(loss, table, batch):
+        specs = jax.P(table), jax.P(batch)
+        fun = jax.shard_map(
+            lambda *xs: step(loss, *xs), mesh=mesh, in_specs=specs, out_specs=specs[0]
+        )
+        return jax.jit(fun)(place(TABLE, mesh, table), place(IDS, mesh, batch))
+
+    by_batch = sharded(lambda W, ids: lax.psum(loss(W, ids), "x"), None, "x")
+    assert_close(by_batch, step(loss, TABLE, IDS))
+    by_rows = sharded(lambda W, ids: jnp.sin(lax.psum(local_rows(W, ids), "x")).sum(), "x", None)
+    assert_close(by_rows, step(lambda W, ids: jnp.sin(joh.OneHot(ids, 16) @ W).sum(), TABLE, IDS))
