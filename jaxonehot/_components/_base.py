@@ -1,6 +1,7 @@
 """What named vectors and named matrices share: one array, its attributes and its operators."""
 
 import copy
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -14,14 +15,29 @@ from jaxonehot._components._callers import caller_is_jax_operator, caller_moved_
 from jaxonehot._components._layout import Layout, require_alike
 
 OPERANDS = (int, float, complex, np.ndarray, np.generic, jax.Array)
+# Each call of a jitted function flattens and rebuilds, so those two skip a subclass's hooks.
+_attribute = object.__getattribute__
 
 
 class _Misplaced(tuple[Layout, ...]):
     """Layouts whose axes a transform has moved. It equals the plain tuple, as JAX requires."""
 
 
+def _is_ambiguous(shape: tuple[int, ...], rank: int) -> bool:
+    return any(n not in (0, 1) and shape.count(n) > 1 for n in shape[-rank:])
+
+
+def _is_like(layouts: tuple[Layout, ...], node: Any) -> bool:
+    return isinstance(node, Named) and node._layouts == layouts
+
+
 def _binary(op: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: "Named", other: Any) -> Any:
+        if type(other) in (list, tuple, dict):  # Python's own answer to `==` would be False.
+            raise TypeError(
+                f"A {type(self).__name__} does not combine with a {type(other).__name__}. "
+                "Convert it first, with `jnp.asarray` or `p.with_data`."
+            )
         if not isinstance(other, (*OPERANDS, type(self))):
             return NotImplemented
         mine, theirs = self._checked(), self._operand(other)
@@ -55,25 +71,25 @@ class Named:
     @classmethod
     def _wrap(cls, data: Any, layouts: tuple[Layout, ...]) -> Self:
         self = object.__new__(cls)
-        vars(self).update(_data=data, _layouts=layouts)
+        state = _attribute(self, "__dict__")
+        state["_data"], state["_layouts"] = data, layouts
         return self
 
     def _like(self, data: Any) -> Self:
         return self._wrap(data, tuple(self._layouts))
 
     def _flatten(self) -> tuple[tuple[Any], tuple[Layout, ...]]:
-        state = vars(self)
+        state = _attribute(self, "__dict__")
         return (state["_data"],), state["_layouts"]
 
     @classmethod
     def _unflatten(cls, layouts: tuple[Layout, ...], children: Any) -> Self:
         (data,) = children
-        if isinstance(data, np.ndarray | jax.Array):
-            shape, rank = data.shape, len(layouts)
-            is_like = lambda node: isinstance(node, cls) and node._layouts == layouts
-            if len(shape) <= rank or all(n < 2 or shape.count(n) < 2 for n in shape[-rank:]):
+        shape = None if isinstance(data, Named) else getattr(data, "shape", None)
+        if type(shape) is tuple:
+            if len(shape) <= len(layouts) or not _is_ambiguous(shape, len(layouts)):
                 layouts = tuple(layouts)  # The shape alone shows whether the names fit.
-            elif caller_moved_axes(data, rank, is_like):
+            elif caller_moved_axes(data, len(layouts), functools.partial(_is_like, layouts)):
                 layouts = _Misplaced(layouts)
         return cls._wrap(data, layouts)
 

@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonehot._components._stretches import unsharded
+from jaxonehot._components._stretches import sharded_like, unsharded
+
+# More arrays than this are joined on the host: XLA compiles a concatenation in superlinear time.
+_MANY = 256
 
 Labelled = tuple[str, Any]
 """An array or a Python number, after the path that an error about it should give."""
@@ -19,8 +22,14 @@ def is_numeric(value: Any) -> bool:
     return isinstance(value, int | float | complex | np.ndarray | np.generic | jax.Array)
 
 
+def is_array_like(value: Any) -> bool:
+    """Whether `value` is numeric, or converts to an array and is not a pytree: a pandas column."""
+    converts = hasattr(value, "__array__") or isinstance(value, range)
+    return is_numeric(value) or (converts and not jax.tree_util.is_tree_node(type(value)))
+
+
 def as_numbers(value: Any, path: str) -> Any:
-    """An array or a Python number as it is, or nested lists of scalars as one array."""
+    """An array or a Python number as it is. Nested lists or an array-like become one array."""
     if isinstance(value, list | tuple):
         on_device = any(isinstance(item, jax.Array) for item in jax.tree.leaves(value))
         try:
@@ -29,6 +38,8 @@ def as_numbers(value: Any, path: str) -> Any:
             raise ValueError(
                 f"Component {path!r} is a ragged list. Make each row an array, or give it a name."
             ) from error
+    elif not is_numeric(value):
+        value = np.asarray(value)
     dtype = getattr(value, "dtype", np.dtype(float))
     if not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
         raise TypeError(f"Component {path!r} has dtype {dtype}, not numbers. Keep it outside.")
@@ -40,9 +51,11 @@ def pack(arrays: Sequence[Labelled]) -> jax.Array:
     values = promote(arrays)
     if not values:
         return jnp.zeros(0)
-    if any(isinstance(value, jax.Array) for value in values):
+    on_device = [value for value in values if isinstance(value, jax.Array)]
+    if on_device and (len(values) <= _MANY or not _share_a_device(on_device)):
         return jnp.concatenate([unsharded(value, value.ndim).reshape(-1) for value in values])
-    return jnp.asarray(np.concatenate([value.reshape(-1) for value in values]))
+    data = jnp.asarray(np.concatenate([np.asarray(value).reshape(-1) for value in values]))
+    return sharded_like(data, next((value for value in on_device if value.committed), None))
 
 
 def promote(arrays: Sequence[Labelled]) -> list[Any]:
@@ -52,6 +65,13 @@ def promote(arrays: Sequence[Labelled]) -> list[Any]:
     kinds = {_kind(value): value for _, value in arrays}
     dtype = jnp.result_type(*(0 if type(value) is int else value for value in kinds.values()))
     return [_converted(value, dtype, path) for path, value in arrays]
+
+
+def _share_a_device(arrays: Sequence[jax.Array]) -> bool:
+    if any(isinstance(array, jax.core.Tracer) for array in arrays):
+        return False
+    shardings = {array.sharding for array in arrays if array.committed}
+    return len(shardings) <= 1 and not any(isinstance(s, jax.NamedSharding) for s in shardings)
 
 
 def _kind(value: Any) -> tuple[Any, bool]:
@@ -99,7 +119,8 @@ def _holds_all(dtype: np.dtype, source: np.dtype) -> bool:
 def _exactly(value: np.ndarray, dtype: np.dtype, path: str) -> np.ndarray:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Overflow is one of the changes reported below.
-        converted = value.astype(dtype)
+        # An integer beyond 64 bits comes as an object, which refuses to wrap round.
+        converted = (np.asarray(value, float) if value.dtype == object else value).astype(dtype)
         # Only Python compares integers beyond 2**53 with floats exactly.
         exact = object if np.any(abs(value.astype(complex)) >= 2**53) else complex
         changed = (converted.astype(exact) != value.astype(exact)) & (value == value)

@@ -1,6 +1,7 @@
 """Taking a pytree apart into a layout and its arrays, and putting it back together."""
 
 import dataclasses
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxonehot._components._base import NamedVector
 from jaxonehot._components._layout import Layout, Name, join
-from jaxonehot._components._packing import Labelled, as_numbers, is_numeric
+from jaxonehot._components._packing import Labelled, as_numbers, is_array_like, is_numeric
 
 
 class Container(NamedTuple):
@@ -37,15 +38,16 @@ def take_apart(tree: Any, may_be_array: Callable[[str], bool]) -> tuple[Layout, 
     A list of scalars is one array at the paths that `may_be_array` accepts, and elsewhere a group.
     """
     arrays: list[Labelled] = []
+    leaf = functools.cache(Layout)
 
     def visit(node: Any, path: str) -> Layout:
         if isinstance(node, NamedVector):
             arrays.append((path, node._unbatched(f"Component {path!r}" if path else "The tree")))
             return node._layout
-        if is_numeric(node) or (_is_list_of_scalars(node) and may_be_array(path)):
+        if is_array_like(node) or (_is_list_of_scalars(node) and may_be_array(path)):
             value = as_numbers(node, path)
             arrays.append((path, value))
-            return Layout(np.shape(value))
+            return leaf(np.shape(value))
         members, container = one_level(node, path)
         if _is_flax_box(node, members):
             return Layout(visit(members[0][1], path).shape, container=container)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxonehot._components import _indexing
 from jaxonehot._components._base import NamedVector
 from jaxonehot._components._layout import Layout
-from jaxonehot._components._packing import is_numeric, pack
+from jaxonehot._components._packing import is_array_like, is_numeric, pack
 from jaxonehot._components._stretches import needs_jit, positions, sharded_like, unsharded
 from jaxonehot._components._trees import in_order_of, take_apart
 
@@ -125,8 +125,9 @@ def is_tree(value: Any, layout: Layout) -> bool:
     """Whether `value` is to be matched to `layout` by name, and not read as an array."""
     if type(value) in (list, tuple):
         return layout.numbered and not all(is_numeric(x) and np.ndim(x) == 0 for x in value)
-    is_array = is_numeric(value) or hasattr(value, "__array__") or isinstance(value, range)
-    return isinstance(value, NamedVector) or not is_array
+    return isinstance(value, NamedVector) or not (
+        is_array_like(value) or hasattr(value, "__jax_array__")
+    )
 
 
 def by_name(layout: Layout, tree: Any) -> jax.Array:

@@ -1,18 +1,7 @@
-import jax
 import numpy as np
 import pytest
 
 from jaxonehot import ComponentArray
-
-
-@pytest.fixture(autouse=True)
-def _cached_eager_operations():
-    """With the leak checker on, JAX compiles each eager operation anew, at every call.
-
-    The tests of the shared split, the only state that a vector keeps, turn it back on.
-    """
-    with jax.check_tracer_leaks(False):
-        yield
 
 
 @pytest.fixture

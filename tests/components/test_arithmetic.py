@@ -31,6 +31,8 @@ def test_unary_operators_and_conversions(p):
     assert (~(p > 1)).rate and p.astype(jnp.int8).decay.dtype == jnp.int8
     assert (p == p).all() and not (p != p).any() and (p > 2).sum() == 6
     assert (p == "text") is False
+    with pytest.raises(TypeError, match="does not combine with a list"):
+        operator.eq(p, p.data.tolist())
     with pytest.raises(ValueError, match="ambiguous"):
         bool(p == p)
     with pytest.raises(TypeError, match="unhashable"):
@@ -91,7 +93,7 @@ def test_an_array_of_the_wrong_length_gives_both_sizes(p):
 
 def placement(kind):
     if kind == "device":
-        return jax.sharding.SingleDeviceSharding(jax.devices()[1])
+        return jax.device_put(0, jax.devices()[1]).sharding
     return jax.NamedSharding(jax.make_mesh((4,), ("x",), axis_types=(kind,)), jax.P("x"))
 
 
@@ -131,6 +133,14 @@ def test_results_keep_the_device_and_the_sharding(p, kind):
     both = jax.jit(lambda p: (named_results(p), other_results(p)))
     assert_close([(named, others), both(placed)], [both(p)] * 2)
     assert "[6. 7.]" in repr(placed)
+
+
+@pytest.mark.parametrize("count", [2, 300])
+def test_building_keeps_the_device_of_the_components(count):
+    device = jax.devices()[1]
+    arrays = jax.device_put(list(np.arange(count, dtype=np.float32)[:, None]), device)
+    p = ComponentArray(first=-1, rest=arrays)
+    assert (p.devices(), p.data.tolist()) == ({device}, list(range(-1, count)))
 
 
 def test_an_empty_component_stays_on_its_device():

@@ -51,6 +51,14 @@ def test_empty_components_keep_their_names():
     assert (ComponentArray().size, ComponentArray().to_tree()) == (0, {})
 
 
+def test_anything_that_converts_to_an_array_is_a_component():
+    class Column:
+        def __array__(self, dtype=None, copy=None):
+            return np.array([0.5, 1.5])
+
+    assert ComponentArray(a=Column(), b=range(2)).data.tolist() == [0.5, 1.5, 0, 1]
+
+
 def test_a_list_of_scalars_is_an_array_traced_or_not():
     build = lambda x: ComponentArray(v=[x, 2 * x], m=[[x], [x]], items=[jnp.ones(2), {"w": x}])
     assert_close(jax.jit(build)(1.0), build(1.0))
@@ -142,6 +150,7 @@ def test_promotion_keeps_every_value(a, b, dtype):
         (np.int32(2**31 - 1), 1.0),
         (np.array([0, 2**32 + 2]), 1),
         (2**70 + 1, 1.0),
+        (2**70, 1),
         (np.uint32(2**31), np.int32(-1)),
         (300, np.int8(1)),
         (np.int16(257), jnp.bfloat16.dtype.type(1)),

@@ -35,6 +35,23 @@ def test_optax_steps_it_as_it_steps_a_dict(p):
     assert_close(train(tx, p).to_tree(), train(tx, p.to_tree()))
 
 
+def test_our_grad_is_dense_and_named_and_trains_under_lazy(p):
+    looked_up = lambda p: loss(p) + p.layer.weight[jnp.array([1, 1])].sum()
+    for f in (looked_up, lambda p: p.layer.weight[jnp.array([1, 1])].sum(), lambda p: p[2] * p[-1]):
+        assert_close(jax.jit(joh.grad(f))(p), jax.jit(jax.grad(f))(p))
+    tx = optax.adam(0.1)
+    assert_close(train(joh.lazy(tx), p, joh.grad), train(tx, p))
+
+
+def test_it_trains_beside_a_table_with_a_sparse_gradient(p):
+    params, tx = {"p": p, "table": jnp.ones((5, 2))}, optax.sgd(0.1)
+    f = lambda params: jnp.sum(params["table"][jnp.array([3])] * params["p"].layer.bias)
+    grads = joh.grad(f)(params)
+    assert isinstance(grads["table"], joh.RowSparse) and grads["p"].layer.bias.tolist() == [1, 1]
+    stepped, _ = joh.lazy(tx).step(grads, joh.lazy(tx).init(params), params)
+    assert_close(stepped, jax.tree.map(lambda x, g: x - 0.1 * g, params, jax.grad(f)(params)))
+
+
 def test_a_mask_freezes_and_decays_by_name(p):
     frozen = p.mask("rate", "*.bias")
     freeze = optax.stateless(lambda updates, _: updates.at[frozen].set(0))
