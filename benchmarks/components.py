@@ -4,7 +4,7 @@ Run as `python -m benchmarks.components`.
 """
 
 import functools
-import time
+import timeit
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +62,7 @@ def adam_step(count=200):
         ),
         "dict of arrays": trainer(jax.tree.map(jnp.array, tree), dict.values),
     }
-    timings = interleave(contenders, rounds=15)
+    timings = interleave(contenders, rounds=30)
     ours = timings["ComponentArray"].median
     print(f"\nOne Adam step, {count} components of shape {SHAPE}")
     print("| Parameters | µs a step (quartiles) | Against ComponentArray | First call, s |")
@@ -74,31 +74,28 @@ def adam_step(count=200):
 
 
 def best_seconds(call, repeats):
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    """As `timeit` measures: with the garbage collector paused."""
+    return min(timeit.repeat(call, number=1, repeat=repeats))
 
 
 def build_and_trace(count):
+    """Seconds to build a vector, to trace a gradient through it, and to do so through a dict."""
     tree = arrays(count)
     p = joh.ComponentArray(tree)
 
-    def trace():
-        jax.make_jaxpr(jax.grad(lambda p: sum(getattr(p, name).sum() for name in tree)))(p)
+    def trace(params):
+        jax.make_jaxpr(jax.grad(lambda params: sum(params[name].sum() for name in tree)))(params)
 
-    return best_seconds(lambda: joh.ComponentArray(tree), 5), best_seconds(trace, 2)
+    calls = lambda: joh.ComponentArray(tree), lambda: trace(p), lambda: trace(tree)
+    return [best_seconds(call, repeats) for call, repeats in zip(calls, (5, 2, 2), strict=True)]
 
 
 def growth():
-    print(
-        "\n| Components | Building, ms | Tracing the gradient of reading all, ms |\n|---|---|---|"
-    )
+    print("\n| Components | Building, ms | Tracing a gradient, ms | The same for a dict, ms |")
+    print("|---|---|---|---|")
     for count in (1_000, 10_000):
-        build, trace = build_and_trace(count)
-        print(f"| {count:,} | {build * 1e3:.1f} | {trace * 1e3:.0f} |")
+        cells = " | ".join(f"{seconds * 1e3:,.0f}" for seconds in build_and_trace(count))
+        print(f"| {count:,} | {cells} |")
 
 
 if __name__ == "__main__":
