@@ -1,0 +1,1 @@
+"""Whole training steps: jaxonehot beside dense Optax, PyTorch and FBGEMM."""
