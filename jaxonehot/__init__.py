@@ -1,6 +1,7 @@
 """One-hot inputs, sparse gradients, exact products and named vectors for JAX."""
 
 from jaxonehot._components import *  # noqa: F403
+from jaxonehot._concatenate import concatenate as concatenate
 from jaxonehot._devices import *  # noqa: F403
 from jaxonehot._encoding import *  # noqa: F403
 from jaxonehot._encoding.labels import *  # noqa: F403

@@ -103,7 +103,9 @@ class PyTorch:
         if work.bag > 1:
             layer, options = torch.nn.EmbeddingBag, {"mode": "sum"}
         self._layers = [
-            layer.from_pretrained(_tensor(t, getattr(torch, work.dtype)), False, sparse=True, **options)
+            layer.from_pretrained(
+                _tensor(t, getattr(torch, work.dtype)), False, sparse=True, **options
+            )
             for t in work.tables()
         ]
         self._optimizer = TORCH[work.optimizer]([layer.weight for layer in self._layers])
@@ -162,7 +164,11 @@ class Fbgemm:
     def _inputs(batch: Batch) -> tuple[Any, ...]:
         size, count = len(batch.ids[0]), len(batch.ids)
         offsets = np.append([batch.offsets + size * t for t in range(count)], size * count)
-        return _tensor(np.concatenate(batch.ids), torch.int64), _tensor(offsets), _tensor(batch.target)
+        return (
+            _tensor(np.concatenate(batch.ids), torch.int64),
+            _tensor(offsets),
+            _tensor(batch.target),
+        )
 
     def __call__(self) -> None:
         ids, offsets, target = next(self._data)

@@ -29,7 +29,9 @@ class Result:
         return self.timings[peer].median / self.timings[ours].median
 
 
-def compare(work: Workload, names: tuple[str, ...] = (STEP, UPDATE, DENSE, PYTORCH, FBGEMM)) -> Result:
+def compare(
+    work: Workload, names: tuple[str, ...] = (STEP, UPDATE, DENSE, PYTORCH, FBGEMM)
+) -> Result:
     batches = work.batches(STEPS)
     build: dict[str, Callable[[], Any]] = {
         STEP: lambda: Jax(work, batches, "step"),

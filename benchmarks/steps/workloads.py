@@ -91,5 +91,7 @@ WORKLOADS = {
     "width-256": Workload("Zipf bags, Adagrad, width 256", "adagrad", width=256),
     "bfloat16": Workload("Zipf bags, Adagrad, bfloat16 table", "adagrad", dtype="bfloat16"),
     "ragged": Workload("Ragged Zipf bags, 32 ids on average, Adagrad", "adagrad", ragged=True),
-    "small": Workload("4,096 Zipf lookups into 1,000 rows, Adam", "adam", (1000,), batch=4096, bag=1),
+    "small": Workload(
+        "4,096 Zipf lookups into 1,000 rows, Adam", "adam", (1000,), batch=4096, bag=1
+    ),
 }
