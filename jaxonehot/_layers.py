@@ -32,7 +32,7 @@ def check_encoding(x: Any) -> None:
 
 
 def sparse_linear(x: Any, kernel: Array, bias: Array | None, dtype: DTypeLike | None) -> Array:
-    """`x @ kernel + bias`, rounded once. The kernel is never cast, since that would read all of it."""
+    """`x @ kernel + bias`, rounded once. The kernel is never cast, which would read all of it."""
     check_encoding(x)
     bags = x._bags()
     y = bags.product(with_classes(kernel, 0, x, "SparseLinear"))

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxonehot._derivatives import wide_dtype
 from jaxonehot._encoding.kernels import add_to_classes, sum_bags
@@ -134,7 +134,8 @@ class Padded(Bags):
     def dense(self, num_classes: int) -> Array:
         weights = self.masked_weights()
         if self.ids.shape[-1] == 1:
-            return jnp.where(self.ids == jnp.arange(num_classes, dtype=self.ids.dtype), weights, 0)
+            classes = jnp.arange(num_classes, dtype=self.ids.dtype)
+            return jnp.where(self.ids == lax.broadcast_to_rank(classes, self.ids.ndim), weights, 0)
         batch = jnp.indices(self.ids.shape, sparse=True)[:-1]
         zeros = jnp.zeros((*self.shape, num_classes), weights.dtype)
         return zeros.at[(*batch, past_the_end(self.ids, num_classes))].add(weights, mode="drop")

@@ -111,8 +111,8 @@ class Encoding(abc.ABC):
         _refuse_out(out)
         if axis is not None and normalize_axis_index(axis, self.ndim) != self.ndim - 1:
             raise ValueError(
-                f"argmax stays sparse over the class axis (-1) or the whole array, got axis={axis}. "
-                f"Use x.todense().argmax({axis})."
+                "argmax stays sparse over the class axis (-1) or the whole array, "
+                f"got axis={axis}. Use x.todense().argmax({axis})."
             )
         if not (self.size if axis is None else self.num_classes):
             raise ValueError(f"An empty array, of shape {self.shape}, has no argmax.")

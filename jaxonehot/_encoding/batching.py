@@ -61,11 +61,11 @@ def batches(
 
     def batch(start: int, sizes: np.ndarray) -> Any:
         rows = order[start : start + batch_size]
-        return treedef.unflatten(
-            [c.take(rows, int(n)) for c, n in zip(columns, sizes, strict=True)]
+        return jax.tree.unflatten(
+            treedef, [c.take(rows, int(n)) for c, n in zip(columns, sizes, strict=True)]
         )
 
-    return map(batch, starts, sizes)
+    return map(batch, starts.tolist(), sizes)
 
 
 class _Column:
@@ -76,7 +76,7 @@ class _Column:
             raise TypeError(f"batches runs on the host, but {name} is traced. Call it outside jit.")
         data = MultiHot.from_scipy(data) if hasattr(data, "tocsr") else data
         self.name, self.on_device = name, isinstance(data, Encoding | jax.Array)
-        data = data if isinstance(data, Encoding) else np.asarray(data)
+        data = data if isinstance(data, Encoding) else _as_array(data, name)
         if data.ndim < 1 + isinstance(data, Encoding):
             raise ValueError(
                 f"batches cuts along axis 0, but {name} has no batch axis: it is {data!r:.80}. "
@@ -98,6 +98,15 @@ class _Column:
             bags = self.flat.compacted(self.selection[rows], size)
             batch = MultiHot._from_bags(bags, self.data.num_classes)
         return jax.device_put(batch) if self.on_device else batch
+
+
+def _as_array(data: Any, name: str) -> np.ndarray:
+    try:
+        return np.asarray(data)
+    except ValueError as error:
+        raise ValueError(
+            f"The rows of {name} differ in length. Encode them with MultiHot.from_rows."
+        ) from error
 
 
 def _common_length(columns: list[_Column]) -> int:

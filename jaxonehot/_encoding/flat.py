@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.interpreters import batching
+from numpy.lib.array_utils import normalize_axis_index
 
 from jaxonehot import _rows
 from jaxonehot._derivatives import wide_dtype
@@ -61,10 +62,10 @@ class Flat(Bags):
             return self
         count = math.prod(stack)
         first = np.arange(count, dtype=np.int32).reshape(stack) * np.int32(self.num_rows)
-        select = np.arange(self.num_rows, dtype=np.int32) if self.select is None else self.select
-        select = select + first.reshape(stack + (1,) * (len(shape) - len(stack)))
-        entries = jax.tree.map(jnp.ravel, (self.ids, self.weights, self.rows + first[..., None]))
-        return Flat(*entries, select, count * self.num_rows, count * self.size)
+        select = self.selection() + first.reshape(stack + (1,) * (len(shape) - len(stack)))
+        entries = self.ids, self.weights, self.rows + first[..., None]
+        ids, weights, rows = jax.tree.map(jnp.ravel, entries)
+        return Flat(ids, weights, rows, select, count * self.num_rows, count * self.size)
 
     def selection(self) -> Any:
         """The row number of each bag."""
@@ -153,8 +154,8 @@ class Flat(Bags):
             return Padded(ids, weights)
         new_rows = np.pad(new_rows, spare, constant_values=wanted.size - 1)
         layout = np.arange(wanted.size, dtype=np.int32).reshape(select.shape)
-        layout = layout if select.ndim > 1 else None
-        return Flat(ids, weights, new_rows, layout, wanted.size, ids.size)
+        new_select = layout if select.ndim > 1 else None
+        return Flat(ids, weights, new_rows, new_select, wanted.size, ids.size)
 
     def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[int, int]]:
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
@@ -224,7 +225,7 @@ def _transposed_product(flat: Flat, y: Array, num_classes: int) -> Array:
 def _enter_vmap(enter: Callable[..., Any], _: Any, flat: Flat, axis: int | None) -> Flat:
     if axis is None:
         return flat
-    axis %= len(flat.shape)
+    axis = normalize_axis_index(axis, len(flat.shape), "vmap maps batch axes only")
     if axis < flat.ids.ndim - 1:
         return jax.tree.map(lambda leaf: enter(leaf, axis), flat)
     flat = flat.merged()

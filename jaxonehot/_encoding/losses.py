@@ -145,7 +145,8 @@ def _losses(logits: Array, target: Any, smoothing: Any, class_weights: Any) -> t
         shifted = jnp.where(kept[..., None], logits, 0) - top[..., None]
         return _times(mass, log_sum[..., None] - shifted).sum(-1)
 
-    weighted = lambda mass: mass if class_weights is None else mass * class_weights
+    by_class = None if class_weights is None else lax.broadcast_to_rank(class_weights, logits.ndim)
+    weighted = lambda mass: mass if by_class is None else mass * by_class
     if not is_sparse:
         losses = expected(weighted(target.astype(logits.dtype)))
     elif isinstance(target, Flat) and target.select is not None:
@@ -154,10 +155,10 @@ def _losses(logits: Array, target: Any, smoothing: Any, class_weights: Any) -> t
     else:
         losses = _expected_at_entries(logits, top, log_sum, target, class_weights)
     if smoothing is not None:
-        if class_weights is None:
+        if by_class is None:
             uniform = log_sum - (jnp.where(kept, logits.mean(-1), 0) - top)
         else:
-            uniform = expected(class_weights) / logits.shape[-1]
+            uniform = expected(by_class) / logits.shape[-1]
         losses = _times(1 - smoothing, losses) + _times(smoothing, uniform)
     return target.poisoned(losses, logits.shape[-1]) if is_sparse else losses, kept
 

@@ -1,12 +1,13 @@
 """Conversions between ragged input, the flat form and the padded form."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental import checkify
 
 from jaxonehot import _rows
@@ -58,6 +59,8 @@ def from_rows(rows: Any, num_classes: int, values: Any, padding: int, check: boo
 
 
 def _is_vector(values: Any) -> bool:
+    if isinstance(values, list | tuple):
+        return bool(values) and all(map(jnp.isscalar, values))
     return getattr(values, "ndim", None) == 1 and values.dtype != object
 
 
@@ -66,6 +69,11 @@ def _joined(rows: Any, what: str) -> tuple[Any, np.ndarray]:
     if isinstance(rows, np.ndarray | jax.Array) and rows.ndim == 2:
         return rows.ravel(), np.full(len(rows), rows.shape[1])
     rows = list(rows)
+    if any(issubclass(kind, Mapping) for kind in set(map(type, rows))):
+        raise TypeError(
+            f"MultiHot.from_rows needs a sequence of {what} for each row, got a mapping. "
+            "Pass [row.keys() for row in rows], and values=[row.values() for row in rows]."
+        )
     try:
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     except TypeError:
@@ -146,7 +154,7 @@ def from_offsets(
     if isinstance(offsets, np.ndarray):
         rows = _host_row_numbers(offsets, ids.size, closed)
     else:
-        run = lambda *args: _traced_row_numbers(*args, num_classes, closed, check)
+        run = lambda ids, offsets: _traced_row_numbers(ids, offsets, num_classes, closed, check)
         ids, rows = partitioned(run, ids, offsets, out_specs=jax.P)
     return Flat(ids, as_weights(values, ids.shape), jnp.asarray(rows), None, num_rows, ids.size)
 
@@ -166,7 +174,8 @@ def _host_row_numbers(offsets: np.ndarray, size: int, closed: bool) -> np.ndarra
             f"With include_last_offset=True the last offset must be the number of ids, {size}, "
             f"got {offsets[-1]}. If it is where the last row starts, leave that keyword out."
         )
-    lengths = np.diff(offsets[: offsets.size - closed].astype(np.int64), append=size)
+    bounds = np.append(offsets[: offsets.size - closed].astype(np.int64), size)
+    lengths = bounds[1:] - bounds[:-1]
     return np.repeat(np.arange(lengths.size, dtype=np.int32), lengths)
 
 
@@ -214,7 +223,8 @@ def _pad(flat: Flat, num_classes: int, width: int) -> Padded:
         live = (flat.ids != PAD).astype(jnp.int32)
         lengths = flat.reduce("sum", live)
         starts = flat.arrange(jnp.cumsum(lengths) - lengths)[..., None]
-        lengths, columns = flat.arrange(lengths)[..., None], jnp.arange(width)
+        lengths = flat.arrange(lengths)[..., None]
+        columns = lax.broadcast_to_rank(jnp.arange(width), lengths.ndim)
         places = _rows.read(jnp.nonzero(live, size=flat.size)[0], starts + columns)
         ids = jnp.where(columns < lengths, _rows.read(flat.ids, places), PAD)
         read = lambda weights: jnp.where(columns < lengths, _rows.read(weights, places), 0)

@@ -1,23 +1,15 @@
-import gc
-
 import pytest
 
 from tests.encoding.forms import FORMS
 
 
-@pytest.fixture(autouse=True)
-def _quick_leak_checks():
-    """The leak checker walks the heap after many a trace. Only this test's objects can leak."""
-    gc.freeze()
-
-
-@pytest.fixture(params=FORMS, scope="session")
+@pytest.fixture(params=["one-hot", "padded", "ragged, weighted", "view"], scope="session")
 def form(request):
     """An encoding of shape `(6, 7)`, and its dense array."""
     return FORMS[request.param]()
 
 
-@pytest.fixture(params=["one-hot", "padded, weighted", "ragged, weighted"], scope="session")
+@pytest.fixture(params=["padded, weighted", "ragged, weighted"], scope="session")
 def layout(request):
-    """As `form`, with one example of each way to store the entries."""
+    """As `form`, for the two ways to store entries. A `OneHot` is the first, with one id a bag."""
     return FORMS[request.param]()

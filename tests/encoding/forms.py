@@ -60,4 +60,20 @@ def assert_is(x, dense):
     """`x` is sparse, and stands for `dense`."""
     assert isinstance(x, joh.OneHot | joh.MultiHot)
     assert x.shape == dense.shape
-    np.testing.assert_allclose(x.todense(), dense, rtol=1e-6)
+    np.testing.assert_allclose(_decoded(**jax.device_get(x).__getstate__()), dense, rtol=1e-6)
+
+
+def _decoded(num_classes, indices=None, ids=None, weights=None, rows=None, **ragged):
+    """The dense array of a stored state. NumPy, unlike `todense`, compiles nothing for a shape."""
+    ids = ids if indices is None else indices[..., None]
+    entries = ids[..., None] == np.arange(num_classes)
+    entries = entries if weights is None else np.where(entries, weights[..., None], 0)
+    if rows is None:
+        return entries.sum(-2)
+    select = ragged["select"]
+    dense = np.float32(rows[..., None, :] == np.arange(ragged["num_rows"])[:, None]) @ entries
+    if select is None:
+        return dense
+    stack = ids.shape[:-1]
+    rows = np.stack([dense[at][select[at]] for at in np.ndindex(stack)])
+    return rows.reshape(*select.shape, num_classes)

@@ -23,8 +23,9 @@ def test_attributes_and_dense_forms(form):
     assert np.asarray(x, np.float64).dtype == np.float64
 
 
-def test_indexing_stays_sparse(form):
-    x, dense = form
+@pytest.mark.parametrize("name", ["one-hot", "ragged, weighted", "view"])
+def test_indexing_stays_sparse(name):
+    x, dense = FORMS[name]()
     mask = np.array([True, False, False, True, False, True])
     keys = [0, -1, slice(1, 4), slice(None, None, -2), slice(0, 0), [5, 0, 0], mask, None]
     for key in [*keys, np.array([[3, 1], [-1, 3]]), (1, ...), (..., slice(None)), []]:
@@ -68,8 +69,8 @@ def test_reshape(form):
         x.reshape(4, 7)
 
 
-def test_sum(form):
-    x, dense = form
+def test_sum(layout):
+    x, dense = layout
     cube, dense_cube = x.reshape(2, 3, 7), dense.reshape(2, 3, 7)
     axes = [None, -1, 0, 1, (0, 1), (0, 2), ()]
     sums = lambda x: [x.sum(axis) for axis in axes] + [x.sum(1, keepdims=True)]
@@ -98,8 +99,8 @@ def test_argmax_sees_repeats_ties_nans_and_the_zeros_that_are_not_stored(rng):
     rows = [rng.integers(0, 4, rng.integers(0, 8)) for _ in range(500)]
     values = [rng.choice([-2, -1, -1, -1, 0, 1, np.nan], len(row)) for row in rows]
     x = joh.MultiHot.from_rows(rows, 4, values)
-    for x in (x, x.padded()):
-        np.testing.assert_array_equal(x.argmax(-1), dense_of(rows, 4, values).argmax(-1))
+    for same in (x, x.padded()):
+        np.testing.assert_array_equal(same.argmax(-1), dense_of(rows, 4, values).argmax(-1))
 
 
 def test_reductions_cost_the_entries():
@@ -110,9 +111,11 @@ def test_reductions_cost_the_entries():
     assert temp_bytes(reduce, spec(1000, 4, dtype=jnp.int32)) < 20 * MB
 
 
-@pytest.mark.parametrize("other", ["one-hot", "padded, weighted", "view"])
-def test_concatenate(layout, other):
-    (x, dense), (y, other_dense) = layout, FORMS[other]()
+@pytest.mark.parametrize(
+    "names", [("one-hot", "one-hot"), ("one-hot", "padded, weighted"), ("padded", "view")]
+)
+def test_concatenate(names):
+    (x, dense), (y, other_dense) = (FORMS[name]() for name in names)
     joined = concatenate_encodings([x, y])
     assert_is(joined, np.concatenate([dense, other_dense]))
     assert isinstance(joined, joh.OneHot) == (type(x) is type(y) is joh.OneHot)
@@ -221,3 +224,15 @@ def test_values_must_match_the_ids():
         joh.MultiHot(ROWS, CLASSES)
     with pytest.raises(ValueError, match="For one class use OneHot"):
         joh.MultiHot(3, CLASSES)
+
+
+@pytest.mark.parametrize("setting", [jax.enable_x64, lambda: jax.numpy_rank_promotion("raise")])
+def test_other_jax_settings(form, setting):
+    def use(x, table):
+        options = {"label_smoothing": 0.1, "class_weights": table[0]}
+        wide = x if isinstance(x, joh.OneHot) else x.padded(5)
+        loss = joh.cross_entropy(joh.pool(x, table, "sqrtn"), x, **options)
+        return loss, wide.todense().sum(-1), x.sum(-1), x.argmax(-1)
+
+    with setting():
+        assert {y.shape for y in jax.eval_shape(use, form[0], spec(7, 7))} == {(6,)}

@@ -78,9 +78,7 @@ def test_a_jitted_step_is_traced_at_most_eight_times():
         traces.append(x.shape)
         return x @ jnp.ones(50)
 
-    # The leak checker would turn the cache of traces off.
-    with jax.check_tracer_leaks(False):
-        counts = np.concatenate([step(x) for x in joh.batches(ragged(lengths), batch_size=2)])
+    counts = np.concatenate([step(x) for x in joh.batches(ragged(lengths), batch_size=2)])
     np.testing.assert_array_equal(counts, lengths)
     assert len(traces) <= 8
 
@@ -96,6 +94,7 @@ def test_no_rows_and_empty_rows():
         (([1, 2], {"y": [1]}), {}, r"arrays\[0\] has 2 and arrays\[1\]\['y'\] has 1"),
         (([1, 2], 32), {}, r"arrays\[1\] has no batch axis"),
         ((joh.OneHot(1, 3),), {}, "has no batch axis"),
+        (([[1], []],), {}, "MultiHot.from_rows"),
         ((), {}, "at least one array"),
         (([1],), {"batch_size": 0}, "1 or more"),
         (([1],), {"seed": 0}, "shuffle=True"),

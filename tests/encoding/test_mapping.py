@@ -39,6 +39,12 @@ def test_vmap_over_any_batch_axis_and_back(layout):
     assert_is(jax.vmap(lambda _, x: x, (0, None))(jnp.zeros(2), x), np.stack([dense] * 2))
 
 
+def test_vmap_refuses_the_class_axis_of_ragged_rows():
+    x = joh.MultiHot.from_rows([[0], [1]], 2)
+    with pytest.raises(ValueError, match="batch axes only"):
+        jax.vmap(lambda x, y: x.sum() * y, (1, 0))(x, jnp.ones(2))
+
+
 def test_per_example_gradients(layout):
     x, dense = layout
     gradients = jax.jit(jax.vmap(jax.grad(lambda t, x: jnp.sin(x @ t).sum()), (None, 0)))
@@ -68,8 +74,8 @@ def test_vmap_builds_a_stack_of_ragged_batches(axis):
     assert_is(jax.vmap(build, out_axes=axis)(ids, offsets), np.moveaxis(dense, 0, axis))
 
 
-def test_scan_over_rows(layout):
-    x, dense = layout
+def test_scan_over_rows(form):
+    x, dense = form
     x = x if isinstance(x, joh.OneHot) else x.padded()
     products, same = lax.scan(lambda _, x: (None, (x @ TABLE, x)), None, x)[1]
     assert_close(products, dense @ TABLE)

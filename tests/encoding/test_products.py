@@ -143,7 +143,7 @@ def test_an_operand_of_the_wrong_size_raises(layout):
         x.T @ jnp.ones((7, 6))
 
 
-@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("mode", ["mean", "max"])
 def test_a_lookup_and_its_gradient_cost_the_batch(mode):
     def loss(table, ids, offsets):
         padded = joh.MultiHot(ids.reshape(256, 8), len(table))

@@ -39,7 +39,8 @@ def test_from_rows_takes_sets_matrices_flat_values_and_padding():
         joh.MultiHot.from_rows([{0, 2}, set(), range(2)], 3), dense_of([[0, 2], [], [0, 1]], 3)
     )
     assert_is(joh.MultiHot.from_rows(pad(ROWS, 99), CLASSES, padding=99), dense_of(ROWS))
-    assert_is(joh.MultiHot.from_rows(ROWS, CLASSES, WEIGHTS), DENSE)
+    for values in (WEIGHTS, WEIGHTS.tolist()):
+        assert_is(joh.MultiHot.from_rows(ROWS, CLASSES, values), DENSE)
 
 
 def test_rows_and_values_may_be_traced():
@@ -111,6 +112,7 @@ def test_from_scipy_takes_repeats_booleans_and_vectors_and_keeps_its_own_copy():
         ("rows", ([[0], [2]], 3, [[1]]), ValueError, "2 rows of ids and 1 rows of values"),
         ("rows", ([[0], [1.5]], 3), TypeError, "integer ids"),
         ("rows", ([[0], None], 3), TypeError, "row 1 is None"),
+        ("rows", ([{0: 0.5}], 3), TypeError, "got a mapping"),
         ("rows", ([0, 1], 3), TypeError, r"single example as \[row\]"),
         ("rows", ([[(0, 0.5)]], 3), ValueError, "as values="),
         ("offsets", ([0, 1], [0], 3, [1.0]), ValueError, r"shape \(1,\) for ids of shape \(2,\)"),

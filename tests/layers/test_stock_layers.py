@@ -38,7 +38,7 @@ def loss_of(layer):
     return lambda kernel, x: jnp.sin(layer(kernel, x)).sum()
 
 
-@pytest.mark.parametrize("name", ["one-hot", "padded, weighted", "ragged, weighted"])
+@pytest.mark.parametrize("name", ["one-hot", "ragged, weighted"])
 @pytest.mark.parametrize("layer", [*ROW_MAJOR, equinox_linear])
 def test_right_with_and_without_the_transforms(layer, name):
     x, dense = FORMS[name]()

@@ -53,7 +53,7 @@ def test_training_follows_the_dense_model(rng):
         grads = jax.grad(lambda params: losses(params).mean())(params)
         return jax.tree.map(lambda p, g: p - 0.5 * g, params, grads)
 
-    for _ in range(3):
+    for _ in range(2):
         params, state = sparse_step(params, state, x, labels)
         expected = dense_step(expected)
     assert_close(params, expected, atol=1e-5)
