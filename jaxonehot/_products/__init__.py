@@ -1,3 +1,5 @@
 """Products whose derivatives are exact at zeros."""
 
-__all__: list[str] = []
+from jaxonehot._products.api import cumprod, prod, segment_prod
+
+__all__ = ["cumprod", "prod", "segment_prod"]

@@ -1,0 +1,175 @@
+"""The public products: argument checks, dtypes and masks."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxonehot._derivatives import wide_dtype
+from jaxonehot._indices import PAD, canonical_ids, is_bad, past_the_end, poison, static_count
+from jaxonehot._products.kinds import Cumprod, Prod, SegmentProd
+from jaxonehot._products.rules import product
+
+
+def prod(
+    x: ArrayLike,
+    axis: int | Sequence[int] | None = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """`jnp.prod`, with no overflow or underflow on the way and exact derivatives at zeros.
+
+    Args:
+        x: The factors. A subnormal counts as zero.
+        axis: An axis, several, or None for all. The product of no factors is 1.
+        keepdims: Whether the reduced axes stay, with length 1.
+        where: Booleans that broadcast to `x`. A factor that is left out has no effect on the
+            value or the gradient, even if it is NaN.
+        dtype: The result's dtype, by default that of `jnp.prod`. 16-bit floats multiply in float32.
+
+    >>> jax.grad(joh.prod)(jnp.array([3.0, 0.0, 5.0])).tolist()
+    [0.0, 15.0, 0.0]
+    >>> float(joh.prod(jnp.array([2.0**100, 2.0**100, 2.0**-120, 2.0**-80])))
+    1.0
+    """
+    x, dtype = _factors(x, dtype, "prod")
+    axes = _axes(axis, x.shape)
+    if where is not None:
+        x = jnp.where(_mask(where, x.shape), x, np.ones((), x.dtype))
+    result = product(Prod(axes), x, None).astype(dtype)
+    return result if keepdims else result.squeeze(axes)
+
+
+def cumprod(
+    x: ArrayLike,
+    axis: int | None = None,
+    *,
+    reverse: bool = False,
+    where: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """`jnp.cumprod`, where each entry is right if it fits the dtype, whatever came before it.
+
+    Args:
+        x: The factors.
+        axis: The axis to run along. None flattens `x` first.
+        reverse: Whether to run from the last factor to the first.
+        where: Booleans that broadcast to `x`. A factor that is left out counts as 1.
+        dtype: The result's dtype, as for `prod`.
+
+    >>> joh.cumprod(jnp.array([2.0**100, 2.0**100, 2.0**-120, 2.0**-80]))[1::2].tolist()
+    [inf, 1.0]
+    """
+    x, dtype = _factors(x, dtype, "cumprod")
+    if where is not None:
+        x = jnp.where(_mask(where, x.shape), x, np.ones((), x.dtype))
+    if axis is None:
+        x, axis = x.ravel(), 0
+    kind = Cumprod(_axis(axis, x.shape, "cumprod"), bool(reverse))
+    return product(kind, x, None).astype(dtype)
+
+
+def segment_prod(
+    x: ArrayLike,
+    segment_ids: ArrayLike | Sequence[int],
+    num_segments: int,
+    *,
+    padding: int = PAD,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """Row `s` of the result is `prod(x[segment_ids == s], axis=0)`. An empty segment gives 1.
+
+    Args:
+        x: The factors, of shape `(n, ...)`.
+        segment_ids: `n` integers, in any order. An id out of range raises. If it is traced it
+            belongs to no one segment, and makes the whole result NaN.
+        num_segments: The length of the result, as a Python integer.
+        padding: An id that, like `PAD`, leaves its row out.
+        dtype: The result's dtype, as for `prod`.
+
+    >>> joh.segment_prod(jnp.array([3.0, 7.0, 5.0, 9.0]), [2, 0, 2, joh.PAD], 3).tolist()
+    [7.0, 1.0, 15.0]
+    """
+    x, dtype = _factors(x, dtype, "segment_prod")
+    count = static_count(num_segments, "num_segments")
+    ids = canonical_ids(segment_ids, count, padding=padding, what="segment_prod")
+    if x.ndim == 0 or ids.shape != x.shape[:1]:
+        raise ValueError(
+            f"segment_prod needs one id for each row of x, got segment_ids of shape {ids.shape} "
+            f"for x of shape {x.shape}. Put the factors along axis 0, and give a vector of ids."
+        )
+    result = product(SegmentProd(count), *_vary_alike(x, past_the_end(ids, count)))
+    bad = is_bad(ids, count).any()
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return poison(result, bad).astype(dtype)
+    # As a factor, the NaN reaches the gradient too.
+    return (result * poison(jnp.ones((), result.dtype), bad)).astype(dtype)
+
+
+def _factors(x: Any, dtype: DTypeLike | None, what: str) -> tuple[Array, np.dtype]:
+    """`x` in the dtype to multiply in, and the result's dtype."""
+    try:
+        x = jnp.asarray(x)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{what} needs an array of numbers, got {x!r:.80}.") from error
+    if dtype is None and jnp.issubdtype(x.dtype, jnp.inexact):
+        dtype = x.dtype
+    dtype = jax.eval_shape(jnp.prod, x).dtype if dtype is None else dtype
+    if not jnp.issubdtype(dtype, jnp.number):
+        raise TypeError(f"{what} needs a numeric dtype, got {np.dtype(dtype)}. Leave dtype out.")
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    return x.astype(wide_dtype(dtype)), dtype
+
+
+def _axis(axis: Any, shape: tuple[int, ...], what: str) -> int:
+    if isinstance(axis, bool | jax.core.Tracer) or not hasattr(axis, "__index__"):
+        raise TypeError(
+            f"{what} needs a Python integer as an axis, got {axis!r}. "
+            "Under jax.jit, close over it or list it in static_argnums."
+        )
+    if not -len(shape) <= operator.index(axis) < len(shape):
+        raise ValueError(
+            f"{what} got axis {axis}, but x has shape {shape}. "
+            f"Give None, or an axis with {-len(shape)} <= axis < {len(shape)}."
+        )
+    return operator.index(axis) % len(shape)
+
+
+def _axes(axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if axis is None:
+        return tuple(range(len(shape)))
+    given = axis if isinstance(axis, tuple | list | range) else [axis]
+    axes = sorted(_axis(one, shape, "prod") for one in given)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"prod got axis {axis}, which repeats an axis of {shape}. Give each once.")
+    return tuple(axes)
+
+
+def _mask(where: Any, shape: tuple[int, ...]) -> Array:
+    where = jnp.asarray(where)
+    if where.dtype != bool:
+        raise TypeError(f"where must be boolean, got {where.dtype}. Pass where != 0.")
+    sizes = zip(where.shape[::-1], shape[::-1], strict=False)
+    if where.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(
+            f"where has shape {where.shape}, which does not broadcast to x's shape {shape}. "
+            "Give it x's shape, or length 1 along the axes that it does not depend on."
+        )
+    return where
+
+
+def _vary_alike(*arrays: Array) -> list[Array]:
+    """Inside `shard_map`, mark each array as varying over every mesh axis that any of them does."""
+    axes = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    missing = [tuple(frozenset().union(*axes) - own) for own in axes]
+    return [
+        lax.pcast(array, names, to="varying") if names else array
+        for array, names in zip(arrays, missing, strict=True)
+    ]

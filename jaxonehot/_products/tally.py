@@ -1,0 +1,144 @@
+"""The quick way to a real product and its first derivative: count the special factors, and divide.
+
+Dividing is safe here because the total keeps its own exponent. Higher derivatives would cancel
+badly near zero, so they are left to `running`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxonehot._products import scaled
+from jaxonehot._products.scaled import Scaled
+
+# A block's two counts share an integer, and at first share it with the block's exponent.
+_COUNT_BITS = 8
+
+
+class Tally(NamedTuple):
+    """The product of the factors' finite parts, and a count of the special factors."""
+
+    mantissa: Array
+    exponent: Array
+    counts: Array  # Zeros in the low byte, infinities in the next. A NaN is one of each.
+
+    def value(self) -> Array:
+        return scaled.join(self.without(False, False))
+
+    def without(self, zero: Array | bool, infinity: Array | bool) -> Scaled:
+        """The product, less one zero and one infinity where asked."""
+        zeros, infinities = _unpack(self.counts)
+        has_zero, has_infinity = zeros > zero, infinities > infinity
+        mantissa = jnp.where(has_zero, self.mantissa * 0, self.mantissa)
+        return Scaled(jnp.where(has_infinity, mantissa * np.inf, mantissa), self.exponent)
+
+    def others(self, x: Array, weight: Array) -> Array:
+        """`weight` times the product of all factors but `x`."""
+        own = _finite_part(x)
+        rest = self.without(*_special(x))
+        quotient = Scaled(rest.mantissa / own.mantissa, rest.exponent - own.exponent)
+        return scaled.join(scaled.multiply_weights(quotient, scaled.split_weight(weight)))
+
+    def gradient(self, x: Array, cotangent: Array) -> Array:
+        """`others`, with all but one division done once a product instead of once a factor."""
+        weight = scaled.split_weight(cotangent)
+        total, *specials = (
+            scaled.multiply_weights(self.without(zero, infinity), weight)
+            for infinity in (False, True)
+            for zero in (False, True)
+        )
+        top, root = _numerator(total)
+        zero, infinity = _special(x)
+        info = jnp.finfo(x.dtype)
+        own_exponents = info.minexp - 1, info.maxexp, info.maxexp
+        at = [
+            scaled.join(Scaled(part.mantissa, part.exponent - own_exponent))
+            for part, own_exponent in zip(specials, own_exponents, strict=True)
+        ]
+        special = jnp.where(infinity, jnp.where(zero, at[2], at[1]), at[0])
+        return jnp.where(
+            zero | infinity, jnp.where(jnp.signbit(x), -special, special), top / x * root * root
+        )
+
+
+def over_axes(x: Array, axes: tuple[int, ...]) -> Tally:
+    """The tally over `axes`, which stay with length 1."""
+    mantissa, exponent = _finite_part(x)
+    packed = (exponent << 2 * _COUNT_BITS) + _pack(*_special(x))
+    if axes:
+        mantissa, packed = _blocks(jnp.prod, mantissa, axes[0]), _blocks(jnp.sum, packed, axes[0])
+    exponent, counts = packed >> 2 * _COUNT_BITS, packed & (1 << 2 * _COUNT_BITS) - 1
+    for axis in axes:
+        while mantissa.shape[axis] > 1:
+            mantissa, carry = scaled.split_bits(mantissa)
+            mantissa = _blocks(jnp.prod, mantissa, axis)
+            exponent = _blocks(jnp.sum, exponent + carry, axis)
+            counts = _blocks(jnp.sum, _saturate(*_unpack(counts)), axis)
+    return Tally(mantissa, exponent, counts)
+
+
+def over_segments(x: Array, ids: Array, count: int) -> Tally:
+    """The tally of each segment of float32 `x`, by two scatter-adds and no sort.
+
+    A sum of logarithms in float64 is closer to the truth than a product in float32.
+    """
+
+    def total(terms: Array) -> Array:
+        return jnp.zeros((count, *x.shape[1:]), terms.dtype).at[ids].add(terms, mode="drop")
+
+    zero, infinity = _special(x)
+    own = _finite_part(x)
+    logs = total(jnp.log2(abs(own.mantissa).astype(np.float64)) + own.exponent)
+    # The top bit of the sum is the parity of the negative factors.
+    flags = [flag.astype(np.int64) for flag in (zero, infinity, jnp.signbit(x))]
+    packed = total(flags[0] | flags[1] << 31 | flags[2] << 63)
+    exponent = jnp.floor(logs)
+    mantissa = jnp.exp2(logs - exponent).astype(x.dtype)
+    counts = _saturate(packed & 2**31 - 1, packed >> 31 & 2**31 - 1)
+    return Tally(jnp.where(packed < 0, -mantissa, mantissa), exponent.astype(np.int64), counts)
+
+
+def _numerator(total: Scaled) -> tuple[Array, Array]:
+    """`total` as `top * root**2`, such that `top / x` leaves the range only if `total / x` does."""
+    info = jnp.finfo(total.mantissa.dtype)
+    exponent = jnp.where(total.mantissa == 0, 0, total.exponent)
+    half = (exponent - jnp.clip(exponent, info.minexp, info.maxexp - 2)) >> 1
+    return scaled.shift(total.mantissa, exponent - 2 * half), scaled.power_of_two(half, info.dtype)
+
+
+def _blocks(reduce: Callable[..., Array], x: Array, axis: int) -> Array:
+    """Reduce each block along `axis`. Blocks are short enough that no mantissa overflows."""
+    length = x.shape[axis]
+    # Few rows at a time keep a strided reduction in cache.
+    size = min(length, 32 if np.prod(x.shape[axis + 1 :]) == 1 else 8)
+    whole, rest = lax.split(x, (length - length % size, length % size), axis)
+    whole = whole.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :])
+    parts = [reduce(whole, axis + 1)] + [reduce(rest, axis, keepdims=True)] * (rest.size > 0)
+    return jnp.concatenate(parts, axis)
+
+
+def _special(x: Array) -> tuple[Array, Array]:
+    info = jnp.finfo(x.dtype)
+    return ~(abs(x) >= info.tiny), ~(abs(x) <= info.max)
+
+
+def _finite_part(x: Array) -> Scaled:
+    """`x`, with a signed power of two just outside the range for a zero, an infinity or a NaN."""
+    ordinary = abs(x) >= jnp.finfo(x.dtype).tiny
+    mantissa, exponent = scaled.split_bits(x)
+    return Scaled(jnp.where(ordinary, mantissa, jnp.copysign(1, x)), exponent)
+
+
+def _pack(zeros: Array, infinities: Array) -> Array:
+    return zeros.astype(np.int32) + (infinities.astype(np.int32) << _COUNT_BITS)
+
+
+def _unpack(counts: Array) -> tuple[Array, Array]:
+    return counts & (1 << _COUNT_BITS) - 1, counts >> _COUNT_BITS
+
+
+def _saturate(zeros: Array, infinities: Array) -> Array:
+    return _pack(jnp.minimum(zeros, 2), jnp.minimum(infinities, 2))

@@ -1,0 +1,116 @@
+"""Axes, masks, dtypes and ids, against NumPy, and the errors for bad ones."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import checkify
+
+import jaxonehot as joh
+from tests.helpers import assert_close
+
+
+@pytest.mark.parametrize("axis", [None, 1, -1, (2, 0), ()])
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_axes_and_mask(axis, dtype, rng):
+    x, where = rng.uniform(0.8, 1.2, (2, 11, 35)).astype(dtype), rng.random((11, 35)) > 0.3
+    x[:, ~where] = np.nan
+    ours = lambda x: joh.prod(x, axis, where=where, keepdims=True)
+    value, gradient = jax.jit(lambda x: (ours(x), jax.grad(lambda x: ours(x).real.sum())(x)))(x)
+    expected = x.prod(axis, where=where, keepdims=True)
+    assert_close(value, expected)
+    assert_close(gradient, np.where(where, expected / np.where(where, x, 1), 0))
+    assert jax.eval_shape(lambda x: joh.prod(x, axis), x).shape == x.prod(axis).shape
+
+
+@pytest.mark.parametrize(("axis", "reverse"), [(None, False), (0, True), (-1, True)])
+def test_cumprod_axis_and_direction(axis, reverse, rng):
+    x, cotangent = rng.uniform(0.9, 1.1, (2, 3, 300)).astype("f")
+    if axis is None:
+        cotangent = cotangent.ravel()
+    flip = (lambda a: np.flip(a, axis)) if reverse else (lambda a: a)
+    value, pullback = jax.vjp(lambda x: joh.cumprod(x, axis, reverse=reverse), x)
+    assert_close(value, flip(flip(x).cumprod(axis)), 1e-4)
+    sums = np.flip(np.flip(flip(cotangent * np.asarray(value)), axis).cumsum(axis), axis)
+    assert_close(pullback(cotangent)[0], flip(sums).reshape(x.shape) / x, 1e-4)
+
+
+def test_cumprod_mask():
+    assert joh.cumprod([2, 9, 3], where=[True, False, True]).tolist() == [2, 2, 6]
+
+
+def test_empty_inputs():
+    empty = jnp.zeros((0, 2))
+    assert joh.prod(empty, 0).tolist() == [1, 1]
+    assert joh.prod(empty, 1).shape == (0,)
+    assert joh.cumprod(empty, 0).shape == jax.grad(joh.prod)(empty).shape == (0, 2)
+    assert joh.segment_prod(empty, [], 1).tolist() == [[1, 1]]
+    assert joh.segment_prod([2.0], [joh.PAD], 0).shape == (0,)
+    assert jax.value_and_grad(joh.prod)(3.0) == (3, 1)
+
+
+@pytest.mark.parametrize("given", [bool, np.int8, np.uint8, np.int32])
+def test_integers_are_as_in_jnp_prod(given):
+    x = np.array([100, 3, 7], given)
+    assert_close(joh.prod(x), jnp.prod(x))
+    assert_close(joh.cumprod(x)[-1], jnp.prod(x))
+    assert_close(joh.segment_prod(x, [0, 0, 0], 1)[0], jnp.prod(x))
+
+
+def test_dtype_argument():
+    assert_close(joh.prod(np.float16([300, 300]), dtype="float32"), np.float32(90000))
+    assert_close(joh.prod(np.int32([2**20, 2**20]), dtype="float32"), np.float32(2**40))
+
+
+def test_strict_promotion_and_disabled_jit():
+    with jax.numpy_dtype_promotion("strict"), jax.disable_jit():
+        assert jax.grad(joh.prod)(jnp.array([3.0, 0.0])).tolist() == [0, 3]
+
+
+def test_segments_unsorted_empty_and_padded(form, rng):
+    x, ids = rng.uniform(0.5, 1.5, (20, 2, 3)).astype("f"), rng.choice([-100, -1, 0, 1, 3], 20)
+    x[ids < 0] = np.nan
+    ours = lambda x, ids: joh.segment_prod(x, ids, 5, padding=-100)
+    both = jax.jit(lambda *a: (ours(*a), jax.grad(lambda *a: ours(*a).sum())(*a)))
+    expected = np.stack([x[ids == s].prod(0) for s in range(5)])
+    assert_close(both(x, ids), (expected, np.nan_to_num(expected[ids.clip(0)] / x)))
+
+
+def test_segment_gradient_with_repeated_ids():
+    gradient = jax.grad(lambda x: joh.segment_prod(x, [0, 0, 1], 2).sum())
+    assert gradient(jnp.array([3.0, 0.0, 5.0])).tolist() == [0, 3, 1]
+
+
+def test_traced_bad_id_gives_nan_and_a_checkify_error():
+    total = lambda x, ids: joh.segment_prod(x, ids, 2).sum()
+    x, ids = jnp.array([2.0, 3.0]), np.array([[0, 1], [0, 2], [-2, 1]])
+    value, gradient = jax.jit(jax.vmap(jax.value_and_grad(total), (None, 0)))(x, ids)
+    np.testing.assert_array_equal(value, [5, np.nan, np.nan])
+    assert np.isnan(gradient).any(axis=1).tolist() == [False, True, True]
+    error, _ = jax.jit(checkify.checkify(total))(x, ids[1])
+    assert "id 2 at position [1]" in error.get()
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: joh.prod(x, 2), ValueError, r"axis 2, but x has shape \(2, 3\)"),
+        (lambda x: joh.prod(x, (1, -1)), ValueError, r"axis \(1, -1\), which repeats"),
+        (lambda x: joh.prod(x, 0.5), TypeError, "axis, got 0.5"),
+        (lambda x: jax.jit(joh.prod)(x, 0), TypeError, "static_argnums"),
+        (lambda x: joh.cumprod(x, -3), ValueError, "axis -3"),
+        (lambda x: joh.cumprod(x, (0, 1)), TypeError, r"axis, got \(0, 1\)"),
+        (lambda x: joh.prod(x, where=np.ones(2, bool)), ValueError, r"where has shape \(2,\)"),
+        (lambda x: joh.prod(x[0], where=x > 0), ValueError, r"where has shape \(2, 3\)"),
+        (lambda x: joh.prod(x, where=x), TypeError, "boolean, got float32"),
+        (lambda x: joh.prod(x, dtype=bool), TypeError, "numeric dtype, got bool"),
+        (lambda x: joh.prod({"a": 1}), TypeError, "array of numbers, got {'a': 1}"),
+        (lambda x: joh.segment_prod(x, [0, 7], 2), ValueError, r"id 7 at position \[1\]"),
+        (lambda x: joh.segment_prod(x, [0.0, 1.0], 2), TypeError, "integer ids"),
+        (lambda x: joh.segment_prod(x, [0], 2), ValueError, r"segment_ids of shape \(1,\)"),
+        (lambda x: joh.segment_prod(x, [0, 0], -1), ValueError, "num_segments"),
+    ],
+)
+def test_errors_name_the_value(call, error, message):
+    with pytest.raises(error, match=message):
+        call(np.ones((2, 3), "f"))
