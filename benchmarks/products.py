@@ -1,4 +1,4 @@
-"""Time value and gradient in float32: `python -m benchmarks.products [prod] [cumprod] [segment]`."""
+"""Time value and gradient: `python -m benchmarks.products [prod] [cumprod] [segment]`."""
 
 import statistics
 import sys

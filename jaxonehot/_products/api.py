@@ -71,7 +71,7 @@ def cumprod(
     if where is not None:
         x = jnp.where(_mask(where, x.shape), x, np.ones((), x.dtype))
     if axis is None:
-        x, axis = x.ravel(), 0
+        x, axis = _flatten(x), 0
     kind = Cumprod(_axis(axis, x.shape, "cumprod"), bool(reverse))
     return product(kind, x, None).astype(dtype)
 
@@ -163,6 +163,13 @@ def _mask(where: Any, shape: tuple[int, ...]) -> Array:
             "Give it x's shape, or length 1 along the axes that it does not depend on."
         )
     return where
+
+
+def _flatten(x: Array) -> Array:
+    """`x.ravel()`, which an Explicit mesh refuses unless told how to shard the result."""
+    sharding = jax.typeof(x).sharding
+    names = tuple(jax.tree.leaves(tuple(sharding.spec)))
+    return x.reshape(x.size, out_sharding=sharding.update(spec=jax.P(names)) if names else None)
 
 
 def _vary_alike(*arrays: Array) -> list[Array]:

@@ -122,11 +122,16 @@ class SegmentProd:
         if not (on_cpu and request.can_divide and x.dtype == np.float32 and len(x) < 2**31):
             return self._by_sort(request)
         total = tally.over_segments(x, ids, self.count)
-        if cotangent is None and not tangents:
-            return total.value()
-        own = tally.Tally(*(part.at[ids].get(mode="clip") for part in total))
+
+        def spread(table: Array) -> Array:
+            return jnp.take(table, ids, axis=0, mode="clip")
+
         if cotangent is not None:
-            return own.others(x, cotangent.at[ids].get(mode="fill", fill_value=0))
+            used = (ids < self.count).reshape(-1, *[1] * (x.ndim - 1))
+            return jnp.where(used, total.gradient(x, cotangent, spread), 0)
+        if not tangents:
+            return total.value()
+        own = jax.tree.map(spread, total)
         return self._filled(x, 0).at[ids].add(own.others(x, tangents[0]), mode="drop")
 
     def _by_sort(self, request: Request) -> Array:

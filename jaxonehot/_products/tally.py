@@ -16,6 +16,8 @@ from jaxonehot._products.scaled import Scaled
 
 # A block's two counts share an integer, and at first share it with the block's exponent.
 _COUNT_BITS = 8
+# Up to this many factors a product, storing its tables costs more than it saves.
+_SHORT = 8
 
 
 class Tally(NamedTuple):
@@ -42,26 +44,37 @@ class Tally(NamedTuple):
         quotient = Scaled(rest.mantissa / own.mantissa, rest.exponent - own.exponent)
         return scaled.join(scaled.multiply_weights(quotient, scaled.split_weight(weight)))
 
-    def gradient(self, x: Array, cotangent: Array) -> Array:
-        """`others`, with all but one division done once a product instead of once a factor."""
+    def gradient(
+        self, x: Array, cotangent: Array, spread: Callable[[Array], Array] | None = None
+    ) -> Array:
+        """`others`, with all but one division done once a product instead of once a factor.
+
+        `spread` takes a number for each product to the places of its factors, where
+        broadcasting does not.
+        """
         weight = scaled.split_weight(cotangent)
         total, *specials = (
             scaled.multiply_weights(self.without(zero, infinity), weight)
             for infinity in (False, True)
             for zero in (False, True)
         )
-        top, root = _numerator(total)
-        zero, infinity = _special(x)
         info = jnp.finfo(x.dtype)
         own_exponents = info.minexp - 1, info.maxexp, info.maxexp
         at = [
             scaled.join(Scaled(part.mantissa, part.exponent - own_exponent))
             for part, own_exponent in zip(specials, own_exponents, strict=True)
         ]
+        tables = [*_numerator(total), *at]
+        if spread or x.size > _SHORT * cotangent.size:
+            # XLA's CPU compiler would work each table out again for each factor, even behind an
+            # optimization barrier. It does store a quotient, so divide by a 1 that it cannot see.
+            one = abs(jnp.copysign(1, self.mantissa))
+            tables = [table / one for table in tables]
+        top, root, *at = map(spread, tables) if spread else tables
+        zero, infinity = _special(x)
         special = jnp.where(infinity, jnp.where(zero, at[2], at[1]), at[0])
-        return jnp.where(
-            zero | infinity, jnp.where(jnp.signbit(x), -special, special), top / x * root * root
-        )
+        special = jnp.where(jnp.signbit(x), -special, special)
+        return jnp.where(zero | infinity, special, top / x * root * root)
 
 
 def over_axes(x: Array, axes: tuple[int, ...]) -> Tally:
@@ -91,7 +104,7 @@ def over_segments(x: Array, ids: Array, count: int) -> Tally:
 
     zero, infinity = _special(x)
     own = _finite_part(x)
-    logs = total(jnp.log2(abs(own.mantissa).astype(np.float64)) + own.exponent)
+    logs = total(_log2(abs(own.mantissa).astype(np.float64)) + own.exponent)
     # The top bit of the sum is the parity of the negative factors.
     flags = [flag.astype(np.int64) for flag in (zero, infinity, jnp.signbit(x))]
     packed = total(flags[0] | flags[1] << 31 | flags[2] << 63)
@@ -99,6 +112,15 @@ def over_segments(x: Array, ids: Array, count: int) -> Tally:
     mantissa = jnp.exp2(logs - exponent).astype(x.dtype)
     counts = _saturate(packed & 2**31 - 1, packed >> 31 & 2**31 - 1)
     return Tally(jnp.where(packed < 0, -mantissa, mantissa), exponent.astype(np.int64), counts)
+
+
+def _log2(mantissa: Array) -> Array:
+    """The logarithm of a number in [1, 2), to 1e-12. XLA's float64 `log` is not vectorized."""
+    fit = np.polynomial.Chebyshev.interpolate(lambda t: np.log2(1 + t) / t, 15, domain=(0, 1))
+    excess, total = mantissa - 1, jnp.zeros_like(mantissa)
+    for coefficient in fit.convert(kind=np.polynomial.Polynomial).coef[::-1]:
+        total = (total + coefficient) * excess
+    return total
 
 
 def _numerator(total: Scaled) -> tuple[Array, Array]:

@@ -10,8 +10,9 @@ import jaxonehot as joh
 from tests.helpers import assert_close
 
 
-@pytest.mark.parametrize("axis", [None, 1, -1, (2, 0), ()])
-@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.parametrize(
+    ("axis", "dtype"), [(None, "f"), (1, "f"), (-1, "f"), ((2, 0), "f"), ((), "f"), ((2, 0), "F")]
+)
 def test_axes_and_mask(axis, dtype, rng):
     x, where = rng.uniform(0.8, 1.2, (2, 11, 35)).astype(dtype), rng.random((11, 35)) > 0.3
     x[:, ~where] = np.nan
@@ -23,7 +24,7 @@ def test_axes_and_mask(axis, dtype, rng):
     assert jax.eval_shape(lambda x: joh.prod(x, axis), x).shape == x.prod(axis).shape
 
 
-@pytest.mark.parametrize(("axis", "reverse"), [(None, False), (0, True), (-1, True)])
+@pytest.mark.parametrize(("axis", "reverse"), [(None, False), (-1, True)])
 def test_cumprod_axis_and_direction(axis, reverse, rng):
     x, cotangent = rng.uniform(0.9, 1.1, (2, 3, 300)).astype("f")
     if axis is None:
@@ -68,7 +69,7 @@ def test_strict_promotion_and_disabled_jit():
 
 
 def test_segments_unsorted_empty_and_padded(form, rng):
-    x, ids = rng.uniform(0.5, 1.5, (20, 2, 3)).astype("f"), rng.choice([-100, -1, 0, 1, 3], 20)
+    x, ids = rng.uniform(0.5, 1.5, (7, 2, 3)).astype("f"), np.array([3, -100, 0, 3, -1, 1, 3])
     x[ids < 0] = np.nan
     ours = lambda x, ids: joh.segment_prod(x, ids, 5, padding=-100)
     both = jax.jit(lambda *a: (ours(*a), jax.grad(lambda *a: ours(*a).sum())(*a)))

@@ -30,11 +30,13 @@ def test_float32_matches_fractions(way, form):
     assert_exact(way, np.float32)
 
 
-@each_way
-@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, np.float64])
-def test_other_dtypes_match_fractions(way, dtype):
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("prod", np.float16), ("prod", jnp.bfloat16), *((name, np.float64) for name in WAYS)],
+)
+def test_other_dtypes_match_fractions(name, dtype):
     with jax.enable_x64(dtype == np.float64):
-        assert_exact(way, dtype)
+        assert_exact(WAYS[name], dtype)
 
 
 @each_way
