@@ -1,5 +1,6 @@
 """The same training step in each library. Calling one takes the next batch and waits for it."""
 
+import importlib.util
 import itertools
 import warnings
 from collections.abc import Callable
@@ -138,7 +139,8 @@ class Fbgemm:
     @staticmethod
     def supports(work: Workload) -> bool:
         """Its CPU kernel has neither Adam nor bfloat16 tables, and needs a width that 4 divides."""
-        return work.optimizer == "adagrad" and work.dtype == "float32" and work.width % 4 == 0
+        fits = work.optimizer == "adagrad" and work.dtype == "float32" and work.width % 4 == 0
+        return fits and importlib.util.find_spec("fbgemm_gpu") is not None
 
     def __init__(self, work: Workload, batches: list[Batch]):
         with warnings.catch_warnings(action="ignore"):

@@ -12,7 +12,7 @@ from benchmarks.steps.workloads import WORKLOADS, Workload
 from benchmarks.timing import Timing, interleave
 
 STEP, UPDATE, DENSE, PYTORCH, FBGEMM = "step", "update", "dense Optax", "PyTorch", "FBGEMM"
-ROUNDS, CALLS = 6, 8
+ROUNDS, CALLS = 6, 5
 STEPS = 2 + ROUNDS * (CALLS + 1)
 """How many calls a contender gets, and so how many different batches there are."""
 
@@ -23,7 +23,7 @@ SCAN_LENGTH = 1000
 class Result:
     timings: dict[str, Timing]
     disagreement: float
-    """The largest distance of a contender's weights from ours, over the distance that ours moved."""
+    """The largest distance of a contender's weights from ours, over how far ours moved."""
 
     def ratio(self, peer: str, ours: str = STEP) -> float:
         return self.timings[peer].median / self.timings[ours].median
@@ -87,7 +87,7 @@ def _disagreement(work: Workload, contenders: dict[str, Any]) -> float:
         return float(np.sqrt(sum(np.square(x - y).sum() for x, y in zip(a, b, strict=True))))
 
     ours = contenders[STEP].tables()
-    moved = distance(ours, [t.astype(work.dtype).astype(np.float32) for t in work.tables()])
+    moved = distance(ours, work.tables())
     others = {name: c for name, c in contenders.items() if name != STEP}
     gaps = {name: distance(ours, c.tables()) / moved for name, c in others.items()}
     # bfloat16 has three digits, and the libraries round at different points.

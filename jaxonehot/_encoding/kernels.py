@@ -18,6 +18,8 @@ from jaxonehot._derivatives import wide_dtype, with_forward_mode
 from jaxonehot._indices import is_bad, is_class, past_the_end, poison
 from jaxonehot._sharding import joined_spec, partitioned, spec_of, vary_like
 
+_SHORT_BAG = 16
+
 
 def product_dtype(dense: Array, weights: Array | None) -> np.dtype:
     """The dtype of a product. Without weights it is the dense operand's; booleans count."""
@@ -83,6 +85,13 @@ def _sum_by_column(table: Array, ids: Array, weights: Array | None) -> Array:
     return lax.scan(add_column, vary_like(zeros, ids), _rows.columns((ids, weights)), unroll=4)[0]
 
 
+def _sum_one_by_one(table: Array, ids: Array, weights: Array | None) -> Array:
+    """For one short bag. XLA prices a gather by its table, and would wake threads for this one."""
+    each = [None] * ids.size if weights is None else jnp.unstack(weights, axis=-1)
+    first, *rest = map(partial(_read, table), jnp.unstack(ids, axis=-1), each)
+    return sum(rest, first)
+
+
 def _add_rows(height: int, rows: Array, ids: Array, weights: Array | None) -> Array:
     zeros = jnp.zeros((height, *rows.shape[ids.ndim - 1 :]), rows.dtype)
     return _rows.add(zeros, ids, _rows.spread(rows, ids.shape, weights))
@@ -96,9 +105,13 @@ def _weights_cotangent(table: Array, rows: Array, ids: Array) -> Array:
 @jax.custom_vjp
 def jaxonehot_gather(table: Array, ids: Array, weights: Array | None) -> Array:
     """The transforms know this rule by its name, and may look inside it."""
-    if not _rows.worth_a_column_loop(ids.shape, table.shape[1:]):
+    if _rows.worth_a_column_loop(ids.shape, table.shape[1:]):
+        on_cpu = _sum_by_column
+    elif ids.ndim <= 2 and 1 < ids.size == ids.shape[-1] <= _SHORT_BAG:
+        on_cpu = _sum_one_by_one
+    else:
         return _sum_at_once(table, ids, weights)
-    return lax.platform_dependent(table, ids, weights, cpu=_sum_by_column, default=_sum_at_once)
+    return lax.platform_dependent(table, ids, weights, cpu=on_cpu, default=_sum_at_once)
 
 
 def _gather_forward(*operands: Any) -> tuple[Array, Any]:

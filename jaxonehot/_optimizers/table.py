@@ -1,5 +1,6 @@
 """One table's part of an update: its statistics, and the step on its touched rows."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,13 +9,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxonehot import _rows
+from jaxonehot._derivatives import wide_dtype
 from jaxonehot._fence import fence
 from jaxonehot._optimizers.graph import Node
 from jaxonehot._optimizers.ownership import row_order, row_sources
 from jaxonehot._rowsparse import Bags, Merged, RowSparse, merge
+from jaxonehot._rowsparse.bags import all_ids, all_rows
+from jaxonehot._rowsparse.merge import FEW_IDS
 from jaxonehot._sharding import vary_like
 
-_CHUNK_ELEMENTS = 2**15
+_CHUNK_ELEMENTS = 2**17
 """How much of a table a CPU steps at a time, so that the temporaries stay in its cache."""
 
 Arrays = list[Array]
@@ -33,12 +37,29 @@ class Table:
     def __init__(self, node: Node, outputs: Mapping[Node, Node], whole: Mapping[Node, Any]) -> None:
         self._node, self._outputs, self._whole = node, outputs, whole
         self._written = [old for old, new in outputs.items() if old not in (node, new)]
+        self._added = _increments({old: outputs[old] for old in self._written}, outputs.get(node))
+        produced = [old for old in (*self._written, node) if old in outputs]
+        self._results = [self._added.get(old, outputs[old]) for old in produced]
+        """The rows for each table that is written, and then those of the update if there is one."""
+        self._sources = [source for source in row_sources(self._results) if source is not node]
         self._height, *row = node.aval.shape
-        parts = node.value._parts
-        count = min(sum(part.ids.size for part in parts), self._height)
+        self._parts = node.value._parts
+        count = sum(part.ids.size for part in self._parts)
         chunk = max(_CHUNK_ELEMENTS // max(math.prod(row), 8), 1)
-        self._chunk = chunk if count >= 4 * chunk else 0
-        self._merged = merge(parts, self._height, self._chunk)
+        self._chunk = chunk if min(count, self._height) >= 4 * chunk else 0
+        only_adds = len(self._added) == len(self._written) and not self._sources
+        # For a few ids, merging would be most of the step, and a linear rule does not need it.
+        self._skips_merge = count <= FEW_IDS and only_adds and _is_linear(self._results)
+
+    @functools.cached_property
+    def _merged(self) -> Merged:
+        return merge(self._parts, self._height, self._chunk)
+
+    @functools.cached_property
+    def _entries(self) -> Merged:
+        if self._skips_merge and not self._chunk:
+            return Merged(all_ids(self._parts), all_rows(self._parts))
+        return self._merged
 
     def statistic(self, node: Node) -> Array:
         """A reduction over all rows of a function of the gradient, which is zero on most."""
@@ -57,26 +78,35 @@ class Table:
         return node.compute([jnp.where(is_real, rows, filler)])
 
     def prepare(self) -> Arrays:
-        """The new rows, unless they are computed chunk by chunk. `finish` takes them, fenced."""
-        return [] if self._chunk else self._new_rows(self._tables(), self._merged)
+        """New rows that are read from tables, to be fenced along with those of other tables."""
+        return self._new_rows(self._tables(), self._entries) if self._is_prepared else []
 
     def finish(self, prepared: Arrays) -> dict[Node, Any]:
-        """The new value of each input that is replaced."""
-        if self._chunk:
-            at_once = lambda tables: self._step(tables, self._merged)
+        """The new value of each input that is replaced, from what `prepare` gave."""
+        entries = self._entries
+        at_once = functools.partial(self._step, entries=entries)
+        if self._is_prepared:
+            new = self._write(self._tables(), entries.ids, prepared)
+        elif self._chunk:
             new = lax.platform_dependent(self._tables(), cpu=self._step_in_chunks, default=at_once)
         else:
-            new = self._write(self._tables(), self._merged.ids, prepared)
+            new = at_once(self._tables())
         results = {old: old.value for old in self._outputs}
         results.update(zip(self._written, new, strict=False))
         if self._node in self._outputs:
-            aval, parts = self._outputs[self._node].aval, [Bags.of(self._merged.ids, new[-1])]
-            results[self._node] = RowSparse._of(parts, aval.shape, aval.dtype, distinct=True)
+            aval, parts = self._outputs[self._node].aval, [Bags.of(entries.ids, new[-1])]
+            results[self._node] = RowSparse._of(
+                parts, aval.shape, aval.dtype, not self._skips_merge
+            )
         return results
+
+    @property
+    def _is_prepared(self) -> bool:
+        return bool(self._sources) and not self._chunk
 
     def _tables(self) -> Arrays:
         # An update may widen its state, as a float32 gradient does to a bfloat16 moment.
-        return [jnp.asarray(n.value, self._outputs[n].aval.dtype) for n in self._written]
+        return [jnp.asarray(node.value, self._outputs[node].aval.dtype) for node in self._written]
 
     def _rows(self, results: Sequence[Node], gradient: Array, old: Mapping[Node, Array]) -> Arrays:
         """The rows of `results`, from those of the gradient and of the other sources."""
@@ -88,24 +118,25 @@ class Table:
                 rows[node] = node.on_rows(operands, len(gradient))
         return [rows[node] for node in results]
 
-    def _new_rows(self, tables: Arrays, merged: Merged) -> Arrays:
-        """The rows for each of `tables`, and then those of the update if there is one."""
-        results = [self._outputs[n] for n in (*self._written, self._node) if n in self._outputs]
-        sources = {node: node.value for node in row_sources(results) if node is not self._node}
-        sources.update(zip(self._written, tables, strict=True))
-        read = lambda node, x: _rows.read_clipped(jnp.asarray(x), merged.ids).astype(
-            node.aval.dtype
-        )
-        old = {node: read(node, x) for node, x in sources.items()}
-        return self._rows(results, merged.rows, old)
+    def _new_rows(self, tables: Arrays, entries: Merged) -> Arrays:
+        current = dict(zip(self._written, tables, strict=True))
 
-    @staticmethod
-    def _write(tables: Arrays, ids: Array, new: Arrays) -> Arrays:
-        written = [_rows.write(table, ids, rows) for table, rows in zip(tables, new, strict=False)]
+        def read(node: Node) -> Array:
+            table = jnp.asarray(current.get(node, node.value))
+            return _rows.read_clipped(table, entries.ids).astype(node.aval.dtype)
+
+        return self._rows(self._results, entries.rows, {node: read(node) for node in self._sources})
+
+    def _write(self, tables: Arrays, ids: Array, new: Arrays) -> Arrays:
+        written = [
+            (_rows.add if node in self._added else _rows.write)(table, ids, rows)
+            for node, table, rows in zip(self._written, tables, new, strict=False)
+        ]
         return written + new[len(tables) :]
 
-    def _step(self, tables: Arrays, merged: Merged) -> Arrays:
-        return self._write(tables, merged.ids, fence(self._new_rows(tables, merged)))
+    def _step(self, tables: Arrays, entries: Merged) -> Arrays:
+        new = self._new_rows(tables, entries)
+        return self._write(tables, entries.ids, fence(new) if self._sources else new)
 
     def _step_in_chunks(self, tables: Arrays) -> Arrays:
         """Skip the spare places that merging leaves at the end, often more than half."""
@@ -115,11 +146,38 @@ class Table:
             tables = [*tables, vary_like(updates, (merged, tables))]
 
         def step_chunk(number: Array, arrays: Arrays) -> Arrays:
-            chunk = Merged(*(lax.dynamic_slice_in_dim(x, number * size, size) for x in merged))
+            start = number * size
+            chunk = Merged(*(lax.dynamic_slice_in_dim(x, start, size) for x in merged))
             new = self._step(arrays[:count], chunk)
             pairs = zip(arrays[count:], new[count:], strict=True)
-            return new[:count] + [
-                lax.dynamic_update_slice_in_dim(*p, number * size, 0) for p in pairs
-            ]
+            return new[:count] + [lax.dynamic_update_slice_in_dim(*p, start, 0) for p in pairs]
 
         return lax.fori_loop(0, -(-jnp.sum(merged.ids < self._height) // size), step_chunk, tables)
+
+
+def _name(node: Node) -> str:
+    return node.eqn.primitive.name if node.eqn else ""
+
+
+def _is_wide(node: Node) -> bool:
+    return node.aval.dtype == wide_dtype(node.aval.dtype)
+
+
+def _increments(outputs: Mapping[Node, Node], update: Node | None) -> dict[Node, Node]:
+    """The inputs that are only added to, with what is added. A scatter-add spares their gather."""
+    added = {}
+    for old, new in outputs.items():
+        if _name(new) == "add" and len(new.tall) == 2 and old in new.operands and _is_wide(old):
+            other = new.operands[1 - list(new.operands).index(old)]
+            if other.aval.shape == old.aval.shape:
+                added[old] = other
+    results = [added.get(old, new) for old, new in outputs.items()] + ([update] if update else [])
+    read = row_sources(results)
+    return {old: other for old, other in added.items() if old not in read}
+
+
+def _is_linear(results: Sequence[Node]) -> bool:
+    """Whether `results` are the gradient times factors that are the same for all rows."""
+    order = row_order(results)
+    scales = (len(n.tall) == 1 and _name(n) in ("mul", "neg") for n in order if n.on_rows)
+    return all(scales) and all(map(_is_wide, order))

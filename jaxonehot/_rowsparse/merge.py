@@ -16,7 +16,7 @@ from jaxonehot import _rows
 from jaxonehot._rowsparse.bags import Bags, all_ids, all_rows
 from jaxonehot._sharding import vary_like
 
-_FEW_IDS = 64
+FEW_IDS = 64
 _GOLDEN = np.uint32(0x9E3779B1)  # 2**32 over the golden ratio: Fibonacci hashing.
 
 
@@ -41,7 +41,7 @@ def merge(parts: tuple[Bags, ...], height: int, chunk: int | None = None) -> Mer
     if chunk:
         size = -(-size // chunk) * chunk
     by_slots = partial(_by_slots, height=height, size=size, packed=bool(chunk))
-    if count <= _FEW_IDS:
+    if count <= FEW_IDS:
         return by_slots(parts)
     return lax.platform_dependent(
         parts, cpu=by_slots, default=partial(by_sorting, height=height, size=size)
@@ -88,7 +88,7 @@ def _add_bags(sums: Array, bags: Bags) -> Array:
 
 def _representatives(ids: Array, height: int) -> Array:
     """For each id, a position that holds it: the same one for all its copies."""
-    if ids.size <= _FEW_IDS:
+    if ids.size <= FEW_IDS:
         return lax.argmax(ids[:, None] == ids, 1, np.int32)
     if height <= 32 * ids.size:
         return _last_to_write(ids, height)

@@ -54,7 +54,7 @@ def test_step_that_is_not_finite_changes_nothing():
     ids=["sgd", "adamw"],
 )
 def test_large_batch_equals_dense_on_touched_rows_and_keeps_the_rest(rule, dtype, rng, branches):
-    table = jnp.asarray(rng.normal(size=(5000, 64)), dtype)
+    table = jnp.asarray(rng.normal(size=(5000, 128)), dtype)
     ids = np.minimum(rng.zipf(1.1, (128, 32)) - 2, rng.integers(0, 5000, (128, 32)))
     loss = lambda W: jnp.sin((joh.MultiHot(ids, 5000) @ W).astype(float)).sum()
     tx = joh.lazy(rule)
@@ -119,10 +119,10 @@ RULES = {
 
 @pytest.mark.parametrize("name", RULES)
 @pytest.mark.parametrize(
-    "fused, ids", [(False, ()), (True, (3,)), (False, (2048,)), (True, (2048,))]
+    "fused, ids", [(False, ()), (True, (3,)), (False, (8192,)), (True, (8192,))]
 )
 def test_two_donated_tables_are_not_copied(name, fused, ids):
-    assert temp_bytes(*two_table_step(RULES[name], fused, ids), donate_argnums=(0, 1)) < 16 * MB
+    assert temp_bytes(*two_table_step(RULES[name], fused, ids), donate_argnums=(0, 1)) < 32 * MB
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import AxisType
 
 import jaxonehot as joh
-from tests.helpers import assert_close
+from tests.helpers import MB, assert_close, spec, temp_bytes
 
 RNG = np.random.default_rng(0)
 TABLE = RNG.normal(size=(16, 3)).astype(np.float32)
@@ -23,8 +23,8 @@ def mesh_of(axis_type):
     return jax.make_mesh((4,), ("x",), (axis_type,), devices=jax.devices()[:4])
 
 
-def place(x, mesh, *spec):
-    return jax.device_put(x, jax.NamedSharding(mesh, jax.P(*spec)))
+def place(x, mesh, *axes):
+    return jax.device_put(x, jax.NamedSharding(mesh, jax.P(*axes)))
 
 
 def loss(W, ids):
@@ -102,3 +102,16 @@ def test_whole_step_inside_shard_map(axis_type):
     assert_close(by_batch, step(loss, TABLE, IDS))
     by_rows = sharded(lambda W, ids: jnp.sin(lax.psum(local_rows(W, ids), "x")).sum(), "x", None)
     assert_close(by_rows, step(lambda W, ids: jnp.sin(joh.OneHot(ids, 16) @ W).sum(), TABLE, IDS))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("bags", [(1, 5), (8, 2), (512, 32)])
+def test_no_device_gathers_a_sharded_table(bags, dtype):
+    tx, rows = joh.lazy(optax.sgd(0.1)), jax.NamedSharding(mesh_of(AxisType.Auto), jax.P("x"))
+
+    def step(W, ids):
+        grads = joh.grad(lambda W: ((joh.MultiHot(ids, len(W)) @ W) ** 2).sum())(W)
+        return tx.step(grads, tx.init(W), W)[0]
+
+    table = jax.ShapeDtypeStruct((10**7, 64), dtype, sharding=rows)
+    assert temp_bytes(step, table, spec(*bags, dtype=jnp.int32), donate_argnums=0) < 32 * MB

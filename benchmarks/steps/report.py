@@ -1,0 +1,115 @@
+"""The tables and the plot."""
+
+import re
+from importlib import metadata
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.steps import measure
+from benchmarks.steps.measure import DENSE, FBGEMM, PYTORCH, STEP, UPDATE, Result
+from benchmarks.steps.workloads import WORKLOADS
+from benchmarks.timing import machine
+
+DOCS = Path(__file__).parents[2] / "docs"
+PEERS = DENSE, PYTORCH, FBGEMM
+COLORS = {
+    STEP: "#1a63b8",
+    UPDATE: "#8ab8ea",
+    DENSE: "#999999",
+    PYTORCH: "#ee6c3c",
+    FBGEMM: "#8e5bb5",
+}
+HEIGHTS = 300, 1_000, 3_000, 10_000, 30_000, 100_000
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.0f}" if ratio >= 20 else f"{ratio:.1f}" if ratio >= 2 else f"{ratio:.2f}"
+
+
+def ratio_table(results: dict[str, Result]) -> str:
+    def cell(result: Result, peer: str) -> str:
+        if peer not in result.timings:
+            return ""
+        return f"**{times(result.ratio(peer))}** / {times(result.ratio(peer, UPDATE))}"
+
+    rows = [[title, *(cell(result, peer) for peer in PEERS)] for title, result in results.items()]
+    return table(["Step", *PEERS], rows)
+
+
+def time_table(results: dict[str, Result]) -> str:
+    def row(title: str, result: Result) -> list[str]:
+        timings = result.timings
+        first = " / ".join(f"{timings[n].first:.1f}" for n in (STEP, DENSE) if n in timings)
+        cells = [str(timings.get(name, "")) for name in COLORS]
+        return [title, *cells, first, f"{result.disagreement:.0e}"]
+
+    header = ["Step", "`step`", "`update`", *PEERS, "First call, s: ours / dense", "Disagreement"]
+    return table(header, [row(*item) for item in results.items()])
+
+
+def plot(results: dict[str, Result], path: Path) -> None:
+    figure = Figure(figsize=(9, 0.6 * len(results) + 1.2), layout="constrained")
+    axes = figure.subplots()
+    for number, (name, color) in enumerate(COLORS.items()):
+        found = [(y, r.timings[name]) for y, r in enumerate(results.values()) if name in r.timings]
+        axes.barh(
+            [y + (number - 2) * 0.17 for y, _ in found],
+            [t.median * 1e3 for _, t in found],
+            0.17,
+            xerr=[
+                [(t.median - t.low) * 1e3 for _, t in found],
+                [(t.high - t.median) * 1e3 for _, t in found],
+            ],
+            error_kw={"linewidth": 0.7},
+            color=color,
+            label=name if name in PEERS else f"jaxonehot, {name}",
+        )
+    axes.set(xscale="log", xlabel="Milliseconds a step (median and quartiles); shorter is better")
+    axes.set_yticks(range(len(results)), list(results), fontsize=8)
+    axes.set_ylim(len(results) - 0.5, -0.5)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(COLORS), frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def scaling() -> str:
+    growth = [
+        [WORKLOADS[name].title, f"{measure.growth(name):.2f}"] for name in ("lookups", "bags")
+    ]
+    crossover = measure.crossover(HEIGHTS)
+    return "\n\n".join(
+        [
+            table(["Step", "Time at 10,000,000 rows over time at 1,000,000"], growth),
+            table(
+                ["Rows, for 4,096 Zipf lookups and Adam", *(f"{height:,}" for height in crossover)],
+                [["Dense Optax's time over ours", *map(times, crossover.values())]],
+            ),
+        ]
+    )
+
+
+def main(names: list[str]) -> None:
+    results = {}
+    for name in names or WORKLOADS:
+        work = WORKLOADS[name]
+        print(f"Timing: {work.title}", flush=True)
+        results[work.title] = measure.compare(work)
+        if name == "sample":
+            results["The same, each sample of a scan over 1,000"] = measure.in_scan(work)
+    fbgemm = metadata.packages_distributions().get("fbgemm_gpu", [])
+    hardware = machine("optax", "torch", *fbgemm) + ("." if fbgemm else "; FBGEMM not installed.")
+    sections = {"machine": hardware, "ratios": ratio_table(results), "times": time_table(results)}
+    if not names:
+        sections["scaling"] = scaling()
+        plot(results, DOCS / "benchmarks.png")
+        page = (DOCS / "benchmarks.md").read_text()
+        for key, text in sections.items():
+            block = f"<!-- {key} -->\n\n{text}\n\n<!-- /{key} -->"
+            page = re.sub(f"<!-- {key} -->.*<!-- /{key} -->", block, page, flags=re.S)
+        (DOCS / "benchmarks.md").write_text(page)
+    print("", *sections.values(), sep="\n\n")
