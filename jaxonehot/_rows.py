@@ -1,12 +1,13 @@
 """Reading and writing rows of a table, by ids that are in range or past the end."""
 
+import functools
 import math
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-
-from jaxonehot._sharding import vary_like
 
 
 def expand(x: Array, ndim: int) -> Array:
@@ -32,24 +33,33 @@ def add(table: Array, ids: Array, rows: Array) -> Array:
 
 
 def write(table: Array, ids: Array, rows: Array) -> Array:
-    """`table` with `rows` at the distinct `ids`, a vector. An id past the end is dropped."""
-    if table.dtype == jnp.bfloat16 and ids.size:
-        return lax.platform_dependent(table, ids, rows, cpu=_write_in_turn, default=_scatter)
-    return _scatter(table, ids, rows)
-
-
-def _scatter(table: Array, ids: Array, rows: Array) -> Array:
+    """`table` with `rows` at the distinct `ids`. An id past the end is dropped."""
+    if table.size >= 2**20 and is_widened(table):
+        warnings.warn(
+            f"On a CPU this version of JAX converts a whole bfloat16 table, {table.shape}, "
+            "to write any of its rows. Upgrade JAX, or store the table in float32 and cast it "
+            "where it is looked up.",
+            stacklevel=2,
+        )
     return table.at[ids].set(rows, mode="drop", wrap_negative_indices=False)
 
 
-def _write_in_turn(table: Array, ids: Array, rows: Array) -> Array:
-    # Some CPU compilers widen a whole bfloat16 table to scatter into it, but not to slice it.
-    order = jnp.nonzero(ids < table.shape[0], size=ids.size)[0]
+def is_widened(table: Array) -> bool:
+    """Whether XLA converts all of `table` to float32 to write into it, or to read it in a loop."""
+    return table.dtype == jnp.bfloat16 and jax.default_backend() == "cpu" and _cpu_widens()
 
-    def write_one(turn: Array, table: Array) -> Array:
-        return lax.dynamic_update_index_in_dim(table, rows[order[turn]], ids[order[turn]], 0)
 
-    return lax.fori_loop(0, jnp.sum(ids < table.shape[0]), write_one, vary_like(table, (ids, rows)))
+@functools.cache
+def _cpu_widens() -> bool:
+    def probe() -> bool:
+        table = jax.ShapeDtypeStruct((4096,), jnp.bfloat16)
+        scatter = jax.jit(lambda x, ids: x.at[ids].set(0), donate_argnums=0)
+        compiled = scatter.lower(table, jax.ShapeDtypeStruct((2,), jnp.int32)).compile()
+        return getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0) >= table.size
+
+    # A new thread is outside the caller's traces and meshes.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(probe).result()
 
 
 def worth_a_column_loop(bags: tuple[int, ...], row_shape: tuple[int, ...]) -> bool:

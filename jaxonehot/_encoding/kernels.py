@@ -105,7 +105,7 @@ def _weights_cotangent(table: Array, rows: Array, ids: Array) -> Array:
 @jax.custom_vjp
 def jaxonehot_gather(table: Array, ids: Array, weights: Array | None) -> Array:
     """The transforms know this rule by its name, and may look inside it."""
-    if _rows.worth_a_column_loop(ids.shape, table.shape[1:]):
+    if _rows.worth_a_column_loop(ids.shape, table.shape[1:]) and not _rows.is_widened(table):
         on_cpu = _sum_by_column
     elif ids.ndim <= 2 and 1 < ids.size == ids.shape[-1] <= _SHORT_BAG:
         on_cpu = _sum_one_by_one

@@ -46,6 +46,7 @@ def test_no_framework_copies_a_table(name, h100):
     assert h100.compile(*LARGE_STEPS[name](), donate_argnums=0).temp_bytes < 8 * MB
 
 
+@pytest.mark.filterwarnings("ignore:On a CPU this version of JAX")
 @pytest.mark.parametrize("name", RULES)
 @pytest.mark.parametrize("fused, dtype", [(False, jnp.float32), (True, jnp.bfloat16)])
 def test_no_optimizer_copies_a_table(name, fused, dtype, h100):

@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -126,10 +128,13 @@ def test_two_donated_tables_are_not_copied(name, fused, ids):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("name", ["sgd", "adagrad"])
-def test_bfloat16_tables_are_not_copied(name, fused):
-    step = two_table_step(RULES[name], fused, (2048,), jnp.bfloat16)
-    assert temp_bytes(*step, donate_argnums=(0, 1)) < 16 * MB
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_16_bit_tables_are_not_copied_unless_a_warning_says_so(dtype, fused):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        step = two_table_step(RULES["adagrad"], fused, (2048,), dtype)
+        is_copied = temp_bytes(*step, donate_argnums=(0, 1)) >= 16 * MB
+    assert is_copied == any("whole bfloat16 table" in str(w.message) for w in caught)
+    assert dtype == jnp.bfloat16 or not is_copied
 
 
 def headline_step(height=10**6):

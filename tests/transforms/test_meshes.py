@@ -104,7 +104,7 @@ def test_whole_step_inside_shard_map(axis_type):
     assert_close(by_rows, step(lambda W, ids: jnp.sin(joh.OneHot(ids, 16) @ W).sum(), TABLE, IDS))
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
 @pytest.mark.parametrize("bags", [(1, 5), (8, 2), (512, 32)])
 def test_no_device_gathers_a_sharded_table(bags, dtype):
     tx, rows = joh.lazy(optax.sgd(0.1)), jax.NamedSharding(mesh_of(AxisType.Auto), jax.P("x"))
