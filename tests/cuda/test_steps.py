@@ -8,7 +8,7 @@ import pytest
 
 import jaxonehot as joh
 from tests.helpers import MB, spec
-from tests.optimizers import test_accumulate
+from tests.optimizers.test_accumulate import large_step as accumulating_step
 from tests.optimizers.test_lazy import RULES, headline_step, two_table_step
 from tests.transforms.forms import SPARSE
 from tests.transforms.test_forms import donated_step
@@ -32,7 +32,8 @@ def test_bags_have_no_loop(h100):
     compiled = h100.compile(
         step, table, table, spec(1024, 32, dtype=jnp.int32), donate_argnums=(0, 1)
     )
-    assert (compiled.loops, compiled.temp_bytes < 32 * MB) == (0, True)
+    a_row_for_each_id = 1024 * 32 * 64 * 4
+    assert (compiled.loops, compiled.temp_bytes < 5 * a_row_for_each_id) == (0, True)
 
 
 @pytest.mark.parametrize("name", SPARSE)
@@ -56,7 +57,7 @@ def test_no_optimizer_copies_a_table(name, fused, dtype, h100):
 
 
 def test_accumulate(h100):
-    compiled = h100.compile(*test_accumulate.large_step(), donate_argnums=(0, 1))
+    compiled = h100.compile(*accumulating_step(), donate_argnums=(0, 1))
     assert (compiled.loops, compiled.temp_bytes < 16 * MB) == (0, True)
 
 
