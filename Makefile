@@ -23,6 +23,9 @@ export XLA_PYTHON_CLIENT_PREALLOCATE := false
 demo: $(VENV)/.examples
 	$(BIN)/python -m examples.flights
 
+# The tests mostly compile. These flags spare LLVM's work, and leave XLA's fusions and buffers alone.
+test: export XLA_FLAGS += --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
+	--xla_cpu_parallel_codegen_split_count=1
 test: $(VENV)/.test $(if $(TORCH),$(VENV)/torch)
 	JAX_PLATFORMS=cpu $(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 

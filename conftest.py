@@ -1,5 +1,7 @@
 """Settings shared by the tests and the doctests."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,8 +24,13 @@ def _doctest_names(doctest_namespace):
 def _leak_checker(request):
     """It turns JAX's caches off and so is five times slower: too slow for every test."""
     is_doctest = isinstance(request.node, pytest.DoctestItem)
-    with jax.check_tracer_leaks(is_doctest or request.path.parent.name == "scenarios"):
+    if not (is_doctest or request.path.parent.name == "scenarios"):
         yield
+        return
+    gc.freeze()  # The checker collects garbage often, and would walk the whole heap each time.
+    with jax.check_tracer_leaks(True):
+        yield
+    gc.unfreeze()
 
 
 @pytest.fixture
