@@ -1,5 +1,6 @@
 """What lets one piece of array code run on any mesh, and inside `shard_map`."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,8 @@ def partitioned(fun: Callable[..., Any], *args: Any, out_specs: Callable[[], Any
     partitioner already does these without moving a table. `out_specs` gives a tree prefix of
     the result's `PartitionSpec`s, and is called on an Explicit mesh only.
     """
+    for leaf in filter(jax.numpy.ndim, jax.tree.leaves(args)):
+        check_height(leaf.shape[0], free_devices(leaf))
     mesh = explicit_mesh(args)
     if mesh is None:
         return fun(*args)
@@ -39,6 +42,44 @@ def partitioned(fun: Callable[..., Any], *args: Any, out_specs: Callable[[], Any
 
     # Only under a trace do the devices come from the arguments rather than from `jax.set_mesh`.
     return jax.jit(run, inline=True)(*args)
+
+
+def check_height(height: int, devices: int) -> None:
+    """Refuse a table too tall to split. XLA may hold where each block starts in 32 bits."""
+    if height > 2**31 and devices > 1:
+        raise ValueError(
+            f"A table of {height:,} rows cannot be on a mesh of {devices} devices: past 2**31 rows "
+            "XLA's partitioner can read and write the wrong ones. Split it into several tables, "
+            "or look up each device's block inside your own jax.shard_map."
+        )
+
+
+def device_count(mesh: Any, axes: tuple[Any, ...]) -> int:
+    """Into how many pieces `axes` split an array."""
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def free_devices(x: Any) -> int:
+    """How many devices XLA may split `x` between: those of its mesh, outside any `shard_map`."""
+    mesh = jax.typeof(x).sharding.mesh
+    return device_count(mesh, mesh.auto_axes + mesh.explicit_axes)
+
+
+def all_auto(mesh: Any) -> Any:
+    """The same devices and names, with every axis left to XLA's partitioner."""
+    return mesh.update(axis_types=(jax.sharding.AxisType.Auto,) * len(mesh.axis_names))
+
+
+def on_every_device(tree: Any) -> Any:
+    """`tree`, whole on each device of an Auto mesh."""
+
+    def whole(x: Array) -> Array:
+        sharding = jax.typeof(x).sharding
+        if sharding.mesh.explicit_axes or free_devices(x) == 1:
+            return x
+        return lax.with_sharding_constraint(x, sharding.update(spec=jax.P()))
+
+    return jax.tree.map(whole, tree)
 
 
 def explicit_mesh(tree: Any) -> jax.sharding.AbstractMesh | None:

@@ -10,6 +10,7 @@ from jax import Array
 from jaxonehot._derivatives import wide_dtype
 from jaxonehot._indices import PAD, id_dtype, past_the_end, static_count
 from jaxonehot._optimizers.lazy import LazyTransformation, Update, run_lazily, with_extra_args
+from jaxonehot._optimizers.placement import split_like
 from jaxonehot._optimizers.trees import map_to_many
 from jaxonehot._rowsparse import Bags, RowSparse, is_row_sparse, merge
 from jaxonehot._sharding import partitioned
@@ -68,7 +69,8 @@ def accumulate(
         if grads is not None:
             size = lambda grad, *held: _with_room(Pending(*held), grad, every)
             pending = map_to_many(size, 3, grads, *pending)
-        return AccumulateState(jnp.int32(0), jnp.int32(0), inner.init(params), *pending)
+        inner_state = split_like(inner.init(params), params)
+        return AccumulateState(jnp.int32(0), jnp.int32(0), inner_state, *pending)
 
     def gated(grads: Any, state: Any, params: Any, is_due: Array, extra: Any) -> tuple[Any, Any]:
         updates, new_state = inner.update(grads, state, params, **extra)

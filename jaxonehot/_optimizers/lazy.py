@@ -18,6 +18,7 @@ from jaxonehot._jaxpr.interpreter import is_array, select_leaves, trace
 from jaxonehot._optimizers.evaluate import evaluate
 from jaxonehot._optimizers.graph import Graph, Node
 from jaxonehot._optimizers.ownership import Ownership
+from jaxonehot._optimizers.placement import split_like
 from jaxonehot._optimizers.trees import map_with_nones
 from jaxonehot._rowsparse import is_row_sparse, todense
 from jaxonehot._sharding import partitioned, spec_of, vary_over, varying_axes
@@ -80,7 +81,8 @@ def lazy(tx: optax.GradientTransformation | optax.MultiSteps) -> LazyTransformat
     if isinstance(tx, LazyTransformation):
         return tx
     update = with_extra_args(tx).update
-    return LazyTransformation(tx.init, Update(lambda *args: run_lazily(update, *args)))
+    init = lambda params: split_like(tx.init(params), params)
+    return LazyTransformation(init, Update(lambda *args: run_lazily(update, *args)))
 
 
 def with_extra_args(tx: Any) -> optax.GradientTransformationExtraArgs:

@@ -14,7 +14,7 @@ from jaxonehot._fence import fence
 from jaxonehot._jaxpr.compat import Program
 from jaxonehot._jaxpr.interpreter import all_built, interpret, trace
 from jaxonehot._rowsparse import is_row_sparse
-from jaxonehot._transforms import cotangents, nnx_state, onehots, tables
+from jaxonehot._transforms import cotangents, moves, nnx_state, onehots, tables
 from jaxonehot._transforms.facts import Facts
 from jaxonehot._transforms.leaves import Leaves
 from jaxonehot._transforms.rows import Sparse
@@ -174,7 +174,7 @@ def _with_cheap_lookups(
 
     def forward(*values: Array) -> Any:
         if not any(deferred):
-            return restore(interpret(program, values))
+            return restore(interpret(program, values, moves.forward_step))
         marked = [tables.Table(x) if flag else x for x, flag in zip(values, deferred, strict=True)]
         return restore(all_built(tables.rewrite(program, marked)))
 

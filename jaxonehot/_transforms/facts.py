@@ -195,6 +195,7 @@ def _made_dense(fact: Fact, eqn: Eqn) -> Fact:
 _NESTED: dict[str, Callable[[Eqn, list[Fact]], list[Fact]]] = {
     **dict.fromkeys([*compat.CALLS, *compat.CHECKPOINTS], _call),
     "cond": _cond,
+    "device_put": lambda eqn, operands: operands,
     "scan": _scan,
     "shard_map": _shard_map,
 }

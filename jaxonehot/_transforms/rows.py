@@ -15,7 +15,7 @@ from jaxonehot._indices import id_dtype
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import Symbolic, built, conform, plain_step
 from jaxonehot._rowsparse import Bags, RowSparse
-from jaxonehot._sharding import partitioned, vary_over
+from jaxonehot._sharding import on_every_device, partitioned, vary_over
 from jaxonehot._transforms.facts import UNCHANGED
 from jaxonehot._transforms.windows import Windows, indices_of, windows_of
 
@@ -71,7 +71,7 @@ def spread(eqn: Eqn, args: list[Any]) -> Spread | None:
 
 def _on_any_mesh(fun: Callable[..., Any], *args: Any) -> Any:
     """Every device gets all the ids and rows, which is all that the devices need exchange."""
-    return partitioned(fun, *args, out_specs=jax.P)
+    return on_every_device(partitioned(fun, *args, out_specs=jax.P))
 
 
 def replicated(parts: Parts) -> Parts:

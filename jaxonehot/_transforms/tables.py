@@ -17,6 +17,7 @@ from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import Symbolic, all_built, built, interpret, plain_step
 from jaxonehot._transforms.control_flow import ENTER
+from jaxonehot._transforms.moves import forward_step
 from jaxonehot._transforms.uses import is_our_gather
 from jaxonehot._transforms.windows import READS, Windows, indices_of, windows_of
 
@@ -60,7 +61,7 @@ def _step(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
     windows = windows_of(eqn) if name in READS and is_pending[0] else None
     if windows and not eqn.outvars[0].aval.sharding.mesh.explicit_axes:
         return [_read(eqn, windows, args[0], indices_of(eqn, [None, *all_built(args[1:])]))]
-    return plain_step(eqn, args)
+    return forward_step(eqn, args)
 
 
 def _read(eqn: Eqn, windows: Windows, table: Pending, indices: Array) -> Array:

@@ -71,7 +71,7 @@ def _operand_uses(eqn: Eqn, results: list[Use]) -> list[Use]:
         results[0].axes or not results[0].whole
     ):
         return [_through(eqn, var, results[0]) for var in eqn.invars]
-    if name in compat.PLACEMENTS:
+    if name in (*compat.PLACEMENTS, "device_put"):
         return results
     if name in compat.CALLS or is_our_gather(eqn):
         return input_uses(compat.bodies(eqn)[0], results)
