@@ -1,3 +1,7 @@
 """Data, losses and tables on several devices."""
 
-__all__: list[str] = []
+from jaxonehot._devices.parallel import data_parallel
+from jaxonehot._devices.tables import shard_rows
+from jaxonehot._devices.transfer import gather, scatter
+
+__all__ = ["data_parallel", "gather", "scatter", "shard_rows"]

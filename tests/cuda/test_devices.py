@@ -1,0 +1,74 @@
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax.sharding import AxisType
+
+import jaxonehot as joh
+from tests.devices.programs import (
+    abstract_arguments,
+    batch_loss,
+    collectives,
+    example_loss,
+    exchanged_bytes,
+    training_step,
+)
+from tests.helpers import MB, spec
+
+BILLION = 1_000_000_000
+either_mesh = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+
+
+def compile_step(h100, tx, loss, mesh, rows, batch_size=4096, **options):
+    arguments = abstract_arguments(tx, mesh, rows, batch_size, **options)
+    return h100.compile(training_step(tx, loss), *arguments, donate_argnums=(0, 1))
+
+
+@either_mesh
+def test_a_step_on_256_gb_costs_its_batch(h100, kind):
+    mesh, tx = h100.mesh(8, kind), joh.rowwise_adagrad()
+    loss = joh.data_parallel(example_loss, mesh)
+    whole, tenth = (compile_step(h100, tx, loss, mesh, rows) for rows in (BILLION, BILLION // 10))
+    assert whole.temp_bytes < 256 * MB
+    assert whole.memory.alias_size_in_bytes == pytest.approx(32_500 * MB, abs=MB)
+    assert collectives(whole.text) == collectives(tenth.text) != []
+    assert exchanged_bytes(whole.text) < 64 * MB
+
+
+@either_mesh
+def test_a_replicated_table_exchanges_ids_and_one_row_for_each_bag(h100, kind):
+    mesh, tx = h100.mesh(8, kind), joh.lazy(optax.adam(1e-3))
+    compiled = compile_step(h100, tx, batch_loss, mesh, BILLION // 100, split=["batch"])
+    assert compiled.temp_bytes < 256 * MB
+    assert MB < exchanged_bytes(compiled.text) < 2 * MB
+
+
+@either_mesh
+def test_a_table_and_its_state_are_created_in_blocks(h100, kind):
+    mesh = h100.mesh(8, kind)
+
+    def create(key):
+        table = joh.shard_rows(0.01 * jax.random.normal(key, (BILLION, 64)), mesh, "x")
+        return table, joh.rowwise_adagrad().init(table)
+
+    key = jax.eval_shape(jax.random.key, 0).update(sharding=jax.NamedSharding(mesh, jax.P()))
+    compiled = h100.compile(create, key)
+    assert compiled.memory.output_size_in_bytes == pytest.approx(32_500 * MB, abs=MB)
+    assert compiled.temp_bytes < 256 * MB and not collectives(compiled.text)
+
+
+def test_an_uneven_batch_compiles_with_one_small_all_reduce(h100):
+    mesh = h100.mesh(8)
+    loss = joh.data_parallel(lambda w, x: w @ (x / jnp.linalg.norm(x)), mesh)
+    whole = lambda *shape: spec(*shape).update(sharding=jax.NamedSharding(mesh, jax.P()))
+    compiled = h100.compile(jax.value_and_grad(loss), whole(16), whole(1001, 16))
+    assert collectives(compiled.text) == [("all-reduce", 4 * (16 + 1))]
+
+
+def test_scatter_and_gather_compile_without_a_dense_matrix(h100):
+    def loss(table, ids):
+        pieces = joh.scatter(joh.OneHot(ids, len(table)), h100.devices(3))
+        return joh.gather([(piece @ table).sum() for piece in pieces], h100.devices(1)[0]).mean()
+
+    compiled = h100.compile(joh.grad(loss, sparse=True), spec(10**6, 64), spec(100, dtype="int32"))
+    assert compiled.temp_bytes + compiled.memory.output_size_in_bytes < MB
