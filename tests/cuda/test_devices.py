@@ -46,15 +46,18 @@ def test_a_replicated_table_exchanges_ids_and_one_row_for_each_bag(h100, kind):
 @either_mesh
 def test_a_table_and_its_state_are_created_in_blocks(h100, kind):
     mesh = h100.mesh(8, kind)
+    draw = lambda key: 0.01 * jax.random.normal(key, (BILLION, 64))
 
     def create(key):
-        table = joh.shard_rows(0.01 * jax.random.normal(key, (BILLION, 64)), mesh, "x")
+        table = joh.shard_rows(draw(key), mesh, "x")
         return table, joh.rowwise_adagrad().init(table)
 
     key = jax.eval_shape(jax.random.key, 0).update(sharding=jax.NamedSharding(mesh, jax.P()))
     compiled = h100.compile(create, key)
     assert compiled.memory.output_size_in_bytes == pytest.approx(32_500 * MB, abs=MB)
-    assert compiled.temp_bytes < 256 * MB and not collectives(compiled.text)
+    # JAX's generator may keep a 64-bit counter for each row of a block.
+    stock = h100.compile(draw, key, out_shardings=jax.NamedSharding(mesh, jax.P("x")))
+    assert compiled.temp_bytes < stock.temp_bytes + MB and not collectives(compiled.text)
 
 
 def test_an_uneven_batch_compiles_with_one_small_all_reduce(h100):
