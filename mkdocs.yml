@@ -1,0 +1,69 @@
+site_name: jaxonehot
+site_description: One-hot inputs, sparse gradients, exact products and named vectors for JAX.
+
+nav:
+  - Start: index.md
+  - Sparse training:
+      - Gradients: gradients.md
+      - Optimizers: optimizers.md
+      - Lazy and dense steps: lazy-vs-dense.md
+  - Data and layers:
+      - Ids: ids.md
+      - Inputs: inputs.md
+      - Labels: labels.md
+      - Layers: layers.md
+  - Products: products.md
+  - Named vectors: named-vectors.md
+  - Many devices:
+      - Devices: devices.md
+      - Scaling: scaling.md
+  - Examples: examples.md
+  - Benchmarks: benchmarks.md
+  - Limits: limits.md
+  - Porting: porting.md
+  - API: api.md
+
+# Under --strict, each of these fails the build.
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+markdown_extensions:
+  - admonition
+  - pycon # From the markdown-pycon package. It shows a docstring's doctest as code.
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: google
+            filters: ["!^_", "!^tree_(un)?flatten", "^__(call|getitem|matmul)__$"]
+            heading_level: 3
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+
+watch: [jaxonehot]
