@@ -42,7 +42,6 @@ theme:
 
 markdown_extensions:
   - admonition
-  - pycon # From the markdown-pycon package. It shows a docstring's doctest as code.
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:
@@ -56,11 +55,13 @@ plugins:
           paths: [.]
           options:
             docstring_style: google
+            extensions: [.ci/site_extension.py]
             filters: ["!^_", "!^tree_(un)?flatten", "^__(call|getitem|matmul)__$"]
             heading_level: 3
             inherited_members: true
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_root_heading: true
             show_root_full_path: false
