@@ -19,6 +19,9 @@ from jax.experimental import checkify
 PAD: int = -1
 """The id that stands for nothing."""
 
+CHECK_SCOPE = "jaxonehot_ids"
+"""The name scope that tells our checks of traced ids from a user's own."""
+
 _OUT_OF_RANGE = (
     "{what} got id {value} at position {position}, outside the range 0 <= id < {num_classes}. "
     "Ids are 0-based; mark padding with jaxonehot.PAD (-1) or pass its value as padding=."
@@ -125,7 +128,8 @@ def _integer_array(ids: Any, what: str) -> Any:
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(
             f"{what} needs integer ids, got {ids.dtype}. "
-            "For labels use onehot; for class scores use onecold."
+            "For labels use onehot; for class scores use onecold. If missing values made a column "
+            "of ids float, use .fillna(jaxonehot.PAD).astype(int)."
         )
     return np.ma.filled(ids.astype(np.int64), PAD) if np.ma.isMaskedArray(ids) else ids
 
@@ -160,7 +164,8 @@ def _report(ids: Any, bad: Any, num_classes: int, what: str) -> None:
         first = jnp.min(jnp.where(bad, order, ids.size))
         value = jnp.sum(jnp.where(order == first, ids, 0), dtype=ids.dtype)
         message = _message(what, "{}", ["{}"] * ids.ndim, num_classes)
-        checkify.debug_check(~bad.any(), message, value, *jnp.unravel_index(first, ids.shape))
+        with jax.named_scope(CHECK_SCOPE):
+            checkify.debug_check(~bad.any(), message, value, *jnp.unravel_index(first, ids.shape))
     elif bad.any():
         if not getattr(ids, "is_fully_addressable", True):
             ids, bad = jax.device_put((ids, bad), jax.NamedSharding(ids.sharding.mesh, jax.P()))

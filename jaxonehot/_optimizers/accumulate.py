@@ -103,7 +103,11 @@ def _with_room(held: Pending, grad: Any, every: int) -> Pending:
     """`held`, grown if need be to take `grad`."""
     shape: Any = grad.shape if hasattr(grad, "shape") else ()
     if not is_row_sparse(grad):
-        return held if held.total.ndim else held._replace(total=jnp.broadcast_to(held.total, shape))
+        return (
+            held
+            if held.total.shape == shape
+            else held._replace(total=jnp.zeros(shape, held.total.dtype))
+        )
     room = max(min(sum(part.ids.size for part in grad._hidden), shape[0]), 1)
     if not held.ids.ndim:
         ids = jnp.full((every, room), PAD, id_dtype(shape[0]))

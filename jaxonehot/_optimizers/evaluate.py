@@ -24,7 +24,7 @@ def evaluate(
     replaced: dict[Node, dict[Node, Node]] = {gradient: {} for gradient in gradients}
     roots = []
     for output, target in zip(graph.outputs, targets, strict=True):
-        owner = owners.table(target or output)
+        owner = owners.table(output) or owners.table(target or output)
         if owner is None:
             roots.append(output)
         elif target is None or target.aval.shape != output.aval.shape:

@@ -4,32 +4,28 @@ The optimizer's own dense update is traced at the tables' real shapes, and then 
 state is exactly the optimizer's, and what cannot be done on rows is found rather than listed.
 """
 
+import contextvars
 import dataclasses
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.tree_util import keystr
 
-from jaxonehot._jaxpr.interpreter import is_array, select_leaves, trace
+from jaxonehot._frameworks import holds_equinox_module
+from jaxonehot._jaxpr.interpreter import trace
+from jaxonehot._optimizers.checks import check_tables, table_name, warn_of_dense_table
 from jaxonehot._optimizers.evaluate import evaluate
 from jaxonehot._optimizers.graph import Graph, Node
 from jaxonehot._optimizers.ownership import Ownership
 from jaxonehot._optimizers.placement import split_like
-from jaxonehot._optimizers.trees import map_with_nones
+from jaxonehot._optimizers.trees import arrays_with_paths, map_with_nones, select_arrays
 from jaxonehot._rowsparse import is_row_sparse, todense
 from jaxonehot._sharding import partitioned, spec_of, vary_over, varying_axes
 
-_HOLD_BACK = {
-    "MultiStepsState": ("optax.MultiSteps", "Use jaxonehot.accumulate(tx, every)."),
-    "ApplyEvery": ("optax.apply_every", "Use jaxonehot.accumulate(tx, every)."),
-    "LookaheadState": ("optax.lookahead", "Ask grad for dense gradients, with sparse=False."),
-    "SAMState": ("optax.contrib.sam", "Ask grad for dense gradients, with sparse=False."),
-}
-"""States of wrappers that treat each row alone, but save a row's change for a later step."""
+_is_tracing = contextvars.ContextVar("is_tracing", default=False)
+"""Whether an enclosing `lazy` is reading the update, which then sees its tables as dense."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +63,8 @@ def lazy(tx: optax.GradientTransformation | optax.MultiSteps) -> LazyTransformat
     their state stay bit for bit, under momentum and weight decay too. One step count serves all
     rows, and dense leaves get plain `tx`. The state is that of `tx`, so the two share checkpoints.
 
-    Put `lazy` outside any `optax.chain` or other wrapper. Under `jax.jit`, donate the parameters
-    and the state, or XLA must copy every table at every step.
+    Put `lazy` outside any `optax.chain` or other wrapper of Optax's. Under `jax.jit`, donate the
+    parameters and the state, or XLA must copy every table at every step.
 
     Raises:
         ValueError: From the first update, if `tx` needs the whole table, as LAMB does.
@@ -107,87 +103,56 @@ def run_lazily(
         updates, state = update(grads, state, params, **extra)
         return (optax.apply_updates(params, updates) if apply else updates), state
 
-    tables = [(keystr(path) or "the table", x) for path, x in _leaves(grads) if is_row_sparse(x)]
-    if not tables:
+    if not any(map(is_row_sparse, select_arrays(grads)[0])):
+        if not _is_tracing.get():
+            warn_of_dense_table(grads)
         return dense(grads, state, params, extra)
-    _refuse_holding_back(state, tables[0][0])
-    arrays, restore = _arrays((grads, state, params, extra))
+    check_tables(grads, state, params)
+    arrays, restore = select_arrays((grads, state, params, extra))
     restorers = []
 
     def on_rows(*arrays: Any) -> list[Any]:
-        results, restore_results = _arrays(_on_rows(dense, restore(arrays), apply))
+        results, restore_results = select_arrays(_on_rows(dense, restore(arrays), apply))
         restorers.append(restore_results)
         return results
 
     def specs() -> list[jax.P]:
-        replaced, _ = _arrays((params if apply else grads, state))
+        replaced, _ = select_arrays((params if apply else grads, state))
         return [jax.P() if is_row_sparse(x) else jax.P(*spec_of(x)) for x in replaced]
 
     results = partitioned(on_rows, *arrays, out_specs=specs)
     return restorers[-1](results)
 
 
-def _is_value(leaf: Any) -> bool:
-    return is_row_sparse(leaf) or is_array(leaf)
-
-
-def _arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
-    return select_leaves(tree, _is_value, is_row_sparse)
-
-
-def _leaves(tree: Any) -> list[tuple[Any, Any]]:
-    return [(p, x) for p, x in jax.tree.leaves_with_path(tree, is_row_sparse) if _is_value(x)]
-
-
 def _on_rows(dense: Callable[..., Any], args: tuple[Any, ...], apply: bool) -> Any:
-    values, restore = _arrays(args)
-    paths = [path for path, _ in _leaves(args)]
-    sparse = [x for x in values if is_row_sparse(x)]
-    _check_shapes(args[0], args[2])
-    program, restore_result = trace(lambda *xs: dense(*restore(xs)), *map(_abstract, values))
-    graph = Graph(program, values, {x.shape[0] for x in sparse})
-    inputs = {(path[0].idx, path[1:]): node for path, node in zip(paths, graph.inputs, strict=True)}
+    values, restore = select_arrays(args)
+    context = contextvars.copy_context()
+    context.run(_is_tracing.set, True)
+    abstract = map(_abstract, values)
+    program, restore_result = context.run(trace, lambda *xs: dense(*restore(xs)), *abstract)
+    graph = Graph(program, values, {x.shape[0] for x in values if is_row_sparse(x)})
+    # An input is known by its argument's position and its path in there.
+    places = [(path[0].idx, path[1:]) for path, _ in arrays_with_paths(args)]
+    inputs = dict(zip(places, graph.inputs, strict=True))
     replaces = (2 if apply else 0), 1
     outputs = jax.tree.leaves_with_path(restore_result(graph.outputs))
     targets = [inputs.get((replaces[p[0].idx], p[1:])) for p, x in outputs if isinstance(x, Node)]
-    names = {n: keystr(p) or "the table" for (_, p), n in inputs.items() if is_row_sparse(n.value)}
+    tables = {node: path for (_, path), node in inputs.items() if is_row_sparse(node.value)}
     links = [(old, new) for old, new in zip(targets, graph.outputs, strict=True) if old]
-    links += [(n, inputs[2, p]) for (_, p), n in inputs.items() if n in names and (2, p) in inputs]
-    owners = Ownership(graph, names, links)
-    return restore_result(evaluate(graph, owners, names, targets))
+    links += [(node, inputs[2, path]) for node, path in tables.items() if (2, path) in inputs]
+    owners = Ownership(graph, {node: table_name(path) for node, path in tables.items()}, links)
+    for (position, path), node in inputs.items():
+        if position in (0, 2) and (table := owners.table(node)) and tables[table] != path:
+            owners.refuse(table, None, f"combines its rows with those of {table_name(path)}")
+    return restore_result(evaluate(graph, owners, tables, targets))
 
 
 def _abstract(value: Any) -> Any:
     if not is_row_sparse(value):
         return value
-    if value._batch:
-        raise ValueError(
-            f"This RowSparse is a batch of gradients, of shape {value.shape}. "
-            "Take the mean inside the loss, or put the update under the same jax.vmap."
-        )
     if axes := varying_axes(value):
         return jax.typeof(vary_over(jnp.zeros((), value.dtype), axes)).update(shape=value.shape)
     return jax.ShapeDtypeStruct(value.shape, value.dtype)
-
-
-def _check_shapes(grads: Any, params: Any) -> None:
-    shapes = {path: x.shape for path, x in _leaves(params)}
-    for path, grad in _leaves(grads):
-        if is_row_sparse(grad) and not grad._batch and shapes.get(path, grad.shape) != grad.shape:
-            raise ValueError(
-                f"The gradient of {keystr(path) or 'the table'} has shape {grad.shape}, but the "
-                f"parameter has shape {shapes[path]}. Pass the parameters that it was taken at."
-            )
-
-
-def _refuse_holding_back(state: Any, table: str) -> None:
-    holds_back = lambda x: type(x).__name__ in _HOLD_BACK
-    for found in filter(holds_back, jax.tree.leaves(state, is_leaf=holds_back)):
-        name, advice = _HOLD_BACK[type(found).__name__]
-        raise ValueError(
-            f"lazy cannot run {name} on the touched rows of {table} alone: it applies a row's "
-            f"change at a later step, which may not touch that row. {advice}"
-        )
 
 
 def _for_equinox(updates: Any) -> Any:
@@ -195,7 +160,4 @@ def _for_equinox(updates: Any) -> Any:
 
     XLA folds `table + scatter(zeros)` into one scatter on the table, so under `jit` none is built.
     """
-    module = getattr(sys.modules.get("equinox"), "Module", ())
-    is_module = lambda x: isinstance(x, module)
-    has_module = any(map(is_module, jax.tree.leaves(updates, is_leaf=is_module)))
-    return todense(updates) if has_module else updates
+    return todense(updates) if holds_equinox_module(updates) else updates

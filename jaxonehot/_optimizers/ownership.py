@@ -38,11 +38,12 @@ class Ownership:
     ) -> None:
         self._names, self._parent = names, {node: node for node in graph.nodes}
         self._free: set[Node] = set()
-        """Constants and broadcasts, which any table may read some rows of."""
-        inputs = set(graph.inputs)
+        """Constants, broadcasts and inputs that are only read: any table may take rows of them."""
+        linked = {*names, *(node for link in links if link[0] is not link[1] for node in link)}
+        changing = linked.intersection(graph.inputs)
         for node in graph.nodes:
             bound = [node.operands[i] for i in node.tall if node.operands[i] not in self._free]
-            if (node.on_rows and not bound) or not (node.compute or node in inputs):
+            if (node.on_rows and not bound) or not (node.compute or node in changing):
                 self._free.add(node)
             for operand in bound:
                 self._join(node, operand)

@@ -94,10 +94,10 @@ class Table:
         results = {old: old.value for old in self._outputs}
         results.update(zip(self._written, new, strict=False))
         if self._node in self._outputs:
-            aval, parts = self._outputs[self._node].aval, [Bags.of(entries.ids, new[-1])]
-            results[self._node] = RowSparse._of(
-                parts, aval.shape, aval.dtype, not self._skips_merge
-            )
+            # The update keeps the gradient's dtype, or adding it would widen a 16-bit table.
+            aval, parts = self._node.aval, [Bags.of(entries.ids, new[-1])]
+            distinct = not self._skips_merge
+            results[self._node] = RowSparse._of(parts, aval.shape, aval.dtype, distinct)
         return results
 
     @property

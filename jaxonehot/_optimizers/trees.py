@@ -1,11 +1,25 @@
 """Maps over gradients, in which a `RowSparse` is one leaf."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
+from jaxonehot._jaxpr.interpreter import is_array, select_leaves
 from jaxonehot._rowsparse import is_row_sparse
+
+
+def _is_value(leaf: Any) -> bool:
+    return is_row_sparse(leaf) or is_array(leaf)
+
+
+def select_arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The arrays of `tree`, and a function that puts others in their places."""
+    return select_leaves(tree, _is_value, is_row_sparse)
+
+
+def arrays_with_paths(tree: Any) -> list[tuple[Any, Any]]:
+    return [(p, x) for p, x in jax.tree.leaves_with_path(tree, is_row_sparse) if _is_value(x)]
 
 
 def map_to_many(fun: Callable[..., Any], count: int, tree: Any, *others: Any) -> tuple[Any, ...]:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxonehot import _rows
 from jaxonehot._derivatives import wide_dtype
+from jaxonehot._fence import fence
 from jaxonehot._indices import PAD, canonical_ids, id_dtype, past_the_end, static_count
 from jaxonehot._rowsparse import opaque
 from jaxonehot._rowsparse.bags import Bags, all_ids, all_rows
@@ -232,8 +233,8 @@ def _add_to(g: RowSparse, table: Array) -> Array:
         return table
     # A 16-bit row must be rounded once, however often its id repeats.
     ids, rows = (all_ids(parts), all_rows(parts)) if g._distinct else merge(parts, len(table))
-    sums = _rows.read(table, ids) + rows.astype(table.dtype)
-    return _rows.write(table, ids, jax.lax.optimization_barrier(sums))
+    sums = _rows.read(table, ids).astype(wide) + rows
+    return _rows.write(table, ids, fence(sums.astype(table.dtype)))
 
 
 def is_row_sparse(leaf: Any) -> bool:

@@ -14,8 +14,8 @@ from jaxonehot._fence import fence
 from jaxonehot._jaxpr.compat import Program
 from jaxonehot._jaxpr.interpreter import all_built, interpret, trace
 from jaxonehot._rowsparse import is_row_sparse
-from jaxonehot._transforms import cotangents, moves, nnx_state, onehots, tables
-from jaxonehot._transforms.facts import Facts
+from jaxonehot._transforms import cotangents, eager, nnx_state, onehots, tables
+from jaxonehot._transforms.facts import Fact, Facts
 from jaxonehot._transforms.leaves import Leaves
 from jaxonehot._transforms.rows import Sparse
 from jaxonehot._transforms.uses import Use, input_uses
@@ -84,9 +84,9 @@ def grad(
 ) -> Callable[P, Any]:
     """`jax.grad`, with a `RowSparse` gradient for each table that is only looked up.
 
-    `todense(grad(f)(x))` equals `jax.grad(f)(x)`, up to rounding. `fun` needs no change, and is
-    also put through `sparsify`. In a model that holds more than floats (an Equinox module, NNX
-    random streams), the other leaves get None. Changes to NNX objects among the arguments are kept.
+    `todense(grad(f)(x))` equals `jax.grad(f)(x)`, up to rounding. `fun` is traced, so it must be
+    pure, and is put through `sparsify`. In a model that holds more than floats (an Equinox module,
+    NNX random streams), the other leaves get None. Changes to NNX arguments are kept.
 
     Args:
         fun: Returns a real scalar, or with `has_aux` a pair that starts with one.
@@ -128,13 +128,10 @@ def _differentiate(
         value, aux = _value_and_aux(result, has_aux)
         return value, (aux, changes)
 
-    forward, uses = _with_cheap_lookups(loss, leaves.values)
-    value, pullback, (aux, changes) = jax.vjp(forward, *leaves.values, has_aux=True)
-    one = jnp.ones_like(value)
-    backward, restore = trace(lambda one: [jnp.asarray(g) for g in pullback(one)], one)
-    wanted = leaves.choose(sparse, Facts(backward).results, uses)
-    grads = restore(cotangents.replay(backward, [one], wanted))
-    grads = [g.finished() if isinstance(g, Sparse) else g for g in grads]
+    value, pullback, (aux, changes), uses = _forward(loss, leaves.values)
+    grads = _backward(
+        pullback, jnp.ones_like(value), lambda facts: leaves.choose(sparse, facts, uses)
+    )
     nnx_state.write_back((fun, args, kwargs), changes)
     return value, aux, leaves.as_result(share(leaves.with_values(grads, False)))
 
@@ -157,16 +154,35 @@ def _value_and_aux(result: Any, has_aux: bool) -> tuple[Array, Any]:
     return jnp.asarray(value), aux
 
 
+def _forward(loss: Callable[..., Any], values: list[Any]) -> tuple[Array, Any, Any, list[Use]]:
+    """The results of `jax.vjp`, and how `loss` uses each of `values`."""
+    try:
+        with watch_tags() as shapes:
+            forward, uses = _with_cheap_lookups(loss, values)
+        return *jax.vjp(forward, *values, has_aux=True), uses
+    except (TypeError, IndexError):
+        # Outside `jit`, `jax.grad` lets a function branch on its values. A real fault recurs.
+        untraced = functools.partial(_untraced, loss, shapes)
+    return *jax.vjp(untraced, *values, has_aux=True), [Use()] * len(values)
+
+
+def _backward(pullback: Any, one: Array, choose: Callable[[list[Fact]], list[bool]]) -> list[Any]:
+    try:
+        program, restore = trace(lambda one: [jnp.asarray(g) for g in pullback(one)], one)
+    except jax.errors.JAXTypeError:
+        # So may a custom rule. What it returns is dense, which is an error if `choose` insists.
+        grads = list(pullback(one))
+        choose([Fact()] * len(grads))
+        return grads
+    grads = restore(cotangents.replay(program, [one], choose(Facts(program).results)))
+    return [g.finished() if isinstance(g, Sparse) else g for g in grads]
+
+
 def _with_cheap_lookups(
     loss: Callable[..., Any], values: list[Any]
 ) -> tuple[Callable[..., Any], list[Use]]:
     """`loss` after the two forward passes, and how it uses each of `values`."""
-    try:
-        with watch_tags() as shapes:
-            program, restore = trace(loss, *values)
-    except (TypeError, IndexError):
-        # Outside `jit`, `jax.grad` lets a function branch on its values. A real fault recurs.
-        return functools.partial(_untraced, loss, shapes), [Use()] * len(values)
+    program, restore = trace(loss, *values)
     if onehots.has_one_hots(program):
         program = _without_one_hots(program, values)
     uses = input_uses(program)
@@ -174,7 +190,7 @@ def _with_cheap_lookups(
 
     def forward(*values: Array) -> Any:
         if not any(deferred):
-            return restore(interpret(program, values, moves.forward_step))
+            return restore(interpret(program, values, eager.forward_step))
         marked = [tables.Table(x) if flag else x for x, flag in zip(values, deferred, strict=True)]
         return restore(all_built(tables.rewrite(program, marked)))
 

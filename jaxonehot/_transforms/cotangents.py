@@ -25,7 +25,7 @@ from jaxonehot._jaxpr.interpreter import (
 )
 from jaxonehot._rowsparse import Bags
 from jaxonehot._sharding import vary_like
-from jaxonehot._transforms import moves, rows
+from jaxonehot._transforms import eager, rows
 from jaxonehot._transforms.facts import Fact, Facts, carriers, scan_inputs
 from jaxonehot._transforms.rows import Parts, Sparse
 
@@ -161,7 +161,7 @@ _NESTED: dict[str, Callable[[Eqn, list[Any], list[bool], list[Fact]], list[Any]]
     **dict.fromkeys(compat.CALLS, _call),
     **dict.fromkeys(compat.CHECKPOINTS, _checkpoint),
     "cond": _cond,
-    "device_put": moves.move_back,
+    "device_put": eager.move_back,
     "scan": _scan,
     "shard_map": _shard_map,
 }

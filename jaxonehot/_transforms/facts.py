@@ -68,6 +68,9 @@ def _results(eqn: Eqn, operands: list[Fact]) -> list[Fact]:
         return [_dense(eqn, operands, var.aval) for var in eqn.outvars]
     fact = _sum([operands[position] for position in positions])
     if windows := windows_of(eqn):
+        is_stack = len(windows.shape) > 2 and windows.shape[1] > windows.shape[0]
+        if is_stack and any(f.looked_up for p, f in enumerate(operands) if p not in positions):
+            return [Fact(looked_up=True, culprit=eqn)]  # `stack[feature][ids]`
         return [fact._replace(zero=False, looked_up=fact.looked_up or is_lookup(eqn, windows))]
     return [fact]
 

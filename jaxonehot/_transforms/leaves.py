@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonehot import _components
+from jaxonehot._components import ComponentArray
+from jaxonehot._frameworks import holds_equinox_module
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.interpreter import is_array
 from jaxonehot._transforms.facts import Fact
@@ -51,7 +52,7 @@ class Leaves:
         columns = self._requests(sparse), self._named_vectors(), self.values, facts, uses
         for number, (request, named, value, fact, use) in enumerate(zip(*columns, strict=True)):
             possible = fact.sparse and np.ndim(value) > 0 and not named
-            looked_up = fact.looked_up or (fact.zero and use.only_looked_up)
+            looked_up = fact.looked_up or use.only_looked_up
             insists = request is True and (sparse is not True or (looked_up and not named))
             if insists and not possible:
                 raise ValueError(self._why_dense(number, fact, use))
@@ -78,7 +79,7 @@ class Leaves:
 
     def _named_vectors(self) -> list[bool]:
         """A `ComponentArray` holds one array, which cannot be anything else."""
-        is_named = lambda x: isinstance(x, getattr(_components, "ComponentArray", ()))
+        is_named = lambda x: isinstance(x, ComponentArray)
         return self._moving([is_named(x) for x in jax.tree.leaves(self.trees, is_leaf=is_named)])
 
     def _why_dense(self, number: int, fact: Fact, use: Use) -> str:
@@ -96,13 +97,19 @@ class Leaves:
                 line = linecache.getline(frame.file_name, frame.line_num).strip()
                 cause += f" at {frame.file_name}:{frame.line_num}" + (line and f" (`{line}`)")
         return (
-            f"A sparse gradient was asked for, but that of {name} {cause}. Use only the rows that "
-            "you look up (for an L2 term, use the optimizer's weight decay), or accept a dense "
-            "gradient with sparse=None, or with False for this leaf."
+            f"A sparse gradient was asked for, but that of {name} {cause}. Use only rows that you "
+            "look up on axis 0 (for an L2 term, use the optimizer's weight decay; for stacked "
+            "tables, one table with offset ids). Or accept a dense gradient, with sparse=None or "
+            "with False for this leaf."
         )
 
 
 def _positions(argnums: Sequence[int], count: int) -> list[int]:
+    if not all(isinstance(number, int | np.integer) for number in argnums):
+        raise TypeError(
+            f"argnums takes integers, got {argnums!r}. To train part of an NNX model, "
+            "give nnx.Optimizer that filter as wrt=."
+        )
     if not all(-count <= number < count for number in argnums):
         raise TypeError(
             f"argnums={argnums} needs more than the {count} positional arguments that were given. "
@@ -115,10 +122,16 @@ def _positions(argnums: Sequence[int], count: int) -> list[int]:
 
 
 def _differentiable(tree: Any) -> list[bool]:
-    """All leaves if `jax.grad` would take the tree; else its float arrays, as Equinox has it."""
+    """All leaves if `jax.grad` would take the tree, else its float arrays.
+
+    In an Equinox module a Python float is a setting and not a parameter.
+    """
     leaves = jax.tree.leaves(tree)
     flags = [is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in leaves]
-    if all(flag or isinstance(x, float | complex) for x, flag in zip(leaves, flags, strict=True)):
+    numbers = all(
+        flag or isinstance(x, float | complex) for x, flag in zip(leaves, flags, strict=True)
+    )
+    if numbers and not holds_equinox_module(tree):
         return [True] * len(leaves)
     if not any(flags):
         kinds = sorted({str(getattr(leaf, "dtype", type(leaf).__name__)) for leaf in leaves})

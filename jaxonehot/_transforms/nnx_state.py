@@ -1,7 +1,4 @@
-"""Flax NNX objects as arguments: they share variables, and change as they run.
-
-Flax is never imported here. If it is not loaded, no argument can be one of its objects.
-"""
+"""Flax NNX objects as arguments: they share variables, and change as they run."""
 
 import sys
 from collections.abc import Callable
@@ -9,12 +6,12 @@ from typing import Any
 
 import jax
 
+from jaxonehot._frameworks import instance_test
 from jaxonehot._jaxpr.interpreter import select_leaves
 
 
 def _select(tree: Any, class_name: str) -> tuple[list[Any], Callable[..., Any]]:
-    kind = getattr(sys.modules.get("flax.nnx"), class_name, ())
-    matches = lambda x: isinstance(x, kind)
+    matches = instance_test("flax.nnx", class_name)
     return select_leaves(tree, matches, matches)
 
 

@@ -17,7 +17,7 @@ from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import Symbolic, all_built, built, interpret, plain_step
 from jaxonehot._transforms.control_flow import ENTER
-from jaxonehot._transforms.moves import forward_step
+from jaxonehot._transforms.eager import forward_step
 from jaxonehot._transforms.uses import is_our_gather
 from jaxonehot._transforms.windows import READS, Windows, indices_of, windows_of
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxonehot._indices import id_dtype
@@ -34,6 +33,10 @@ class Windows(NamedTuple):
         numbers, axis = self.numbers, self.axis
         if tuple(numbers.operand_batching_dims) != tuple(range(axis)) or 0 in self.shape:
             return False
+        # In `stack[feature, id]` the rows are on the longer axis, and a "row" of axis 0 is a table.
+        picked = [a for a in numbers.start_index_map if self.sizes[a] < self.shape[a]]
+        if any(a > axis and self.shape[a] > self.shape[axis] for a in picked):
+            return False
         return axis in numbers.start_index_map and self.sizes[axis] < max(self.shape[axis], 2)
 
     def starts(self, indices: Array) -> tuple[list[Array], Array]:
@@ -55,7 +58,8 @@ class Windows(NamedTuple):
     def rows(self, columns: list[Array]) -> Array:
         """The rows under each window, along a last axis."""
         first = columns[self.numbers.start_index_map.index(self.axis)]
-        return first[..., None] + np.arange(self.sizes[self.axis], dtype=first.dtype)
+        shape = (1,) * first.ndim + (self.sizes[self.axis],)
+        return first[..., None] + lax.broadcasted_iota(first.dtype, shape, first.ndim)
 
     def in_own_rows(self, columns: list[Array], counts: Array | None) -> Array:
         """The same windows, as indices into a table of just their `rows`, one after another."""

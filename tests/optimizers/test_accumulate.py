@@ -97,3 +97,12 @@ def test_memory_follows_the_ids(sized):
 def test_bad_count(every, error):
     with pytest.raises(error, match="every must be"):
         joh.accumulate(RULE, every)
+
+
+def test_fresh_state_can_be_donated():
+    tx, params = joh.accumulate(optax.sgd(1.0), 1), jax.tree.map(jnp.asarray, make_params())
+    grads = make_grads([1, 1])
+    expected = jax.tree.map(jnp.subtract, make_params(), joh.todense(grads))
+    assert_close(
+        jax.jit(tx.step, donate_argnums=(1, 2))(grads, tx.init(params), params)[0], expected
+    )

@@ -131,7 +131,7 @@ def test_two_donated_tables_are_not_copied(name, fused, ids):
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_16_bit_tables_are_not_copied_unless_a_warning_says_so(dtype, fused):
     with warnings.catch_warnings(record=True, action="always") as caught:
-        step = two_table_step(RULES["adagrad"], fused, (2048,), dtype)
+        step = two_table_step(optax.adagrad(0.1, eps=1e-3), fused, (2048,), dtype)
         is_copied = temp_bytes(*step, donate_argnums=(0, 1)) >= 16 * MB
     assert is_copied == any("whole bfloat16 table" in str(w.message) for w in caught)
     assert dtype == jnp.bfloat16 or not is_copied
@@ -161,3 +161,20 @@ def test_bad_input():
     tx, table = joh.lazy(optax.sgd(0.1)), jnp.ones(3)
     with pytest.raises(ValueError, match=r"shape \(2,\), but the parameter has shape \(3,\)"):
         tx.update(one_row(0, 1.0), tx.init(table), table)
+
+
+def test_wide_update_does_not_widen_a_16_bit_table():
+    step = two_table_step(
+        optax.adam(0.1, eps=1e-3, mu_dtype=jnp.float32), False, (64,), jnp.float16
+    )
+    assert temp_bytes(*step, donate_argnums=(0, 1)) < MB
+
+
+def test_dense_gradient_of_a_large_table_warns():
+    tx, table = joh.lazy(optax.chain(optax.clip(1.0), joh.rowwise_adagrad())), spec(10**6, 64)
+    step = lambda grad: jax.eval_shape(
+        lambda W: tx.step(grad(lambda W: W[0].sum())(W), tx.init(W), W), table
+    )
+    step(joh.grad)
+    with pytest.warns(UserWarning, match=r"sweeps all of the table.*jaxonehot\.grad"):
+        step(jax.grad)

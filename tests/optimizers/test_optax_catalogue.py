@@ -126,6 +126,9 @@ WRAPPERS = {
         {"table": "a", "vector": "b", "kernel": "c"},
     ),
     "inject_hyperparams": optax.inject_hyperparams(optax.adamw)(optax.linear_schedule(1, 0, 9)),
+    "a rate for each row, injected": optax.inject_hyperparams(
+        lambda rates: stateless(lambda g: (g.T * rates).T if g.ndim == 1 else g * rates[:, None])
+    )(rates=RATE_OF_ROW),
     "apply_if_finite": optax.apply_if_finite(ADAM, 3),
     "named chain": optax.named_chain(("nans", optax.zero_nans()), ("adam", ADAM)),
     "moving average": optax.chain(ADAM, optax.ema(0.5), optax.keep_params_nonnegative()),
@@ -149,6 +152,17 @@ def test_wrapper_works(name):
     check_works(WRAPPERS[name])
 
 
+def test_multi_steps_may_hold_the_dense_leaves():
+    labels = {"table": "rows", "vector": "rows", "kernel": "rest"}
+    check_works(optax.partition({"rows": ADAM, "rest": optax.MultiSteps(ADAM, 2)}, labels))
+
+
+def test_lookahead_is_refused():
+    tx, params = optax.lookahead(ADAM, 2, 0.5), optax.LookaheadParams.init_synced(make_params())
+    with pytest.raises(ValueError, match=r"lazy cannot run \w*lookahead"):
+        joh.lazy(tx).update(make_grads(EVERY_ROW), tx.init(params), params)
+
+
 def test_extra_arguments_reach_the_optimizer():
     check_works(optax.polyak_sgd(), value=jnp.float32(2.0))
     check_works(optax.chain(ADAM, optax.contrib.reduce_on_plateau(patience=1)), value=1.0)
@@ -161,6 +175,11 @@ def test_extra_arguments_reach_the_optimizer():
         (optax.apply_if_finite(optax.MultiSteps(ADAM, 2), 1), "MultiSteps"),
         (optax.chain(optax.apply_every(2), ADAM), "apply_every"),
         (optax.chain(ADAM, optax.clip_by_global_norm(1.0)), "clip_by_global_norm.*first"),
+        (optax.chain(optax.clip(1.0), joh.accumulate(ADAM, 2)), "accumulate.*outside any other"),
+        (
+            optax.stateless(lambda g, p: {**g, "kernel": g["kernel"] + g["table"]}),
+            "those of .*kernel",
+        ),
         (optax.flatten(ADAM), "flatten"),
         (optax.chain(optax.sgd(1), optax.scale_by_backtracking_linesearch(3)), "linesearch"),
         (stateless(lambda g: jnp.cumsum(g, 0)), "mixes different rows .`cumsum`"),

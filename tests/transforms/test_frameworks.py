@@ -193,3 +193,13 @@ LARGE_STEPS = {
 @pytest.mark.parametrize("name", LARGE_STEPS)
 def test_donated_step_copies_no_table(name):
     assert temp_bytes(*LARGE_STEPS[name](), donate_argnums=0) < MB
+
+
+def test_python_float_in_an_equinox_module_is_not_trained():
+    class Scaled(eqx.Module):
+        embed: eqx.nn.Embedding
+        scale: float = 2.0
+
+    model = Scaled(eqx.nn.Embedding(7, 4, key=KEY))
+    f = lambda model: model.scale * jax.vmap(model.embed)(IDS[0]).sum()
+    assert_close(joh.todense(joh.grad(f)(model)), eqx.filter_grad(f)(model))

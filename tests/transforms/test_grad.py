@@ -199,3 +199,37 @@ def test_bad_traced_id_gives_nan_touches_no_row_and_is_reported_by_checkify():
 def test_misuse_says_what_to_do(call, error, match):
     with pytest.raises(error, match=match):
         call()
+
+
+def test_custom_rules_may_branch_on_values_outside_jit():
+    clip = jax.custom_vjp(lambda x: x)
+    clip.defvjp(lambda x: (x, None), lambda _, g: (g if jnp.linalg.norm(g) < 1 else g / 2,))
+    fold = jax.custom_jvp(lambda x: x)
+    fold.defjvp(lambda xs, ts: (xs[0], ts[0] if xs[0].sum() < 0 else -ts[0]))
+    for rule in clip, fold:
+        f = lambda W, rule=rule: rule(jnp.asarray(W)[IDS]).sum()
+        assert_close(joh.todense(joh.grad(f)(W)), jax.grad(f)(W))
+    with pytest.raises(ValueError, match="sparse gradient was asked for"):
+        joh.grad(lambda W: clip(W[IDS]).sum(), sparse=True)(W)
+
+
+def test_bad_id_that_is_computed_outside_jit_raises():
+    f = joh.grad(lambda W, ids: (joh.OneHot(ids.reshape(-1) + 1, 6) @ W).sum())
+    with pytest.raises(ValueError, match=r"id 6 at position \[5\].*0-based"):
+        f(W, jnp.asarray(IDS))
+
+
+@pytest.mark.parametrize("lookup", [lambda T: T[jnp.arange(2), IDS], lambda T: T[1][IDS]])
+def test_stacked_tables_do_not_pass_for_sparse(lookup):
+    f, stack = lambda T: jnp.sin(lookup(T)).sum(), jnp.stack([W, -W])
+    assert_close(joh.grad(f)(stack), jax.grad(f)(stack))
+    with pytest.raises(ValueError, match="stacked tables"):
+        joh.grad(f, sparse=True)(stack)
+
+
+def test_step_needs_no_implicit_rank_promotion():
+    f = lambda W: loss(2 * W, IDS) + (joh.MultiHot(IDS, 6, IDS / 2) @ W).sum() + W[IDS, 1].sum()
+    tx = joh.lazy(optax.chain(optax.clip_by_global_norm(1.0), optax.adagrad(0.1)))
+    step = lambda grad: jax.jit(lambda W: tx.step(grad(f)(W), tx.init(W), W))(W)
+    with jax.numpy_rank_promotion("raise"):
+        assert_close(step(joh.grad), step(jax.grad))

@@ -1,17 +1,24 @@
-"""`jax.device_put` in a program that is replayed outside `jit`, where it really moves arrays."""
+"""What acts at once when a program is replayed outside `jit`: moves, and checks of ids."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
+from jaxonehot._indices import CHECK_SCOPE
+from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import all_built, built, plain_step
 from jaxonehot._transforms.rows import Sparse
 
 
 def forward_step(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
-    """`plain_step`, but a move notes where its array is now, to send the gradient back there."""
+    """`plain_step`, but a bad id that is concrete raises, and a move notes where its array is now,
+    to send the gradient back there.
+    """
+    is_id_check = eqn.primitive.name == "check" and CHECK_SCOPE in str(eqn.source_info.name_stack)
+    if is_id_check and not any(isinstance(arg, jax.core.Tracer) for arg in args):
+        return compat.bind(eqn, all_built(args), debug=False)
     if eqn.primitive.name != "device_put":
         return plain_step(eqn, args)
     return list(map(jax.device_put, all_built(args), eqn.params["devices"]))
