@@ -101,6 +101,7 @@ def run_lazily(
 
     def dense(grads: Any, state: Any, params: Any, extra: dict[str, Any]) -> tuple[Any, Any]:
         updates, state = update(grads, state, params, **extra)
+        updates = jax.tree.map(_rounded, updates)
         return (optax.apply_updates(params, updates) if apply else updates), state
 
     if not any(map(is_row_sparse, select_arrays(grads)[0])):
@@ -122,6 +123,14 @@ def run_lazily(
 
     results = partitioned(on_rows, *arrays, out_specs=specs)
     return restorers[-1](results)
+
+
+def _rounded(update: Any) -> Any:
+    """XLA may skip rounding to bfloat16 in a fusion, and `step` would then differ from `update`."""
+    is_narrow = isinstance(update, jax.core.Tracer) and update.dtype == jnp.bfloat16
+    return (
+        jax.lax.reduce_precision(update, exponent_bits=8, mantissa_bits=7) if is_narrow else update
+    )
 
 
 def _on_rows(dense: Callable[..., Any], args: tuple[Any, ...], apply: bool) -> Any:
