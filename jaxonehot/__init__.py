@@ -1,13 +1,46 @@
 """One-hot inputs, sparse gradients, exact products and named vectors for JAX."""
 
-from jaxonehot._components import *  # noqa: F403
-from jaxonehot._concatenate import concatenate as concatenate
-from jaxonehot._devices import *  # noqa: F403
-from jaxonehot._encoding import *  # noqa: F403
-from jaxonehot._encoding.labels import *  # noqa: F403
-from jaxonehot._indices import PAD as PAD
-from jaxonehot._optimizers import *  # noqa: F403
-from jaxonehot._products import *  # noqa: F403
-from jaxonehot._rowsparse import RowSparse as RowSparse
-from jaxonehot._rowsparse import todense as todense
-from jaxonehot._transforms import *  # noqa: F403
+from jaxonehot._components import ComponentArray, hessian, jacobian
+from jaxonehot._concatenate import concatenate
+from jaxonehot._devices import data_parallel, gather, scatter, shard_rows
+from jaxonehot._encoding import MultiHot, OneHot, batches, cross_entropy, pool
+from jaxonehot._encoding.labels import Vocabulary, hash_features, onecold, onehot
+from jaxonehot._indices import PAD
+from jaxonehot._optimizers import LazyTransformation, accumulate, ftrl, lazy, rowwise_adagrad
+from jaxonehot._products import cumprod, prod, segment_prod
+from jaxonehot._rowsparse import RowSparse, todense
+from jaxonehot._transforms import grad, sparsify, value_and_grad
+
+__all__ = [
+    "PAD",
+    "ComponentArray",
+    "LazyTransformation",
+    "MultiHot",
+    "OneHot",
+    "RowSparse",
+    "Vocabulary",
+    "accumulate",
+    "batches",
+    "concatenate",
+    "cross_entropy",
+    "cumprod",
+    "data_parallel",
+    "ftrl",
+    "gather",
+    "grad",
+    "hash_features",
+    "hessian",
+    "jacobian",
+    "lazy",
+    "onecold",
+    "onehot",
+    "pool",
+    "prod",
+    "rowwise_adagrad",
+    "scatter",
+    "segment_prod",
+    "shard_rows",
+    "sparsify",
+    "todense",
+    "value_and_grad",
+]
