@@ -80,6 +80,8 @@ def report(title: str, rows: dict[str, dict]) -> None:
 
 
 def main() -> None:
+    # Every call is waited for, so handing it to another thread would only add to its time.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     print(machine("torch"))
     for name in sys.argv[1:] or ["prod", "cumprod", "segment"]:
         report(name, by_segments() if name == "segment" else along_axes(name))

@@ -125,7 +125,11 @@ def _factors(x: Any, dtype: DTypeLike | None, what: str) -> tuple[Array, np.dtyp
     if not jnp.issubdtype(dtype, jnp.number):
         raise TypeError(f"{what} needs a numeric dtype, got {np.dtype(dtype)}. Leave dtype out.")
     dtype = jax.dtypes.canonicalize_dtype(dtype)
-    return x.astype(wide_dtype(dtype)), dtype
+    working = wide_dtype(dtype)
+    if all(jnp.issubdtype(each, jnp.inexact) for each in (x.dtype, dtype)):
+        # A factor need not fit `dtype` for the product to.
+        working = np.promote_types(working, jnp.finfo(wide_dtype(x.dtype)).dtype)
+    return x.astype(working), dtype
 
 
 def _axis(axis: Any, shape: tuple[int, ...], what: str) -> int:

@@ -1,5 +1,6 @@
 """The three products, each with the ways to compute it and its derivatives."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,7 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxonehot._products import running, tally
+from jaxonehot._products import running, tally, wide
+
+# Below this many factors, the ways through float64 are not worth compiling.
+_LARGE = 2**14
 
 
 class Request(NamedTuple):
@@ -22,9 +26,15 @@ class Request(NamedTuple):
     on_cpu: bool
 
     @property
-    def can_divide(self) -> bool:
+    def is_plain(self) -> bool:
+        """Whether this asks for a real value or first derivative."""
         order = len(self.tangents) + (self.cotangent is not None)
         return order <= 1 and not jnp.iscomplexobj(self.x)
+
+    @property
+    def can_widen(self) -> bool:
+        large = self.x.size >= _LARGE
+        return self.is_plain and self.on_cpu and self.x.dtype == np.float32 and large
 
     def scan(self, arrange: Any, cotangent: Array | None, ends: Array | None = None) -> Array:
         """The same request of running products, once `arrange` has put the factors on axis 0."""
@@ -50,9 +60,12 @@ class Prod:
         return jnp.prod(x, self.axes, x.dtype, keepdims=True)
 
     def of_floats(self, request: Request) -> Array:
-        if not request.can_divide:
+        if not request.is_plain:
             return self._by_scan(request)
         x, _, tangents, cotangent, _ = request
+        short = len(self.axes) == 1 and self.length(x.shape) <= wide.BLOCK
+        if short and request.can_widen and not tangents:
+            return wide.short_product(x, cotangent, self.axes[0])
         total = tally.over_axes(x, self.axes)
         if cotangent is not None:
             return total.gradient(x, cotangent)
@@ -92,6 +105,14 @@ class Cumprod:
         return jax.lax.cumprod(x, self.axis, self.reverse)
 
     def of_floats(self, request: Request) -> Array:
+        x, _, tangents, cotangent, _ = request
+        by_scan = functools.partial(self._by_scan, request)
+        if not request.can_widen:
+            return by_scan()
+        weight = tangents[0] if tangents else cotangent
+        return wide.if_in_range(x, weight, self.axis, self.reverse, cotangent is not None, by_scan)
+
+    def _by_scan(self, request: Request) -> Array:
         step = -1 if self.reverse else 1
 
         def arrange(x: Array) -> Array:
@@ -119,19 +140,14 @@ class SegmentProd:
     def of_floats(self, request: Request) -> Array:
         x, ids, tangents, cotangent, on_cpu = request
         # Sorting is slow on a CPU, and scatter-adds that collide are slow on a GPU.
-        if not (on_cpu and request.can_divide and x.dtype == np.float32 and len(x) < 2**31):
+        if not (on_cpu and request.is_plain and x.dtype == np.float32 and len(x) < 2**31):
             return self._by_sort(request)
         total = tally.over_segments(x, ids, self.count)
-
-        def spread(table: Array) -> Array:
-            return jnp.take(table, ids, axis=0, mode="clip")
-
         if cotangent is not None:
-            used = (ids < self.count).reshape(-1, *[1] * (x.ndim - 1))
-            return jnp.where(used, total.gradient(x, cotangent, spread), 0)
+            return total.segment_gradient(x, ids, cotangent)
         if not tangents:
             return total.value()
-        own = jax.tree.map(spread, total)
+        own = jax.tree.map(lambda table: jnp.take(table, ids, axis=0, mode="clip"), total)
         return self._filled(x, 0).at[ids].add(own.others(x, tangents[0]), mode="drop")
 
     def _by_sort(self, request: Request) -> Array:

@@ -19,7 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxonehot._derivatives import with_forward_mode
-from jaxonehot._products.kinds import Kind, Request, SegmentProd
+from jaxonehot._products.kinds import Cumprod, Kind, Request, SegmentProd
 
 product_p = Primitive("jaxonehot_product")
 
@@ -78,6 +78,10 @@ def _batch(axis: Any, operands: Any, dims: Any, *, batch: int, **params: Any) ->
         batching.bdim_at_front(operand, dim, axis.size, axis.explicit_mesh_axis)
         for operand, dim in zip(operands, dims, strict=True)
     ]
+    if isinstance(kind := params["kind"], Cumprod):
+        # Under `jax.vmap`, its choice between two ways would run both.
+        params["kind"] = Cumprod(kind.axis + 1, kind.reverse)
+        return product_p.bind(*operands, batch=batch, **params), 0
     return product_p.bind(*operands, batch=batch + 1, **params), 0
 
 

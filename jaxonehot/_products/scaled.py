@@ -100,6 +100,14 @@ def power_of_two(exponent: Array, dtype: Any) -> Array:
     return lax.bitcast_convert_type(field.astype(f"int{info.bits}") << info.nmant, dtype)
 
 
+def stored(x: Array) -> Array:
+    """`x`, which XLA's CPU compiler must now work out once and not again for each use.
+
+    It sees through an optimization barrier, but stores a quotient by a 1 that it cannot see.
+    """
+    return x / abs(jnp.copysign(1, x))
+
+
 def _ldexp(x: Array, exponent: Array) -> Array:
     # jnp.ldexp and jnp.frexp cost several times more, for subnormals and derivatives.
     half = exponent >> 1

@@ -4,7 +4,7 @@ Dividing is safe here because the total keeps its own exponent. Higher derivativ
 badly near zero, so they are left to `running`.
 """
 
-from collections.abc import Callable
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -44,52 +44,52 @@ class Tally(NamedTuple):
         quotient = Scaled(rest.mantissa / own.mantissa, rest.exponent - own.exponent)
         return scaled.join(scaled.multiply_weights(quotient, scaled.split_weight(weight)))
 
-    def gradient(
-        self, x: Array, cotangent: Array, spread: Callable[[Array], Array] | None = None
-    ) -> Array:
-        """`others`, with all but one division done once a product instead of once a factor.
-
-        `spread` takes a number for each product to the places of its factors, where
-        broadcasting does not.
-        """
-        weight = scaled.split_weight(cotangent)
-        total, *specials = (
-            scaled.multiply_weights(self.without(zero, infinity), weight)
-            for infinity in (False, True)
-            for zero in (False, True)
-        )
-        info = jnp.finfo(x.dtype)
-        own_exponents = info.minexp - 1, info.maxexp, info.maxexp
-        at = [
-            scaled.join(Scaled(part.mantissa, part.exponent - own_exponent))
-            for part, own_exponent in zip(specials, own_exponents, strict=True)
-        ]
-        tables = [*_numerator(total), *at]
-        if spread or x.size > _SHORT * cotangent.size:
-            # XLA's CPU compiler would work each table out again for each factor, even behind an
-            # optimization barrier. It does store a quotient, so divide by a 1 that it cannot see.
-            one = abs(jnp.copysign(1, self.mantissa))
-            tables = [table / one for table in tables]
-        top, root, *at = map(spread, tables) if spread else tables
+    def gradient(self, x: Array, cotangent: Array) -> Array:
+        """`others`, with all but one division done once a product instead of once a factor."""
+        total, *specials = self._weighted(cotangent)
+        tables = [*_numerator(total), *map(scaled.join, specials)]
+        top, root, *at = map(scaled.stored, tables) if x.size > _SHORT * cotangent.size else tables
         zero, infinity = _special(x)
         special = jnp.where(infinity, jnp.where(zero, at[2], at[1]), at[0])
         special = jnp.where(jnp.signbit(x), -special, special)
         return jnp.where(zero | infinity, special, top / x * root * root)
+
+    def segment_gradient(self, x: Array, ids: Array, cotangent: Array) -> Array:
+        """`gradient` for float32 segments, by one lookup a factor in a table of float64."""
+        parts = self._weighted(cotangent)
+        table = jnp.stack([scaled.shift(m.astype(np.float64), exponent) for m, exponent in parts])
+        table = scaled.stored(table).reshape(-1, *x.shape[1:])
+        zero, infinity = _special(x)
+        ids, count = ids.reshape(-1, *[1] * (x.ndim - 1)), len(cotangent)
+        rows = ids + count * (zero + 2 * infinity.astype(np.int64))
+        numerator = jnp.take_along_axis(table, rows, 0, mode="clip", wrap_negative_indices=False)
+        quotient = numerator / jnp.where(zero | infinity, jnp.copysign(1, x), x)
+        return jnp.where(ids < count, quotient.astype(x.dtype), 0)
+
+    def _weighted(self, cotangent: Array) -> list[Scaled]:
+        """`cotangent` times the product: whole, then less one positive zero, infinity or NaN."""
+        info, weight = jnp.finfo(cotangent.dtype), scaled.split_weight(cotangent)
+        rests = [self.without(zero, inf) for inf in (False, True) for zero in (False, True)]
+        own_exponents = 0, info.minexp - 1, info.maxexp, info.maxexp
+        return [
+            scaled.multiply_weights(Scaled(mantissa, exponent - own), weight)
+            for (mantissa, exponent), own in zip(rests, own_exponents, strict=True)
+        ]
 
 
 def over_axes(x: Array, axes: tuple[int, ...]) -> Tally:
     """The tally over `axes`, which stay with length 1."""
     mantissa, exponent = _finite_part(x)
     packed = (exponent << 2 * _COUNT_BITS) + _pack(*_special(x))
-    if axes:
-        mantissa, packed = _blocks(jnp.prod, mantissa, axes[0]), _blocks(jnp.sum, packed, axes[0])
+    # Two levels of blocks fit a packed integer, if the first is short.
+    for axis in axes[:1] * (2 if axes and _is_strided(x, axes[0]) else 1):
+        mantissa, packed = _blocks([mantissa, packed], axis)
     exponent, counts = packed >> 2 * _COUNT_BITS, packed & (1 << 2 * _COUNT_BITS) - 1
     for axis in axes:
         while mantissa.shape[axis] > 1:
             mantissa, carry = scaled.split_bits(mantissa)
-            mantissa = _blocks(jnp.prod, mantissa, axis)
-            exponent = _blocks(jnp.sum, exponent + carry, axis)
-            counts = _blocks(jnp.sum, _saturate(*_unpack(counts)), axis)
+            parts = [mantissa, exponent + carry, _saturate(*_unpack(counts))]
+            mantissa, exponent, counts = _blocks(parts, axis)
     return Tally(mantissa, exponent, counts)
 
 
@@ -131,15 +131,33 @@ def _numerator(total: Scaled) -> tuple[Array, Array]:
     return scaled.shift(total.mantissa, exponent - 2 * half), scaled.power_of_two(half, info.dtype)
 
 
-def _blocks(reduce: Callable[..., Array], x: Array, axis: int) -> Array:
-    """Reduce each block along `axis`. Blocks are short enough that no mantissa overflows."""
-    length = x.shape[axis]
+def _blocks(parts: list[Array], axis: int) -> list[Array]:
+    """In each block along `axis`, multiply the first part and add the others, all in one pass.
+
+    Blocks are short enough that no mantissa overflows.
+    """
+    shape, length = parts[0].shape, parts[0].shape[axis]
     # Few rows at a time keep a strided reduction in cache.
-    size = min(length, 32 if np.prod(x.shape[axis + 1 :]) == 1 else 8)
-    whole, rest = lax.split(x, (length - length % size, length % size), axis)
-    whole = whole.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :])
-    parts = [reduce(whole, axis + 1)] + [reduce(rest, axis, keepdims=True)] * (rest.size > 0)
-    return jnp.concatenate(parts, axis)
+    size = min(length, 8 if _is_strided(parts[0], axis) else 32)
+    starts = [np.array(i == 0, part.dtype) for i, part in enumerate(parts)]
+
+    def combine(a: list[Array], b: list[Array]) -> list[Array]:
+        return [a[0] * b[0], *map(jnp.add, a[1:], b[1:])]
+
+    def reduce(start: int, stop: int, size: int) -> list[Array]:
+        blocked = *shape[:axis], -1, size, *shape[axis + 1 :]
+        blocks = [lax.slice_in_dim(part, start, stop, axis=axis).reshape(blocked) for part in parts]
+        return lax.reduce(blocks, starts, combine, [axis + 1])
+
+    rest = length % size
+    pieces = [reduce(0, length - rest, size)]
+    if rest:
+        pieces.append(reduce(length - rest, length, rest))
+    return [jnp.concatenate(part, axis) for part in zip(*pieces, strict=True)]
+
+
+def _is_strided(x: Array, axis: int) -> bool:
+    return math.prod(x.shape[axis + 1 :]) > 1
 
 
 def _special(x: Array) -> tuple[Array, Array]:

@@ -61,6 +61,8 @@ def test_integers_are_as_in_jnp_prod(given):
 def test_dtype_argument():
     assert_close(joh.prod(np.float16([300, 300]), dtype="float32"), np.float32(90000))
     assert_close(joh.prod(np.int32([2**20, 2**20]), dtype="float32"), np.float32(2**40))
+    with jax.enable_x64():
+        assert_close(joh.prod(np.float64([1e300, 1e-300]), dtype="float32"), np.float32(1))
 
 
 def test_strict_promotion_and_disabled_jit():
