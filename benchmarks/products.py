@@ -22,6 +22,12 @@ def near_one(shape: tuple[int, ...]) -> np.ndarray:
     return np.exp(np.random.default_rng(0).normal(0, 1e-3, shape)).astype(np.float32)
 
 
+def with_one(factor: float, x: np.ndarray) -> np.ndarray:
+    x = x.copy()
+    x.flat[x.size // 3] = factor
+    return x
+
+
 def in_jax(fun: Callable, *arrays: np.ndarray) -> Callable[[], object]:
     @jax.jit
     def both(cotangent, x, *rest):
@@ -46,11 +52,11 @@ def along_axes(name: str) -> dict[str, dict]:
     rows = {}
     for shape, axis in SHAPES:
         x, ours = near_one(shape), partial(getattr(joh, name), axis=axis)
-        with_zero = x.copy()
-        with_zero.flat[x.size // 3] = 0
-        contenders = {"ours": in_jax(ours, x), "ours, one zero": in_jax(ours, with_zero)}
+        contenders = {"ours": in_jax(ours, x), "ours, one zero": in_jax(ours, with_one(0, x))}
         if name == "prod":
             contenders["JAX"] = in_jax(partial(jnp.prod, axis=axis), x)
+        else:
+            contenders["ours, one infinity"] = in_jax(ours, with_one(np.inf, x))
         contenders["PyTorch"] = in_torch(partial(getattr(torch, name), dim=axis), x)
         rows[f"{shape}, axis {axis}"] = interleave(contenders)
     return rows

@@ -63,7 +63,7 @@ class Prod:
         if not request.is_plain:
             return self._by_scan(request)
         x, _, tangents, cotangent, _ = request
-        short = len(self.axes) == 1 and self.length(x.shape) <= wide.BLOCK
+        short = len(self.axes) == 1 and self.length(x.shape) <= wide.SHORT
         if short and request.can_widen and not tangents:
             return wide.short_product(x, cotangent, self.axes[0])
         total = tally.over_axes(x, self.axes)
@@ -143,11 +143,13 @@ class SegmentProd:
         if not (on_cpu and request.is_plain and x.dtype == np.float32 and len(x) < 2**31):
             return self._by_sort(request)
         total = tally.over_segments(x, ids, self.count)
-        if cotangent is not None:
-            return total.segment_gradient(x, ids, cotangent)
-        if not tangents:
+        if cotangent is None and not tangents:
             return total.value()
+        if cotangent is not None and self.count <= len(x):
+            return total.segment_gradient(x, ids, cotangent)
         own = jax.tree.map(lambda table: jnp.take(table, ids, axis=0, mode="clip"), total)
+        if cotangent is not None:
+            return own.others(x, jnp.take(cotangent, ids, axis=0, fill_value=0))
         return self._filled(x, 0).at[ids].add(own.others(x, tangents[0]), mode="drop")
 
     def _by_sort(self, request: Request) -> Array:

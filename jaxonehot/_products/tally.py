@@ -81,7 +81,7 @@ def over_axes(x: Array, axes: tuple[int, ...]) -> Tally:
     """The tally over `axes`, which stay with length 1."""
     mantissa, exponent = _finite_part(x)
     packed = (exponent << 2 * _COUNT_BITS) + _pack(*_special(x))
-    # Two levels of blocks fit a packed integer, if the first is short.
+    # A packed integer has room for 64 factors: one contiguous block, or two levels of strided.
     for axis in axes[:1] * (2 if axes and _is_strided(x, axes[0]) else 1):
         mantissa, packed = _blocks([mantissa, packed], axis)
     exponent, counts = packed >> 2 * _COUNT_BITS, packed & (1 << 2 * _COUNT_BITS) - 1

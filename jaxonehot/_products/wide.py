@@ -8,6 +8,7 @@ here: its float64 is quick, and it reads a subnormal as zero.
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,8 @@ from jax import Array, lax
 from jaxonehot._products.scaled import stored
 
 # Any 8 numbers of float32 multiply within the range of float64.
-BLOCK = 8
+SHORT = 8
+_BLOCK = 4
 # An underflow loses under 2**-1022. Times this growth and a float32 weight, that is still far
 # below the least float32. By the same bound nothing overflows.
 _MOST_GROWTH = 2.0**700
@@ -30,36 +32,36 @@ def if_in_range(
 
     `other()` runs instead, on the device, unless every line is safe in float64.
     """
-    lines, weights = _lines(x, axis), None if weight is None else _lines(weight, axis)
 
     def plain() -> Array:
         with jax.enable_x64(True):
-            return _running(lines, weights, reverse, pull).astype(x.dtype).reshape(x.shape)
+            result = _running(*_lines((x, weight), axis), reverse, pull)
+            return result.astype(x.dtype).reshape(x.shape)
 
     with jax.enable_x64(True):
-        safe = _is_safe(lines, weights)
+        safe = _is_safe(*_lines((x, weight), axis))
     return lax.cond(safe, plain, other)
 
 
 def short_product(x: Array, cotangent: Array | None, axis: int) -> Array:
-    """The product along an axis of at most `BLOCK` factors, or with a `cotangent` its gradient."""
+    """The product along an axis of at most `SHORT` factors, or with a `cotangent` its gradient."""
     with jax.enable_x64(True):
         if cotangent is None:
             return x.astype(np.float64).prod(axis, keepdims=True).astype(x.dtype)
-        weights = _lines(cotangent, axis)
+        lines, weights = _lines((x, cotangent), axis)
         # A cotangent of 0 must meet no infinity. Masking the result instead is not vectorized.
-        lines = jnp.where(weights == 0, 1, _lines(x, axis))
+        lines = jnp.where(weights == 0, 1, lines)
         others = _scan(lines, None, False) * _scan(lines, None, True)
         return (others * weights.astype(np.float64)).astype(x.dtype).reshape(x.shape)
 
 
-def _lines(x: Array, axis: int) -> Array:
-    return x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
+def _lines(arrays: Any, axis: int) -> Any:
+    return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1), arrays)
 
 
 def _is_safe(x: Array, weight: Array | None) -> Array:
     """Whether all numbers are finite, and no subset of a line multiplies to too much."""
-    size = min(x.shape[1], BLOCK)
+    size = min(x.shape[1], SHORT)
     growth = functools.reduce(jnp.multiply, (jnp.maximum(abs(c), 1) for c in _columns(x, size, 1)))
     if weight is not None:
         finite = jnp.isfinite(functools.reduce(jnp.add, _columns(weight, size, 0)))
@@ -84,7 +86,7 @@ def _scan(slope: Array, offset: Array | None, reverse: bool, add_first: bool = F
     With `add_first`, a step is `s -> slope * (s + offset)`.
     """
     outer, length, inner = slope.shape
-    size = min(length, BLOCK)
+    size = length if length <= SHORT else _BLOCK
     order = range(size)[:: -1 if reverse else 1]
     slopes = _columns(slope, size, 1)
     offsets = [] if offset is None else _columns(offset, size, 0)

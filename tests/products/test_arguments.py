@@ -79,9 +79,10 @@ def test_segments_unsorted_empty_and_padded(form, rng):
     assert_close(both(x, ids), (expected, np.nan_to_num(expected[ids.clip(0)] / x)))
 
 
-def test_segment_gradient_with_repeated_ids():
-    gradient = jax.grad(lambda x: joh.segment_prod(x, [0, 0, 1], 2).sum())
-    assert gradient(jnp.array([3.0, 0.0, 5.0])).tolist() == [0, 3, 1]
+@pytest.mark.parametrize("count", [2, 9])
+def test_segment_gradient_with_repeated_ids(count):
+    gradient = jax.grad(lambda x: joh.segment_prod(x, [0, 0, 1, joh.PAD], count).sum())
+    assert jax.jit(gradient)(np.float32([3, 0, 5, np.nan])).tolist() == [0, 3, 1, 0]
 
 
 def test_traced_bad_id_gives_nan_and_a_checkify_error():

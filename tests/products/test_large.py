@@ -8,7 +8,7 @@ import pytest
 
 import jaxonehot as joh
 from benchmarks.products_exact import ZEROS, cases, score
-from tests.helpers import assert_close
+from tests.helpers import assert_close, spec
 
 LINES = 2048
 
@@ -50,6 +50,10 @@ def test_cumprod_in_reverse_along_a_middle_axis(rng):
     tangent = value * (weight / x)[:, ::-1].cumsum(1, float)[:, ::-1]
     gradient = (weight * value).cumsum(1) / x
     assert_close(got, tuple(map(np.float32, (value, tangent, gradient))), 1e-6)
+
+
+def test_vmap_of_cumprod_still_runs_only_one_way():
+    assert "stablehlo.case" in jax.jit(jax.vmap(joh.cumprod)).lower(spec(2, 2**14)).as_text()
 
 
 def test_short_prod_matches_fractions_and_ieee():
