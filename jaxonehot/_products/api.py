@@ -32,7 +32,8 @@ def prod(
         keepdims: Whether the reduced axes stay, with length 1.
         where: Booleans that broadcast to `x`. A factor that is left out has no effect on the
             value or the gradient, even if it is NaN.
-        dtype: The result's dtype, by default that of `jnp.prod`. 16-bit floats multiply in float32.
+        dtype: The result's dtype, by default that of `jnp.prod`. Floats multiply in the widest
+            of their own dtype, this one and float32.
 
     >>> jax.grad(joh.prod)(jnp.array([3.0, 0.0, 5.0])).tolist()
     [0.0, 15.0, 0.0]

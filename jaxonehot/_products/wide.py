@@ -35,8 +35,8 @@ def if_in_range(
 
     def plain() -> Array:
         with jax.enable_x64(True):
-            result = _running(*_lines((x, weight), axis), reverse, pull)
-            return result.astype(x.dtype).reshape(x.shape)
+            lines, weights = _lines((x, weight), axis)
+            return _running(lines, weights, reverse, pull).astype(x.dtype).reshape(x.shape)
 
     with jax.enable_x64(True):
         safe = _is_safe(*_lines((x, weight), axis))
