@@ -14,7 +14,7 @@ PACKAGE = ROOT / "jaxonehot"
 
 # A part imports only from itself and from earlier lines.
 LEVELS = [
-    ["_sharding"],
+    ["_frameworks", "_sharding"],
     ["_derivatives", "_fence", "_indices", "_jaxpr", "_rows"],
     ["_components", "_encoding", "_products", "_rowsparse"],
     ["_concatenate", "_layers", "_optimizers", "_transforms"],
