@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxonehot._components import _indexing, _storage
-from jaxonehot._components._base import OPERANDS, NamedVector
+from jaxonehot._components._base import OPERANDS, Named, NamedVector
+from jaxonehot._components._callers import caller_reads_optax_mask
 from jaxonehot._components._layout import Layout, Name, require_alike
 from jaxonehot._components._packing import pack
 from jaxonehot._components._printing import vector_repr
@@ -143,7 +144,9 @@ class ComponentArray(NamedVector, rank=1):
                 raise TypeError(f"A pattern is a string, got {pattern!r}. Try `mask(*patterns)`.")
             for start, stop in self._layout.matching(pattern):
                 chosen[start:stop] = True
-        return self._like(jnp.asarray(chosen))
+        mask = self._like(jnp.asarray(chosen))
+        vars(mask)["_flags"] = chosen  # Under `jit` the data is traced, and `p[mask]` needs values.
+        return mask
 
     @property
     def at(self) -> At:
@@ -172,7 +175,9 @@ class ComponentArray(NamedVector, rank=1):
             return _indexing.child(self, layout.positions[name])
         if name.startswith(_storage.KEY_PREFIX) and name == _storage.leaf_name(layout):
             return self._data
-        raise AttributeError(name if name.startswith("_") else layout.unknown(name))
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise AttributeError(layout.unknown(name) + _borrowed(name))
 
     if not TYPE_CHECKING:
 
@@ -235,15 +240,34 @@ def _warn_of_shadowing(name: str, caller: str) -> None:
         )
 
 
+def _borrowed(name: str) -> str:
+    """The way to an attribute that an array or a dict would have."""
+    if hasattr(jax.Array, name):
+        return f" For the flat vector's, use `p.data.{name}`."
+    return f" For a dict's, use `dict(p).{name}`." if name in ("items", "values", "get") else ""
+
+
 def _is_square(matrix: Any) -> bool:
     return np.ndim(matrix) > 1 and matrix.shape[-1] == matrix.shape[-2]
+
+
+def _flatten(p: ComponentArray) -> tuple[tuple[Any], tuple[Layout, ...]]:
+    (data,), layouts = Named._flatten(p)
+    if getattr(data, "dtype", None) is _BOOL and data.size > 1 and caller_reads_optax_mask():
+        raise ValueError(
+            "Optax's masks need one flag for each leaf, and a ComponentArray is one leaf. To decay "
+            "by name, pass `weight_decay=rate * mask.data`. To freeze by name, end the chain with "
+            "`optax.stateless(lambda updates, _: updates.at[mask].set(0))`."
+        )
+    return (data,), layouts
 
 
 def _flatten_with_keys(p: ComponentArray) -> tuple[tuple[tuple[Any, Any]], tuple[Layout, ...]]:
     return ((jax.tree_util.GetAttrKey(_storage.leaf_name(p._layout)), p._data),), p._layouts
 
 
+_BOOL = np.dtype(bool)
 _OWN_NAMES = frozenset(name for name in dir(ComponentArray) if not name.startswith("_"))
 jax.tree_util.register_pytree_with_keys(
-    ComponentArray, _flatten_with_keys, ComponentArray._unflatten, ComponentArray._flatten
+    ComponentArray, _flatten_with_keys, ComponentArray._unflatten, _flatten
 )

@@ -1,7 +1,7 @@
-"""The two things that JAX tells a wrapped array only through the call stack.
+"""What JAX and Optax tell a wrapped array only through the call stack.
 
-Nothing else in the package depends on how JAX names its private functions. If they are renamed,
-both answers become False: values stay the same, and the tests of names fail.
+Nothing else in the package depends on how they name their private functions. If those are renamed,
+the answers become False: values stay the same, and the tests of names and messages fail.
 """
 
 import inspect
@@ -21,6 +21,16 @@ def caller_is_jax_operator() -> bool:
     """
     frame = _caller()
     return frame is not None and _module(frame).endswith("numpy.array_methods")
+
+
+def caller_reads_optax_mask() -> bool:
+    """Whether Optax is flattening a pytree in order to read each leaf as one flag."""
+    frame = _caller()
+    if frame is not None and _module(frame) == jax.tree.map.__globals__["__name__"]:
+        frame = frame.f_back
+    if frame is None or not _module(frame).startswith("optax."):
+        return False
+    return frame.f_code.co_name in ("_mask_callable", "label_fn")
 
 
 def caller_moved_axes(data: Any, rank: int, is_like: Callable[[Any], bool]) -> bool:

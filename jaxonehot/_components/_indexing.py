@@ -18,7 +18,7 @@ _WIDE = 32
 
 def get(p: NamedVector, key: Any) -> Any:
     """`p[key]`."""
-    layout = p._layout
+    layout, key = p._layout, item_number(p, key)
     if is_name(layout, key):
         for position in layout.route(key):
             p = child(p, position)
@@ -28,6 +28,8 @@ def get(p: NamedVector, key: Any) -> Any:
     if layout.numbered and isinstance(key, slice):
         items = Layout(members=enumerate(layout.children[key]))
         return _joined(p, items, list(layout.names[key]))
+    if isinstance(key, NamedVector):
+        return _chosen(p, key)
     key = positional(p, key)
     if _spares_last_axis(key, p._data.ndim):
         return p._like(p._checked()[key])
@@ -55,6 +57,32 @@ def is_name(layout: Layout, key: Any) -> bool:
     return isinstance(key, str) or (layout.numbered and isinstance(key, int | np.integer))
 
 
+def item_number(p: NamedVector, key: Any) -> Any:
+    """`key`, made an `int` if it is an array that stands for an item of a numbered group.
+
+    Raises for an array that could mean either items or positions.
+    """
+    layout = p._layout
+    if not layout.numbered or is_names(key) or not isinstance(key, list | np.ndarray | jax.Array):
+        return key
+    index = jnp.asarray(key) if isinstance(key, list) else key
+    if not jnp.issubdtype(index.dtype, jnp.integer):
+        return key
+    if not index.ndim and not isinstance(index, jax.core.Tracer):
+        return int(index)
+    if p._data.ndim > 1:
+        is_clear = index.ndim > 0  # It picks from the batch.
+    else:
+        is_clear = not any(item.shape for item in layout.children)  # Items are positions.
+    if not is_clear:
+        raise TypeError(
+            f"An item of a list is chosen by one known integer, got {key!r}. For several items "
+            "use a slice. For a traced number stack them first, as in `jnp.stack(list(p))[i]`. "
+            "For flat positions index `.data`, and for a batch element write `p[i, ...]`."
+        )
+    return key
+
+
 def is_names(key: Any) -> bool:
     """Whether `key` is a list of names."""
     return isinstance(key, list) and all(isinstance(name, str) for name in key)
@@ -77,6 +105,17 @@ def positional(p: NamedVector, key: Any) -> tuple[Any, ...]:
     if all(map(_is_static, items)):
         np.broadcast_to(False, p._data.shape)[items]
     return items
+
+
+def _chosen(p: NamedVector, mask: NamedVector) -> Any:
+    _, flags = positional(p, mask)
+    try:
+        return unsharded(p._checked())[..., vars(mask).get("_flags", flags)]
+    except (jax.errors.NonConcreteBooleanIndexError, jax.errors.TracerArrayConversionError):
+        raise TypeError(
+            "This mask is traced, so the number of elements that it picks is unknown. Compute it "
+            "outside `jit` and close over it, or keep the shape with `jnp.where(mask, p, 0)`."
+        ) from None
 
 
 def _is_static(item: Any) -> bool:

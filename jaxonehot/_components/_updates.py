@@ -30,6 +30,7 @@ class Selection:
     """What `p.at[key]` returns. Each method but `get` gives a changed copy of `p`."""
 
     def __init__(self, p: NamedVector, key: Any) -> None:
+        key = _indexing.item_number(p, key)
         self._p, self._key = p, key
         self._target: Layout | None = None
         layout = p._layout

@@ -49,8 +49,10 @@ def checked_axis(leaf: Any, axis: int, name: str) -> int:
 
 def common_length(tree: Any, axis: int, name: str) -> int | None:
     """The length that all leaves of `tree` have along `axis`; None if all are scalars."""
-    leaves = [(path, x) for path, x in named_leaves(tree, name) if has_axes(x)]
-    lengths = [(path, x.shape[checked_axis(x, axis, path)]) for path, x in leaves]
+    leaves = named_leaves(tree, name)
+    for path, x in leaves:
+        _refuse_foreign_array(x, path)
+    lengths = [(path, x.shape[checked_axis(x, axis, path)]) for path, x in leaves if has_axes(x)]
     for path, length in lengths:
         if length != lengths[0][1]:
             raise ValueError(
@@ -59,3 +61,13 @@ def common_length(tree: Any, axis: int, name: str) -> int | None:
                 f"the examples share out of {name}."
             )
     return lengths[0][1] if lengths else None
+
+
+def _refuse_foreign_array(leaf: Any, name: str) -> None:
+    """A tensor or a data frame would pass for a constant, and go whole to every device."""
+    shape = getattr(leaf, "shape", None)
+    if isinstance(shape, tuple) and shape and not has_axes(leaf):
+        raise TypeError(
+            f"{name} is a {type(leaf).__name__} of shape {tuple(shape)}, which cannot be split. "
+            "Convert it with np.asarray, or a SciPy sparse matrix with MultiHot.from_scipy."
+        )

@@ -132,9 +132,16 @@ def _onto(mesh: AnyMesh, array: Any) -> Any:
     sharding = placement_of(array)
     if not (sharding and isinstance(mesh, Mesh)) or jax.sharding.get_abstract_mesh().manual_axes:
         return array
-    if getattr(sharding, "mesh", None) == mesh or mesh.is_multi_process:
+    if mesh.is_multi_process or _can_meet(getattr(sharding, "mesh", None), mesh):
         return array
     return jax.device_put(array, jax.NamedSharding(mesh, jax.P()))
+
+
+def _can_meet(other: AnyMesh | None, mesh: Mesh) -> bool:
+    """Whether one program takes arrays on both meshes, so that a sharded table need not move."""
+    if not isinstance(other, Mesh) or other.explicit_axes or mesh.explicit_axes:
+        return other == mesh
+    return list(other.devices.flat) == list(mesh.devices.flat)
 
 
 def _left_to_the_partitioner(fun: Callable[[Any], Array], arrays: Any, mesh: AnyMesh) -> Array:

@@ -34,6 +34,28 @@ def test_numbered_components_read_as_a_list():
         p.layers[3]
 
 
+def test_an_array_index_into_a_list_is_never_taken_for_a_flat_position():
+    p = ComponentArray.from_tree([np.array([1.0, 2.0]), np.array([3.0, 4.0])])
+    for one in (jnp.int32(1), np.array(-1)):
+        assert (p[one].tolist(), p[None][one].tolist()) == ([3, 4], [[3, 4]])
+        assert p.at[one].set(0).data.tolist() == [1, 2, 0, 0]
+    for use in (lambda i: p[i], lambda i: p.at[i], lambda i: p[None][i], lambda _: p[[0, 1]]):
+        with pytest.raises(TypeError, match="chosen by one known integer"):
+            jax.eval_shape(use, 1)
+    assert p[None][np.array([0, 0])][1].tolist() == [[3, 4], [3, 4]]
+    assert jax.jit(lambda i: ComponentArray.from_tree([5.0, 6.0])[i])(1) == 6
+
+
+def test_a_mask_made_under_a_trace_picks_elements(p):
+    total = lambda p: p[p.mask("*.bias")].sum()
+    mapped = jax.shard_map(
+        total, mesh=jax.make_mesh((2,), ("x",)), in_specs=jax.P(), out_specs=jax.P()
+    )
+    assert jax.jit(total)(p) == 13 == jax.jit(mapped)(p) == mapped(p)
+    with pytest.raises(TypeError, match="This mask is traced"):
+        jax.eval_shape(lambda p: p[p > 2], p)
+
+
 def test_a_name_may_hold_dots_or_spaces():
     p = ComponentArray({"enc": {"fc.weight": 1.0}, "a b": 2.0, "ab": 3.0})
     assert (p["enc.fc.weight"], p["a b"], "enc.fc.weight" in p, "fc" in p) == (1, 2, True, False)
@@ -45,6 +67,8 @@ def test_a_name_may_hold_dots_or_spaces():
     [
         (lambda p: p.rtae, AttributeError, "No component 'rtae'. The nearest names: 'rate'"),
         (lambda p: p.layer.wieght, AttributeError, "nearest names: 'weight'"),
+        (lambda p: p.max(), AttributeError, "use `p.data.max`"),
+        (lambda p: p.items(), AttributeError, r"use `dict\(p\).items`"),
         (lambda p: p.bias, AttributeError, "nearest names: 'layer.bias'"),
         (lambda p: p["layer.bais"], KeyError, "nearest names: 'layer.bias'"),
         (lambda p: p["zzz"], KeyError, r"The names: \(rate, layer, decay\)"),

@@ -70,9 +70,23 @@ def test_a_mask_freezes_and_decays_by_name(p):
     assert_close(trained[frozen], p[frozen], rtol=0, atol=0)
 
 
-def test_a_mask_given_as_a_flag_for_each_leaf_is_refused(p):
-    with pytest.raises(ValueError, match="ambiguous"):
-        optax.freeze(p.mask("rate")).init(p)
+@pytest.mark.parametrize(
+    "masked",
+    [
+        optax.freeze,
+        lambda mask: optax.adamw(0.1, mask=~mask),
+        lambda mask: optax.masked(optax.sgd(0.1), mask),
+        lambda mask: optax.selective_transform(optax.sgd(0.1), freeze_mask=mask),
+    ],
+)
+def test_a_mask_given_as_a_flag_for_each_leaf_is_told_what_to_do(p, masked):
+    with pytest.raises(ValueError, match=r"weight_decay=rate \* mask.data"):
+        masked(p.mask("rate")).init(p)
+
+
+def test_optax_still_masks_whole_vectors(p):
+    params, tx = {"p": p, "flags": p.mask("rate")}, optax.freeze({"p": True, "flags": False})
+    assert not tx.update(params, tx.init(params))[0]["p"].any()
 
 
 def rosenbrock(p, args=None):

@@ -196,3 +196,12 @@ def test_a_bad_mesh_is_named(make_mesh):
         joh.data_parallel(normalising, jax.devices())
     with pytest.raises(ValueError, match="no devices"):
         joh.data_parallel(normalising, jax.sharding.Mesh(np.array([], object), ("x",)))
+
+
+def test_a_table_on_another_auto_mesh_of_the_same_devices_is_not_copied(monkeypatch):
+    mesh = lambda name: jax.make_mesh((4,), (name,), axis_types=(jax.sharding.AxisType.Auto,))
+    table = joh.shard_rows(np.arange(8, dtype=np.float32), mesh("rows"), "rows")
+    loss = joh.data_parallel(lambda table, i: table[i], mesh("examples"))
+    monkeypatch.setattr(jax, "device_put", lambda *_: pytest.fail("The table was moved."))
+    value, gradient = jax.value_and_grad(loss)(table, np.array([1, 7, 7, 5]))
+    assert (value, gradient.tolist()) == (5, [0, 0.25, 0, 0, 0, 0.25, 0, 0.5])

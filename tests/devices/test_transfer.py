@@ -3,7 +3,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.sparse
 
 import jaxonehot as joh
 from tests.helpers import assert_close
@@ -248,3 +250,12 @@ def test_gather_names_what_it_cannot_join(pieces, message):
 def test_gather_refuses_one_array_in_place_of_a_list():
     with pytest.raises(TypeError, match="a piece from each device"):
         joh.gather(jnp.ones((2, 3)))
+
+
+@pytest.mark.parametrize("foreign", [pd.Series(range(4)), scipy.sparse.eye(4, format="csr")])
+def test_another_librarys_array_does_not_go_whole_to_every_device(foreign):
+    batch, message = {"x": np.ones(4), "y": foreign}, r"\['y'\] is a \w+ of shape \(4,.*np.asarray"
+    with pytest.raises(TypeError, match=message):
+        joh.scatter(batch, jax.devices()[:2])
+    with pytest.raises(TypeError, match=message):
+        joh.data_parallel(lambda w, example: w * example["x"])(1.0, batch)
