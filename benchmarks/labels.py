@@ -71,7 +71,8 @@ def main() -> None:
     for container in CONTAINERS:
         encoding(container, size, 10_000)
     encoding("list", size, 100_000)
-    encoding("list", size, 10_000, fit=True)
+    for container in ("list", "pandas"):
+        encoding(container, size, 10_000, fit=True)
     hashing(size)
     growth(size)
 

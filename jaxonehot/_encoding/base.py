@@ -122,6 +122,17 @@ class Encoding(abc.ABC):
     def _dtype_or(self, dtype: DTypeLike | None) -> np.dtype:
         return jax.dtypes.canonicalize_dtype(self.dtype if dtype is None else dtype)
 
+    def __eq__(self, other: object) -> bool:
+        # Python would fall back on identity, and answer False where arrays compare elements.
+        if isinstance(other, Encoding | np.ndarray | np.number | int | float):
+            raise TypeError(
+                f"A {type(self).__name__} has no elementwise == or !=. "
+                "Compare x.indices, onecold(x) or x.todense()."
+            )
+        return NotImplemented
+
+    __hash__ = object.__hash__
+
     def __len__(self) -> int:
         return self.shape[0]
 

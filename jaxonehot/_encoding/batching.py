@@ -82,7 +82,7 @@ class _Column:
                 f"batches cuts along axis 0, but {name} has no batch axis: it is {data!r:.80}. "
                 "Give the size by name, as batch_size=."
             )
-        self.data, self.flat = jax.device_get(data), None
+        self.data, self.flat = jax.device_get(data) if isinstance(data, Encoding) else data, None
         self.lengths = np.broadcast_to(0, len(data))
         if isinstance(data, MultiHot) and isinstance(data._stored, Flat):
             self.flat = flat = jax.device_get(data._bags())
@@ -101,12 +101,16 @@ class _Column:
 
 
 def _as_array(data: Any, name: str) -> np.ndarray:
+    if np.ma.isMaskedArray(data):
+        return data
     try:
-        return np.asarray(data)
+        array = np.asarray(data)
     except ValueError as error:
         raise ValueError(
             f"The rows of {name} differ in length. Encode them with MultiHot.from_rows."
         ) from error
+    # Beside text, NumPy would turn 1 into "1" and NaN into "nan", which are other labels.
+    return np.array(data, object) if isinstance(data, list) and array.dtype.kind in "SU" else array
 
 
 def _common_length(columns: list[_Column]) -> int:

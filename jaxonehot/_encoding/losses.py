@@ -51,6 +51,11 @@ def cross_entropy(
     >>> round(float(joh.cross_entropy(logits, [0, joh.PAD], reduction="mean")), 4)
     0.6931
     """
+    if isinstance(logits, Encoding):
+        raise TypeError(
+            f"cross_entropy got a {type(logits).__name__} as its logits. "
+            "The target comes second: call cross_entropy(logits, target)."
+        )
     logits = jnp.asarray(logits)
     if not logits.ndim or not logits.shape[-1] or jnp.iscomplexobj(logits):
         raise ValueError(

@@ -36,6 +36,7 @@ class MultiHot(Encoding):
     """
 
     _stored: Any
+    _width: tuple[int, ...]
 
     def __init__(
         self,
@@ -46,15 +47,13 @@ class MultiHot(Encoding):
         padding: int = PAD,
         check: bool = True,
     ) -> None:
-        self.num_classes = static_count(num_classes, "num_classes")
-        ids = canonical_ids(
-            indices, self.num_classes, padding=padding, what="MultiHot", check=check
-        )
+        num_classes = static_count(num_classes, "num_classes")
+        ids = canonical_ids(indices, num_classes, padding=padding, what="MultiHot", check=check)
         if not ids.ndim:
             raise ValueError(
                 "MultiHot needs ids of shape (..., K), got a scalar. For one class use OneHot."
             )
-        self._stored = Padded(ids, ragged.as_weights(values, ids.shape))
+        self._hold(Padded(ids, ragged.as_weights(values, ids.shape)), num_classes)
 
     @classmethod
     def from_rows(
@@ -137,7 +136,7 @@ class MultiHot(Encoding):
     @property
     def shape(self) -> tuple[int, ...]:
         """The dense shape, class axis last."""
-        return (*self._stored.shape, self.num_classes)
+        return (*self._checked().shape, self.num_classes)
 
     @property
     def dtype(self) -> np.dtype:
@@ -151,7 +150,7 @@ class MultiHot(Encoding):
         >>> jax.grad(lambda v: (x.with_values(v) @ jnp.arange(3.0)).sum())(jnp.ones(3)).tolist()
         [0.0, 2.0, 1.0]
         """
-        weights = ragged.as_weights(values, self._stored.ids.shape)
+        weights = ragged.as_weights(values, self._checked().ids.shape)
         return self._from_bags(dataclasses.replace(self._stored, weights=weights), self.num_classes)
 
     def padded(self, width: int | None = None) -> Self:
@@ -171,12 +170,27 @@ class MultiHot(Encoding):
         return self._from_bags(bags, self.num_classes)
 
     def _bags(self) -> Bags:
-        return self._stored.merged()
+        return self._checked().merged()
+
+    def _checked(self) -> Any:
+        """The stored form, unless a transform has split its bags or moved their axis."""
+        stored = self._stored
+        if isinstance(stored, Padded) and stored.ids.shape[-1:] not in (self._width, ()):
+            raise ValueError(
+                f"The ids of this MultiHot had bags of shape {self._width} on their last axis, and "
+                f"now have shape {stored.ids.shape}. Map, scan and split its batch axes only. "
+                "For other bags, build a new MultiHot from x.indices."
+            )
+        return stored
+
+    def _hold(self, bags: Bags, num_classes: int) -> None:
+        self._stored, self.num_classes = bags, num_classes
+        self._width = getattr(bags.ids, "shape", ())[-1:] if isinstance(bags, Padded) else ()
 
     @classmethod
     def _from_bags(cls, bags: Bags, num_classes: int) -> Self:
         self = object.__new__(cls)
-        self._stored, self.num_classes = bags, num_classes
+        self._hold(bags, num_classes)
         return self
 
     def __repr__(self) -> str:
@@ -194,21 +208,23 @@ class MultiHot(Encoding):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fields = dict(state)
-        self.num_classes = fields.pop("num_classes")
-        self._stored = (Flat if "rows" in fields else Padded)(**fields)
+        num_classes = fields.pop("num_classes")
+        self._hold((Flat if "rows" in fields else Padded)(**fields), num_classes)
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], int]:
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
         # `jax.vmap` refuses a custom node that has `__jax_array__`, so the flat form is a child.
         stored = self._stored
         children = (stored.ids, stored.weights) if isinstance(stored, Padded) else (stored,)
-        return children, self.num_classes
+        return children, (self.num_classes, self._width)
 
-    def tree_flatten_with_keys(self) -> tuple[list[Any], int]:
-        children, num_classes = self.tree_flatten()
+    def tree_flatten_with_keys(self) -> tuple[list[Any], Any]:
+        children, static = self.tree_flatten()
         names = ("indices", "values") if len(children) == 2 else ("ragged",)
-        return list(zip(map(GetAttrKey, names), children, strict=True)), num_classes
+        return list(zip(map(GetAttrKey, names), children, strict=True)), static
 
     @classmethod
-    def tree_unflatten(cls, num_classes: int, children: Any) -> Self:
-        children = tuple(children)
-        return cls._from_bags(Padded(*children) if len(children) == 2 else children[0], num_classes)
+    def tree_unflatten(cls, static: Any, children: Any) -> Self:
+        self, children = object.__new__(cls), tuple(children)
+        self._stored = Padded(*children) if len(children) == 2 else children[0]
+        self.num_classes, self._width = static
+        return self

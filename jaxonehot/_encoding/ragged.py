@@ -12,6 +12,7 @@ from jax.experimental import checkify
 
 from jaxonehot import _rows
 from jaxonehot._encoding.bags import Padded, is_concrete
+from jaxonehot._encoding.base import Encoding
 from jaxonehot._encoding.flat import Flat
 from jaxonehot._indices import PAD, canonical_ids, host_ids
 from jaxonehot._sharding import partitioned
@@ -61,19 +62,15 @@ def from_rows(rows: Any, num_classes: int, values: Any, padding: int, check: boo
 def _is_vector(values: Any) -> bool:
     if isinstance(values, list | tuple):
         return bool(values) and all(map(jnp.isscalar, values))
-    return getattr(values, "ndim", None) == 1 and values.dtype != object
+    # Arrow's columns of lists have a dtype of their own, whose kind is that of objects.
+    return getattr(values, "ndim", None) == 1 and getattr(values.dtype, "kind", None) != "O"
 
 
 def _joined(rows: Any, what: str) -> tuple[Any, np.ndarray]:
     """All of `rows` in one vector, and the length of each."""
     if isinstance(rows, np.ndarray | jax.Array) and rows.ndim == 2:
         return rows.ravel(), np.full(len(rows), rows.shape[1])
-    rows = list(rows)
-    if any(issubclass(kind, Mapping) for kind in set(map(type, rows))):
-        raise TypeError(
-            f"MultiHot.from_rows needs a sequence of {what} for each row, got a mapping. "
-            "Pass [row.keys() for row in rows], and values=[row.values() for row in rows]."
-        )
+    rows = _listed(rows, what)
     try:
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     except TypeError:
@@ -96,6 +93,25 @@ def _joined(rows: Any, what: str) -> tuple[Any, np.ndarray]:
             "Give weights apart, as values=. For more batch axes, reshape the result."
         )
     return joined, lengths
+
+
+def _listed(rows: Any, what: str) -> list[Any]:
+    needs = f"MultiHot.from_rows needs a sequence of {what} for each row"
+    if hasattr(rows, "tocsr"):
+        raise TypeError(f"{needs}, got a SciPy sparse matrix. Use MultiHot.from_scipy.")
+    rows = rows.to_pylist() if hasattr(rows, "to_pylist") else list(rows)
+    kinds = set(map(type, rows))
+    if any(issubclass(kind, Mapping) for kind in kinds):
+        raise TypeError(
+            f"{needs}, got a mapping. "
+            "Pass [row.keys() for row in rows], and values=[row.values() for row in rows]."
+        )
+    if any(issubclass(kind, Encoding) for kind in kinds):
+        raise TypeError(f"{needs}, got a OneHot or a MultiHot. Pass [row.indices for row in rows].")
+    if what == "ids" and any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+        # Joining would drop the masks.
+        return [row.astype(object).filled(PAD).tolist() if np.ma.isMA(row) else row for row in rows]
+    return rows
 
 
 def _join(rows: list[Any]) -> Any:

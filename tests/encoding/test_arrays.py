@@ -1,6 +1,7 @@
 """Encodings behave as their dense arrays do."""
 
 import copy
+import operator
 import pickle
 
 import jax
@@ -236,3 +237,12 @@ def test_other_jax_settings(form, setting):
 
     with setting():
         assert {y.shape for y in jax.eval_shape(use, form[0], spec(7, 7))} == {(6,)}
+
+
+def test_equality_is_not_mistaken_for_identity():
+    x = joh.OneHot([0, 1], 2)
+    for other in (joh.OneHot([0, 1], 2), np.eye(2), 1):
+        for compare in (operator.eq, operator.ne):
+            with pytest.raises(TypeError, match=r"Compare x\.indices"):
+                compare(other, x)
+    assert x in {x}

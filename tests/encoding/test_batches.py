@@ -103,3 +103,10 @@ def test_no_rows_and_empty_rows():
 def test_bad_arguments_raise_before_the_first_batch(arrays, options, message):
     with pytest.raises(ValueError, match=message):
         joh.batches(*arrays, **{"batch_size": 2, **options})
+
+
+def test_labels_and_masks_come_back_as_they_were_given():
+    labels, ids = [1, "1", np.nan], np.ma.array([0, 1, 2], mask=[False, True, False])
+    ((labels, ids),) = joh.batches(labels, ids, batch_size=3)
+    assert joh.Vocabulary(["1", 1, "nan"]).encode(labels).tolist() == [1, 0, joh.PAD]
+    assert ids.tolist() == [0, None, 2]

@@ -151,6 +151,7 @@ def test_a_bad_id_raises_or_gives_nan_in_its_own_loss():
         ({"class_weights": [1, 2]}, ValueError, r"3 classes, got shape \(2,\)"),
         ({"label_smoothing": 1.5}, ValueError, "from 0 to 1, got 1.5"),
         ({"reduction": "avg"}, ValueError, "got 'avg'"),
+        ({"logits": joh.OneHot([0, 1], 3), "target": np.ones((2, 3))}, TypeError, "comes second"),
         ({"logits": 1.0}, ValueError, "classes on the last axis"),
     ],
 )

@@ -117,3 +117,16 @@ def test_scan_over_a_view_raises():
     view = jax.jit(lambda x: x[np.arange(11) % 6])(FORMS["ragged"]()[0])
     with pytest.raises(ValueError, match=r"x.padded\(\)"):
         lax.map(lambda x: x @ TABLE, view)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        jax.vmap(lambda x: x @ TABLE, 1),
+        jax.vmap(lambda x: x.with_values(None).sum(), -1),
+        lambda x: jax.vmap(lambda x: x, out_axes=1)(x).shape,
+    ],
+)
+def test_vmap_refuses_the_bag_axis_of_padded_rows(use):
+    with pytest.raises(ValueError, match=r"bags of shape \(3,\).*batch axes only"):
+        use(joh.MultiHot([[0, 1, 2], [3, 4, joh.PAD]], CLASSES))

@@ -160,3 +160,15 @@ def test_padded(name):
 def test_padded_needs_a_width_under_a_trace():
     with pytest.raises(ValueError, match=r"x.padded\(width\)"):
         jax.jit(lambda x: x.padded())(FORMS["ragged"]()[0])
+
+
+def test_masked_entries_of_rows_are_padding():
+    rows = [np.ma.array([1, 2], np.uint8, mask=[False, True]), np.array([0])]
+    assert joh.MultiHot.from_rows(rows, 3).indices.tolist() == [1, joh.PAD, 0]
+
+
+def test_rows_that_are_sparse_already_name_the_way_out():
+    with pytest.raises(TypeError, match="from_scipy"):
+        joh.MultiHot.from_rows(scipy.sparse.eye(2).tocsr(), 2)
+    with pytest.raises(TypeError, match=r"row\.indices"):
+        joh.MultiHot.from_rows([joh.OneHot([0, 1], 2)], 2)

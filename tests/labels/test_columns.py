@@ -153,3 +153,17 @@ def test_empty_input(values, shape):
 def test_values_that_form_no_array(values, error, message):
     with pytest.raises(error, match=message):
         joh.Vocabulary(["a"], unknown="?").encode(values)
+
+
+def test_an_encoding_is_not_read_as_labels():
+    with pytest.raises(TypeError, match="encoded already"):
+        joh.onehot(joh.OneHot([0, 2], 3), 3)
+
+
+def test_arrow_scalars_and_columns_of_lists():
+    pa = pytest.importorskip("pyarrow")
+    vocabulary = joh.Vocabulary(["a"], unknown="?")
+    assert vocabulary.encode(list(pa.array(["a", None, "b"]))).tolist() == [0, joh.PAD, 1]
+    values = pd.Series([[0.5, 2], [3]], dtype=pd.ArrowDtype(pa.list_(pa.float32())))
+    x = joh.MultiHot.from_rows(pa.array([[1, 2], [0]]), 3, values)
+    assert (x.indices.tolist(), x.values.tolist()) == ([1, 2, 0], [0.5, 2, 3])

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxonehot._encoding.base import Encoding
+
 _PLAIN = frozenset({str, int, bool})
 _CHUNK = 1 << 14
 
@@ -36,6 +38,8 @@ def canonical(value: Any) -> Any:
         return _time(value)
     if value is np.ma.masked or value is getattr(sys.modules.get("pandas"), "NA", None):
         return None
+    if hasattr(value, "as_py"):  # An Arrow scalar, which equals no Python value.
+        return canonical(value.as_py())
     if getattr(value, "ndim", None) == 0:
         item = value.item()
         value = canonical(item) if isinstance(item, bytes) else item
@@ -52,11 +56,17 @@ def read_column(values: Any, *, flat: bool = False) -> Column:
         raise TypeError(
             "Labels are read on the host, and these are traced. Encode them before jax.jit."
         )
+    if isinstance(values, Encoding):
+        raise TypeError(
+            f"A {type(values).__name__} is encoded already, and holds no labels. "
+            "For its ids use x.indices, and for its labels onecold(x, labels)."
+        )
     if isinstance(values, Mapping | set | frozenset):
         raise TypeError(f"Labels must come in order, got a {type(values).__name__}. Pass a list.")
     if _factorizes_itself(values):
         codes, labels = values.factorize()  # A missing value has code -1.
-        codes = np.where(codes < 0, len(labels), codes)
+        if codes.min(initial=0) < 0:
+            codes = np.where(codes < 0, len(labels), codes)
         return Column(codes, [*_canonical_list(np.asarray(labels, object).tolist()), None])
     if _is_array(values):
         return _read_array(_to_numpy(values), flat)

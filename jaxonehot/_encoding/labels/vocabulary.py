@@ -71,7 +71,7 @@ class Vocabulary:
                 raise ValueError("max_size counts the unknown label, so it must be 1 or more.")
         counts = _count(values)
         kept = [x for x, n in counts.items() if n >= min_count and x not in (None, unknown)]
-        kept.sort(key=_sort_key)
+        kept.sort(key=None if set(map(type, kept)) == {str} else _sort_key)
         kept.sort(key=counts.__getitem__, reverse=True)
         return cls(kept[:max_size], unknown=unknown)
 
@@ -100,7 +100,7 @@ class Vocabulary:
         column = read_column(values)
         missed = itertools.repeat(_UNKNOWN if fallback is None else fallback)
         known = np.fromiter(map(self._ids.get, column.labels, missed), np.int32, len(column.labels))
-        ids = np.asarray(known[column.codes])
+        ids = np.asarray(known.take(column.codes))
         if (known == _UNKNOWN).any() and (ids == _UNKNOWN).any():
             raise ValueError(self._describe_unknown(column, ids == _UNKNOWN))
         return ids
