@@ -110,7 +110,8 @@ def _listed(rows: Any, what: str) -> list[Any]:
         raise TypeError(f"{needs}, got a OneHot or a MultiHot. Pass [row.indices for row in rows].")
     if what == "ids" and any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
         # Joining would drop the masks.
-        return [row.astype(object).filled(PAD).tolist() if np.ma.isMA(row) else row for row in rows]
+        fill = lambda row: row.astype(object).filled(PAD).tolist()
+        return [fill(row) if np.ma.isMaskedArray(row) else row for row in rows]
     return rows
 
 
