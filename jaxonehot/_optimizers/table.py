@@ -46,7 +46,8 @@ class Table:
         self._parts = node.value._parts
         count = sum(part.ids.size for part in self._parts)
         chunk = max(_CHUNK_ELEMENTS // max(math.prod(row), 8), 1)
-        self._chunk = chunk if min(count, self._height) >= 4 * chunk else 0
+        is_large = min(count, self._height) >= 4 * chunk
+        self._chunk = chunk if is_large and not _rows.is_widened(node.aval) else 0
         only_adds = len(self._added) == len(self._written) and not self._sources
         # For a few ids, merging would be most of the step, and a linear rule does not need it.
         self._skips_merge = count <= FEW_IDS and only_adds and _is_linear(self._results)
