@@ -7,7 +7,7 @@ state is exactly the optimizer's, and what cannot be done on rows is found rathe
 import contextvars
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,14 @@ class Update:
 
 class LazyTransformation(optax.GradientTransformationExtraArgs):
     """An Optax transformation that takes `RowSparse` gradients, and also has `step`."""
+
+    if TYPE_CHECKING:  # Optax ships no py.typed, so a checker sees nothing of the base class.
+        init: Callable[[Any], Any]
+        update: Callable[..., tuple[Any, Any]]
+
+        def __init__(
+            self, init: Callable[[Any], Any], update: Callable[..., tuple[Any, Any]]
+        ) -> None: ...
 
     def step(self, grads: Any, state: Any, params: Any, **extra_args: Any) -> tuple[Any, Any]:
         """`update` and `optax.apply_updates` in one, which is faster. Returns `(params, state)`.

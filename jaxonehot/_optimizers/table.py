@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -47,7 +48,9 @@ class Table:
         count = sum(part.ids.size for part in self._parts)
         chunk = max(_CHUNK_ELEMENTS // max(math.prod(row), 8), 1)
         is_large = min(count, self._height) >= 4 * chunk
-        self._chunk = chunk if is_large and not _rows.is_widened(node.aval) else 0
+        # Outside `jit` a loop would be compiled anew at each call.
+        is_traced = isinstance(self._parts[0].rows, jax.core.Tracer)
+        self._chunk = chunk if is_large and is_traced and not _rows.is_widened(node.aval) else 0
         only_adds = len(self._added) == len(self._written) and not self._sources
         # For a few ids, merging would be most of the step, and a linear rule does not need it.
         self._skips_merge = count <= FEW_IDS and only_adds and _is_linear(self._results)
