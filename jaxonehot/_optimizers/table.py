@@ -144,19 +144,20 @@ class Table:
 
     def _step_in_chunks(self, tables: Arrays) -> Arrays:
         """Skip the spare places that merging leaves at the end, often more than half."""
-        size, merged, count = self._chunk, self._merged, len(tables)
-        if self._node in self._outputs:
-            updates = jnp.zeros(merged.rows.shape, self._outputs[self._node].aval.dtype)
-            tables = [*tables, vary_like(updates, (merged, tables))]
+        size, (ids, rows), count = self._chunk, self._merged, len(tables)
 
-        def step_chunk(number: Array, arrays: Arrays) -> Arrays:
-            start = number * size
-            chunk = Merged(*(lax.dynamic_slice_in_dim(x, start, size) for x in merged))
-            new = self._step(arrays[:count], chunk)
-            pairs = zip(arrays[count:], new[count:], strict=True)
-            return new[:count] + [lax.dynamic_update_slice_in_dim(*p, start, 0) for p in pairs]
+        def step_chunk(number: Array, state: tuple[Arrays, Array]) -> tuple[Arrays, Array]:
+            (tables, rows), start = state, number * size
+            chunk = Merged(*(lax.dynamic_slice_in_dim(x, start, size) for x in (ids, rows)))
+            new = self._write(tables, chunk.ids, fence(self._new_rows(tables, chunk)))
+            for update in new[count:]:  # It takes the gradient's place, which spares a buffer.
+                rows = lax.dynamic_update_slice_in_dim(rows, update.astype(rows.dtype), start, 0)
+            return new[:count], rows
 
-        return lax.fori_loop(0, -(-jnp.sum(merged.ids < self._height) // size), step_chunk, tables)
+        chunks = -(-jnp.sum(ids < self._height) // size)
+        tables, rows = lax.fori_loop(0, chunks, step_chunk, (tables, vary_like(rows, tables)))
+        update = self._outputs.get(self._node)
+        return [*tables, rows.astype(update.aval.dtype)] if update else tables
 
 
 def _name(node: Node) -> str:
