@@ -9,6 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxonehot._sharding import vary_like
+
+CHUNK_ELEMENTS = 2**17
+"""How much of a table a CPU handles at a time, so that the temporaries stay in its cache."""
+
 
 def expand(x: Array, ndim: int) -> Array:
     """`x` with trailing axes of size 1, up to `ndim` axes."""
@@ -30,6 +35,20 @@ def read_clipped(table: Array, ids: Array) -> Array:
 def add(table: Array, ids: Array, rows: Array) -> Array:
     """`table` with `rows` added at `ids`. An id past the end is dropped."""
     return table.at[ids].add(rows, mode="drop", wrap_negative_indices=False)
+
+
+def add_many(table: Array, ids: Array, rows: Array) -> Array:
+    """`add` for a vector of ids. A CPU copies the rows that it scatters, so it goes by chunks."""
+    chunks = math.gcd(len(ids), 2 ** (rows.size // CHUNK_ELEMENTS).bit_length())
+    if chunks < 16:
+        return add(table, ids, rows)
+
+    def in_chunks(table: Array, *entries: Array) -> Array:
+        pieces = tuple(x.reshape(chunks, -1, *x.shape[1:]) for x in entries)
+        add_chunk = lambda table, piece: (add(table, *piece), None)
+        return lax.scan(add_chunk, vary_like(table, entries), pieces)[0]
+
+    return lax.platform_dependent(table, ids, rows, cpu=in_chunks, default=add)
 
 
 def write(table: Array, ids: Array, rows: Array) -> Array:

@@ -19,9 +19,6 @@ from jaxonehot._rowsparse.bags import all_ids, all_rows
 from jaxonehot._rowsparse.merge import FEW_IDS
 from jaxonehot._sharding import vary_like
 
-_CHUNK_ELEMENTS = 2**17
-"""How much of a table a CPU steps at a time, so that the temporaries stay in its cache."""
-
 Arrays = list[Array]
 
 
@@ -46,7 +43,7 @@ class Table:
         self._height, *row = node.aval.shape
         self._parts = node.value._parts
         count = sum(part.ids.size for part in self._parts)
-        chunk = max(_CHUNK_ELEMENTS // max(math.prod(row), 8), 1)
+        chunk = max(_rows.CHUNK_ELEMENTS // max(math.prod(row), 8), 1)
         is_large = min(count, self._height) >= 4 * chunk
         # Outside `jit` a loop would be compiled anew at each call.
         is_traced = isinstance(self._parts[0].rows, jax.core.Tracer)

@@ -124,9 +124,7 @@ class RowSparse(metaclass=_Advising):
 
     def todense(self) -> Array:
         """The dense array. It costs the whole table."""
-        return self._each(lambda g: _add_to(g, jnp.zeros(g._shape, wide_dtype(g.dtype)))).astype(
-            self.dtype
-        )
+        return self._each(_dense)
 
     def coalesce(self) -> "RowSparse":
         """The same array with each id once, in ascending order.
@@ -225,12 +223,18 @@ def _coalesce(g: RowSparse) -> RowSparse:
     return RowSparse._of(parts, g._shape, g.dtype, distinct=True)
 
 
+def _dense(g: RowSparse) -> Array:
+    """Plain scatters into zeros, a form that XLA can fold into a table that it is added to."""
+    table = jnp.zeros(g._shape, wide_dtype(g.dtype))
+    for part in g._parts:
+        table = _rows.add(table, part.ids, part.spread())
+    return table.astype(g.dtype)
+
+
 def _add_to(g: RowSparse, table: Array) -> Array:
     parts, wide = g._parts, wide_dtype(table.dtype)
     if table.dtype == wide:
-        for part in parts:
-            table = _rows.add(table, part.ids, part.astype(wide).spread())
-        return table
+        return _rows.add_many(table, all_ids(parts), all_rows(parts).astype(wide))
     # A 16-bit row must be rounded once, however often its id repeats.
     ids, rows = (all_ids(parts), all_rows(parts)) if g._distinct else merge(parts, len(table))
     sums = _rows.read(table, ids).astype(wide) + rows

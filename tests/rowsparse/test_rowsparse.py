@@ -96,3 +96,10 @@ def test_ids_past_32_bits():
 def test_bad_input(g, call, error, match):
     with pytest.raises(error, match=match):
         call(g)
+
+
+def test_many_rows_add_to_a_table(rng, branches):
+    ids, rows = rng.integers(-1, 50, 4096), rng.integers(-9, 9, (4096, 256)).astype(np.float32)
+    expected = np.ones((51, 256), np.float32)
+    np.add.at(expected, ids, rows)
+    assert_close(jnp.ones((50, 256)) + joh.RowSparse(ids, rows, (50, 256)), expected[:50])
