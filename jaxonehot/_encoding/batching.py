@@ -103,12 +103,18 @@ class _Column:
 def _as_array(data: Any, name: str) -> np.ndarray:
     if np.ma.isMaskedArray(data):
         return data
+    is_array_already = isinstance(data, np.ndarray | jax.Array)
     try:
         array = np.asarray(data)
     except ValueError as error:
         raise ValueError(
             f"The rows of {name} differ in length. Encode them with MultiHot.from_rows."
         ) from error
+    if array.dtype.kind == "f" and not is_array_already and (np.abs(array) >= 2.0**53).any():
+        # Beside floats or missing values, NumPy would round large integers, such as hashes.
+        exact = np.array(data.astype(object) if hasattr(data, "astype") else data, object)
+        if any(isinstance(value, int | np.integer) for value in exact.flat):
+            return exact
     # Beside text, NumPy would turn 1 into "1" and NaN into "nan", which are other labels.
     return np.array(data, object) if isinstance(data, list) and array.dtype.kind in "SU" else array
 

@@ -110,3 +110,21 @@ def test_labels_and_masks_come_back_as_they_were_given():
     ((labels, ids),) = joh.batches(labels, ids, batch_size=3)
     assert joh.Vocabulary(["1", 1, "nan"]).encode(labels).tolist() == [1, 0, joh.PAD]
     assert ids.tolist() == [0, None, 2]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pd.Series([2**53 + 1, None], dtype="Int64"),
+        pd.DataFrame({"id": [2**53 + 1, 2], "price": [0.5, 1.5]}),
+        [2**53 + 1, 0.5],
+    ],
+)
+def test_large_integers_are_not_rounded(column):
+    (batch,) = joh.batches(column, batch_size=2)
+    assert int(batch.flat[0]) == 2**53 + 1
+
+
+def test_large_floats_stay_floats():
+    (batch,) = joh.batches(pd.Series([np.inf, 1e20, np.nan]), batch_size=3)
+    assert batch.dtype == np.float64
