@@ -20,6 +20,12 @@ def expand(x: Array, ndim: int) -> Array:
     return lax.expand_dims(x, range(x.ndim, ndim))
 
 
+def padded(x: Array, axis: int, size: int, fill: int, start: int = 0) -> Array:
+    """`x` at `start` along an `axis` of `size`."""
+    widths = [(start, size - start - n) if a == axis else (0, 0) for a, n in enumerate(x.shape)]
+    return jnp.pad(x, widths, constant_values=fill)
+
+
 def read(table: Array, ids: Array) -> Array:
     """The rows at `ids`; zeros for an id past the end."""
     if not table.shape[0]:

@@ -26,6 +26,7 @@ from jaxonehot._devices.meshes import (
     placement_of,
 )
 from jaxonehot._encoding.base import Encoding
+from jaxonehot._jaxpr.compat import is_staged
 from jaxonehot._jaxpr.interpreter import is_array, select_leaves
 from jaxonehot._rowsparse import is_row_sparse
 from jaxonehot._sharding import all_auto, device_count, explicit_mesh, vary_over
@@ -122,7 +123,7 @@ def _least_strict(mesh: Mesh, arrays: list[Any]) -> Mesh:
     Outside `jit` and `jax.set_mesh`, `jax.grad` fails on a result with an Explicit type.
     """
     in_use = explicit_mesh(arrays) or not jax.sharding.get_abstract_mesh().empty
-    if in_use or isinstance(lax.neg(np.int32(0)), jax.core.Tracer):
+    if in_use or is_staged():
         return mesh
     return all_auto(mesh)
 

@@ -15,6 +15,7 @@ from jaxonehot._components._layout import require_alike
 from jaxonehot._encoding import concatenate_encodings
 from jaxonehot._encoding.base import Encoding
 from jaxonehot._indices import PAD, id_dtype
+from jaxonehot._rows import padded
 from jaxonehot._rowsparse import RowSparse
 from jaxonehot._sharding import partitioned
 
@@ -94,19 +95,13 @@ def _join_rows(first: RowSparse, pieces: Sequence[Any], axis: int) -> Any:
     places, height = _slices([x.shape[axis] for x in pieces]), first.shape[batch]
     if axis < batch:
         most = max(x.shape[batch] for x in ids)
-        ids = [_padded(x, batch, 0, most, PAD) for x in ids]
-        rows = [_padded(x, batch, 0, most, 0) for x in rows]
+        ids = [padded(x, batch, most, PAD) for x in ids]
+        rows = [padded(x, batch, most, 0) for x in rows]
     elif axis == batch:
         height = places[-1].stop
         shifted = lambda x, s: jnp.where(x == PAD, PAD, x.astype(id_dtype(height)) + s.start)
         ids = list(map(shifted, ids, places))
     else:
         width = places[-1].stop
-        rows = [_padded(x, axis, s.start, width, 0) for x, s in zip(rows, places, strict=True)]
+        rows = [padded(x, axis, width, 0, s.start) for x, s in zip(rows, places, strict=True)]
     return _row_sparse(join(ids, min(axis, batch)), join(rows, min(axis, batch)), height)
-
-
-def _padded(x: Array, axis: int, start: int, size: int, fill: int) -> Array:
-    """`x` at `start` along an axis of `size`."""
-    widths = [(start, size - start - n) if a == axis else (0, 0) for a, n in enumerate(x.shape)]
-    return jnp.pad(x, widths, constant_values=fill)

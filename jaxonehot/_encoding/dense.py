@@ -7,9 +7,10 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxonehot._encoding.bags import Bags
+from jaxonehot._jaxpr.compat import is_staged
 from jaxonehot._sharding import partitioned
 
 _ALWAYS_FITS = 2**28
@@ -19,7 +20,8 @@ def to_dense(bags: Bags, num_classes: int, dtype: np.dtype) -> Array:
     """`bags` with every zero stored."""
     shape = (*bags.shape, num_classes)
     needed = math.prod(shape) * dtype.itemsize
-    if needed > _ALWAYS_FITS and not _is_staged() and needed > (limit := _memory(bags.ids)):
+    # A matrix that is only staged may never be built.
+    if needed > _ALWAYS_FITS and not is_staged() and needed > (limit := _memory(bags.ids)):
         raise MemoryError(
             f"A dense {dtype} array of shape {shape} needs {needed / 1e9:,.1f} GB, and memory "
             f"holds {limit / 1e9:,.1f} GB. Keep it sparse with x @ table, pool or cross_entropy, "
@@ -32,11 +34,6 @@ def to_dense(bags: Bags, num_classes: int, dtype: np.dtype) -> Array:
 def _build(bags: Bags, num_classes: int, dtype: np.dtype) -> Array:
     run = lambda bags: bags.poisoned(bags.dense(num_classes).astype(dtype), num_classes)
     return partitioned(run, bags, out_specs=lambda: jax.P(*bags.spec))
-
-
-def _is_staged() -> bool:
-    """Whether operations are being recorded and not run. The matrix may then never be built."""
-    return isinstance(lax.neg(np.int32(0)), jax.core.Tracer)
 
 
 def _memory(array: Array) -> float:

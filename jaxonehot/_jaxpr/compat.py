@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import lax
 
 Eqn = Any
@@ -47,6 +48,11 @@ class Program(NamedTuple):
     invars: Sequence[Any]
     eqns: Sequence[Eqn]
     outvars: Sequence[Any]
+
+
+def is_staged() -> bool:
+    """Whether operations are being recorded in a jaxpr, and not run."""
+    return isinstance(lax.neg(np.int32(0)), jax.core.Tracer)
 
 
 def program_of(jaxpr: Any) -> Program:

@@ -12,6 +12,7 @@ from jaxonehot._indices import PAD, id_dtype, past_the_end, static_count
 from jaxonehot._optimizers.lazy import LazyTransformation, Update, run_lazily, with_extra_args
 from jaxonehot._optimizers.placement import split_like
 from jaxonehot._optimizers.trees import map_to_many
+from jaxonehot._rows import padded
 from jaxonehot._rowsparse import Bags, RowSparse, is_row_sparse, merge
 from jaxonehot._sharding import partitioned
 
@@ -114,12 +115,7 @@ def _with_room(held: Pending, grad: Any, every: int) -> Pending:
         return held._replace(ids=ids, rows=jnp.zeros((every, room, *shape[1:]), held.rows.dtype))
     if room <= held.ids.shape[1]:
         return held
-    return held._replace(ids=_padded(held.ids, 1, room, PAD), rows=_padded(held.rows, 1, room, 0))
-
-
-def _padded(x: Array, axis: int, size: int, fill: int) -> Array:
-    widths = [(0, size - n if a == axis else 0) for a, n in enumerate(x.shape)]
-    return jnp.pad(x, widths, constant_values=fill)
+    return held._replace(ids=padded(held.ids, 1, room, PAD), rows=padded(held.rows, 1, room, 0))
 
 
 def _store(held: Pending, grad: Any, turn: Array) -> Pending:
@@ -129,8 +125,8 @@ def _store(held: Pending, grad: Any, turn: Array) -> Pending:
     def store(all_ids: Array, all_rows: Array, grad: RowSparse, turn: Array) -> tuple[Array, Array]:
         height, room = grad.shape[0], all_ids.shape[1]
         ids, rows = merge(grad._parts, height)
-        ids = _padded(jnp.where(ids < height, ids, PAD), 0, room, PAD)
-        rows = _padded(rows, 0, room, 0).astype(all_rows.dtype)
+        ids = padded(jnp.where(ids < height, ids, PAD), 0, room, PAD)
+        rows = padded(rows, 0, room, 0).astype(all_rows.dtype)
         return jnp.asarray(all_ids).at[turn].set(ids), jnp.asarray(all_rows).at[turn].set(rows)
 
     return Pending(

@@ -90,15 +90,12 @@ class Ownership:
 
     def refuse(self, table: Node, node: Node | None, reason: str) -> NoReturn:
         operation = f" (`{node.eqn.primitive.name}`)" if node and node.eqn else ""
-        refuse(_culprit(node), self._names[table], reason + operation)
-
-
-def refuse(name: str, table: str, reason: str) -> NoReturn:
-    raise ValueError(
-        f"lazy cannot run {name} on the touched rows of {table} alone: it {reason}. "
-        "Give the table a rule that treats each row alone, with optax.partition, and put any "
-        "clipping by norm first in the chain. Or ask grad for a dense gradient, with sparse=False."
-    )
+        raise ValueError(
+            f"lazy cannot run {_culprit(node)} on the touched rows of {self._names[table]} alone: "
+            f"it {reason}{operation}. Give the table a rule that treats each row alone, with "
+            "optax.partition, and put any clipping by norm first in the chain. Or ask grad for a "
+            "dense gradient, with sparse=False."
+        )
 
 
 def row_order(results: Sequence[Node]) -> list[Node]:
