@@ -1,6 +1,7 @@
 """Settings shared by the tests and the doctests."""
 
 import gc
+import os
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,10 @@ import pytest
 
 import jaxonehot as joh
 
-jax.config.update("jax_num_cpu_devices", 8)
+pytest_plugins = ["tests.skips"]
+
+# A rehearsal of `make gpu` asks for one device.
+jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 8)))
 # A GPU's default float32 matmul keeps ten mantissa bits, too few for a dense oracle.
 jax.config.update("jax_default_matmul_precision", "highest")
 

@@ -115,6 +115,7 @@ def test_devices_exchange_ids_and_rows_and_never_a_table(make_mesh, split):
     assert compiled.memory_analysis().temp_size_in_bytes < MB
 
 
+@pytest.mark.devices(4)
 def test_two_processes_train_the_table_of_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -11,6 +11,8 @@ from jaxonehot._encoding import concatenate_encodings
 from tests.encoding.forms import assert_is, normal
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.devices(4)
+
 IDS = np.array([[3, 0, 3], [-1, -1, -1], [6, -1, 7], [1, 2, 4]])
 TABLE, VALUES = normal(8, 8), abs(normal(4, 3, seed=1))
 ENCODERS = {

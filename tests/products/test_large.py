@@ -52,6 +52,7 @@ def test_cumprod_in_reverse_along_a_middle_axis(rng):
     assert_close(got, tuple(map(np.float32, (value, tangent, gradient))), 1e-6)
 
 
+@pytest.mark.cpu_only
 def test_vmap_of_cumprod_still_runs_only_one_way():
     assert "stablehlo.case" in jax.jit(jax.vmap(joh.cumprod)).lower(spec(2, 2**14)).as_text()
 

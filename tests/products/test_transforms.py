@@ -86,6 +86,7 @@ def test_vmap_remat_and_scan(ours, plain, x):
     assert_same(transform, ours, plain, x)
 
 
+@pytest.mark.devices(4)
 @each_pair
 def test_shard_map(ours, plain, x):
     mesh, columns = jax.make_mesh((4,), ("d",), (AxisType.Auto,)), jax.P(None, "d")
@@ -94,6 +95,7 @@ def test_shard_map(ours, plain, x):
     assert_same(both, mapped, lambda x: plain(x).reshape(-1, 4), x)
 
 
+@pytest.mark.devices(2)
 def test_shard_map_with_shared_factors_and_own_ids(x):
     mesh, ids = jax.make_mesh((2,), ("d",), (AxisType.Auto,)), np.append(IDS, IDS)
     local = lambda x, ids: joh.segment_prod(x, ids, 4)
@@ -101,6 +103,7 @@ def test_shard_map_with_shared_factors_and_own_ids(x):
     assert_same(both, lambda x: mapped(x, ids), lambda x: jnp.tile(plain_segments(x), (2, 1)), x)
 
 
+@pytest.mark.devices(4)
 @each_pair
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_input(ours, plain, axis_type, x):
@@ -113,6 +116,7 @@ def test_sharded_input(ours, plain, axis_type, x):
     assert jax.typeof(gradient) == jax.typeof(sharded)
 
 
+@pytest.mark.devices(2)
 def test_explicit_mesh_without_a_context(x):
     rows = jax.NamedSharding(jax.make_mesh((2,), ("d",)), jax.P("d"))
     sharded, ids = jax.device_put((x, IDS), rows)

@@ -1,5 +1,7 @@
 """Scalar losses, one on each device, gather to a vector that can be differentiated."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,16 @@ import jaxonehot as joh
 from tests.helpers import assert_close
 
 
+def some_devices(count):
+    """Different devices where there are enough. One GPU plays every part itself."""
+    return list(itertools.islice(itertools.cycle(jax.devices()), count))
+
+
+def mesh_of_up_to(count):
+    size = min(count, jax.device_count())
+    return jax.make_mesh((size,), ("x",), (jax.sharding.AxisType.Explicit,))
+
+
 def squared_errors(weights, batch):
     return (batch["x"] @ weights - batch["y"]) ** 2
 
@@ -16,7 +28,8 @@ def squared_errors(weights, batch):
 @pytest.mark.parametrize("size", [1, 3, 10])
 def test_scalar_losses_gather_to_a_vector_with_the_gradient_of_one_device(rng, size):
     batch = {"x": rng.normal(size=(size, 2)).astype("f"), "y": rng.normal(size=size).astype("f")}
-    devices, weights = jax.devices()[:4], jnp.array([1.0, -2.0])
+    devices = some_devices(4)
+    weights = jnp.array([1.0, -2.0])
     pieces = joh.scatter(batch, devices)
 
     def loss(weights):
@@ -33,23 +46,24 @@ def test_scalar_losses_gather_to_a_vector_with_the_gradient_of_one_device(rng, s
 
 
 def test_devices_count_by_their_examples():
-    first, second = jax.devices()[:2]
+    first, second = some_devices(2)
     losses = [jax.device_put(np.array([1.0]), first), jax.device_put(np.full(3, 3.0), second)]
     assert joh.gather(losses).mean() == 2.5
-    loss = joh.data_parallel(lambda _, x: x, jax.make_mesh((3,), ("x",)))
+    loss = joh.data_parallel(lambda _, x: x, mesh_of_up_to(3))
     assert loss(None, np.array([1.0, 3.0, 3.0, 3.0])) == pytest.approx(2.5)
 
 
 def test_ten_examples_on_four_devices_with_a_loss_that_normalises(rng):
     x, weights = rng.normal(size=(10, 3)).astype("f"), jnp.array([1.0, 2.0, 3.0])
     one = lambda weights, x: weights @ (x / jnp.linalg.norm(x))
-    loss = joh.data_parallel(one, jax.make_mesh((4,), ("x",)))
+    loss = joh.data_parallel(one, mesh_of_up_to(4))
     mean = (x / np.linalg.norm(x, axis=1, keepdims=True)).mean(0)
     assert_close(jax.value_and_grad(loss)(weights, x), (mean @ np.asarray(weights), mean))
 
 
 def test_sparse_gradients_of_two_devices_average_and_stay_sparse():
-    table, devices = jnp.zeros(1000), jax.devices()[:2]
+    table = jnp.zeros(1000)
+    devices = some_devices(2)
     batch = joh.OneHot([0, 1], 1000), np.array([2.0, 4.0])
     one = lambda table, example: (example[0] @ table * example[1]).sum()
     pieces = joh.scatter(batch, devices)
@@ -58,7 +72,7 @@ def test_sparse_gradients_of_two_devices_average_and_stay_sparse():
         pairs = zip(devices, pieces, strict=True)
         return joh.gather([one(jax.device_put(table, d), piece) for d, piece in pairs]).mean()
 
-    parallel = joh.data_parallel(one, jax.make_mesh((2,), ("x",)))
+    parallel = joh.data_parallel(one, mesh_of_up_to(2))
     apart = [joh.grad(one)(table, piece) for piece in pieces]
     for mean in (
         joh.grad(gathered)(table),
@@ -69,6 +83,7 @@ def test_sparse_gradients_of_two_devices_average_and_stay_sparse():
         assert (mean.indices.tolist(), mean.rows.tolist()) == ([0, 1], [1, 2])
 
 
+@pytest.mark.devices(4)
 def test_a_lookup_takes_ids_that_are_split_over_an_explicit_mesh():
     mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Explicit,))
     ids = jax.device_put(np.array([3, 0, 2, 2]), jax.NamedSharding(mesh, jax.P("x")))

@@ -13,7 +13,7 @@ def parameters():
 
 
 def test_scaling_and_mapping_keep_the_names_and_the_device():
-    device = jax.devices()[1]
+    device = jax.devices()[-1]
     p = jax.device_put(parameters(), device)
     zero = jnp.zeros(())
     with jax.transfer_guard_device_to_host("disallow"):
@@ -27,7 +27,7 @@ def test_scaling_and_mapping_keep_the_names_and_the_device():
 
 
 def test_it_trains_on_that_device():
-    device = jax.devices()[1]
+    device = jax.devices()[-1]
     loss = lambda p: jnp.sum((p.scale * (p.layer1.weight @ jnp.ones(3) + p.layer1.bias) - 1) ** 2)
     tx = optax.sgd(0.01)
 

@@ -13,6 +13,8 @@ from jax.sharding import AxisType
 import jaxonehot as joh
 from tests.helpers import MB, assert_close, spec, temp_bytes
 
+pytestmark = pytest.mark.devices(4)
+
 RNG = np.random.default_rng(0)
 TABLE = RNG.normal(size=(16, 3)).astype(np.float32)
 IDS = RNG.integers(-1, 16, (8, 2)).astype(np.int32)
