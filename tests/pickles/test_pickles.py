@@ -1,0 +1,138 @@
+"""Each file in `format_1` holds one of `SAVED`, pickled by commit 533e06e.
+
+They must open for ever: never write them again.
+"""
+
+import pickle
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxonehot as joh
+import jaxonehot.equinox
+import jaxonehot.nnx
+from tests.helpers import assert_close
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+TABLE = np.arange(10, dtype=np.float32).reshape(5, 2)
+IDS = np.int32([[4, 1], [1, -1], [0, 3]])
+WEIGHTS = np.float32([[1, 2], [3, 4], [0.5, -1]])
+
+
+def padded():
+    return joh.MultiHot(IDS, 5, WEIGHTS)
+
+
+def ragged():
+    return joh.MultiHot.from_rows([[4, 1, 1], [], [0]], 5, [[1.0, 2.0, 3.0], [], [4.0]])
+
+
+def gradient(x):
+    return joh.grad(lambda table: ((x @ table) ** 2).sum() + table[2].sum())(jnp.asarray(TABLE))
+
+
+ENCODINGS = {
+    "one_hot": lambda: joh.OneHot(IDS, 5),
+    "multi_hot": lambda: joh.MultiHot(IDS, 5),
+    "multi_hot_weighted": padded,
+    "multi_hot_ragged": ragged,
+    "multi_hot_ragged_reshaped": lambda: ragged().reshape(3, 1, 5),
+}
+
+GRADIENTS = {
+    "row_sparse": lambda: joh.RowSparse([2, -1, 2], WEIGHTS, (5, 2)),
+    "row_sparse_of_bags": lambda: gradient(padded()),
+    "row_sparse_of_ragged_bags": lambda: gradient(ragged()),
+    "row_sparse_coalesced": lambda: gradient(padded()).coalesce().astype(jnp.bfloat16),
+    "row_sparse_batch": lambda: jax.vmap(gradient)(padded()),
+}
+
+OPTIMIZERS = {
+    "lazy_adam": lambda: joh.lazy(optax.adam(0.1)),
+    "rowwise_adagrad": lambda: joh.rowwise_adagrad(0.1),
+    "ftrl": lambda: joh.ftrl(0.1, l1=0.5),
+    "accumulate": lambda: joh.accumulate(optax.adam(0.1), 2),
+}
+
+LAYERS = {
+    "equinox_embedding_bag": lambda: joh.equinox.EmbeddingBag(weight=TABLE, mode="mean"),
+    "equinox_sparse_linear": lambda: joh.equinox.SparseLinear(5, 2, key=jax.random.key(0)),
+    "nnx_embedding_bag": lambda: joh.nnx.EmbeddingBag(5, 2, pretrained=TABLE),
+    "nnx_sparse_linear": lambda: joh.nnx.SparseLinear(5, 2, rngs=nnx.Rngs(0)),
+}
+
+
+def train(tx, steps, start=None):
+    params = {"table": jnp.asarray(TABLE), "scale": jnp.float32(0.5)}
+    params, state = start or (params, tx.init(params))
+    loss = lambda params: (params["scale"] * jnp.sin(padded() @ params["table"])).sum()
+    step = jax.jit(lambda params, state: tx.step(joh.grad(loss)(params), state, params))
+    for _ in range(steps):
+        params, state = step(params, state)
+    return params, state
+
+
+SAVED = {
+    **ENCODINGS,
+    **GRADIENTS,
+    **LAYERS,
+    **{name: lambda make=make: train(make(), 3) for name, make in OPTIMIZERS.items()},
+    "flattened": lambda: jax.tree.flatten({name: make() for name, make in ENCODINGS.items()}),
+    "transposed": lambda: ragged().T,
+    "vocabulary": lambda: joh.Vocabulary(["b", 7, ("a", 1), 2.5, "?"], unknown="?"),
+}
+
+
+def load(name):
+    return pickle.loads((FORMAT_1 / f"{name}.pickle").read_bytes())
+
+
+def test_every_file_is_checked():
+    assert {path.stem for path in FORMAT_1.iterdir()} == set(SAVED)
+
+
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_encoding_opens_and_multiplies(name):
+    loaded, fresh = load(name), ENCODINGS[name]()
+    assert jax.tree.structure(loaded) == jax.tree.structure(fresh)
+    assert_close(jax.jit(lambda x: x @ TABLE)(loaded), fresh.todense() @ TABLE)
+
+
+def test_transposed_encoding_opens():
+    assert_close(load("transposed") @ WEIGHTS, ragged().todense().T @ WEIGHTS)
+
+
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_gradient_opens(name):
+    loaded, expected = load(name), GRADIENTS[name]().todense()
+    assert_close(loaded.todense(), expected)
+    assert_close(jax.jit(lambda g: (g + g).coalesce().todense())(loaded), 2 * expected)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_training_goes_on_from_a_pickled_state(name):
+    tx = OPTIMIZERS[name]()
+    assert_close(train(tx, 1, load(name))[0], train(tx, 4)[0])
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layer_opens(name):
+    assert_close(load(name)(padded()), LAYERS[name]()(padded()))
+
+
+def test_leaves_that_were_pickled_beside_their_structure_open():
+    leaves, structure = load("flattened")
+    loaded = jax.tree.unflatten(structure, leaves)
+    for name, make in ENCODINGS.items():
+        assert_close(loaded[name].todense(), make().todense())
+
+
+def test_vocabulary_opens():
+    loaded = load("vocabulary")
+    assert (loaded.labels, loaded.unknown) == (("b", 7, ("a", 1), 2.5, "?"), "?")
+    assert loaded.encode([7, "new", "b"]).tolist() == [1, 4, 0]
