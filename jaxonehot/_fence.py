@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxonehot._sharding import vary_like
+from jaxonehot._core.sharding import vary_like
 
 T = TypeVar("T")
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxonehot._core.ids import PAD
 from jaxonehot._encoding import MultiHot, OneHot, pool
 from jaxonehot._encoding.base import Encoding, with_classes
 from jaxonehot._encoding.kernels import product_dtype
 from jaxonehot._encoding.pooling import PoolMode
-from jaxonehot._indices import PAD
 
 unit_normal = jax.nn.initializers.normal(1.0)
 """The default for embeddings, as in PyTorch."""

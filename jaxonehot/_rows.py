@@ -9,21 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxonehot._sharding import vary_like
+from jaxonehot._core.arrays import expand
+from jaxonehot._core.sharding import vary_like
 
 CHUNK_ELEMENTS = 2**17
 """How much of a table a CPU handles at a time, so that the temporaries stay in its cache."""
-
-
-def expand(x: Array, ndim: int) -> Array:
-    """`x` with trailing axes of size 1, up to `ndim` axes."""
-    return lax.expand_dims(x, range(x.ndim, ndim))
-
-
-def padded(x: Array, axis: int, size: int, fill: int, start: int = 0) -> Array:
-    """`x` at `start` along an `axis` of `size`."""
-    widths = [(start, size - start - n) if a == axis else (0, 0) for a, n in enumerate(x.shape)]
-    return jnp.pad(x, widths, constant_values=fill)
 
 
 def read(table: Array, ids: Array) -> Array:

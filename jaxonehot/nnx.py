@@ -10,9 +10,9 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxonehot import _layers
+from jaxonehot._core.ids import PAD
 from jaxonehot._encoding import MultiHot, OneHot
 from jaxonehot._encoding.pooling import PoolMode, check_mode
-from jaxonehot._indices import PAD
 
 __all__ = ["EmbeddingBag", "SparseLinear"]
 

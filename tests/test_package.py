@@ -14,10 +14,10 @@ PACKAGE = ROOT / "jaxonehot"
 
 # A part imports only from itself and from earlier lines.
 LEVELS = [
-    ["_frameworks", "_sharding"],
-    ["_derivatives", "_fence", "_indices", "_jaxpr", "_rows"],
+    ["_core"],
+    ["_fence", "_jaxpr", "_rows"],
     ["_components", "_encoding", "_products", "_rowsparse"],
-    ["_concatenate", "_layers", "_optimizers", "_transforms"],
+    ["_concatenate", "_layers", "_losses", "_optimizers", "_transforms"],
     ["_devices"],
     ["__init__", "equinox", "linen", "nnx"],
 ]

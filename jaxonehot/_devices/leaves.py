@@ -6,8 +6,8 @@ import jax
 from jax.tree_util import keystr
 
 from jaxonehot._components._base import Named
+from jaxonehot._core.trees import is_array
 from jaxonehot._encoding.base import Encoding
-from jaxonehot._jaxpr.interpreter import is_array
 from jaxonehot._rowsparse import RowSparse
 
 

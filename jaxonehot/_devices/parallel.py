@@ -16,7 +16,9 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AxisType, Mesh
 
-from jaxonehot._derivatives import wide_dtype
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.sharding import all_auto, device_count, explicit_mesh, vary_over
+from jaxonehot._core.trees import is_array, partition
 from jaxonehot._devices.leaves import common_length, has_axes, is_structured, named_leaves
 from jaxonehot._devices.meshes import (
     AnyMesh,
@@ -27,9 +29,7 @@ from jaxonehot._devices.meshes import (
 )
 from jaxonehot._encoding.base import Encoding
 from jaxonehot._jaxpr.compat import is_staged
-from jaxonehot._jaxpr.interpreter import is_array, select_leaves
 from jaxonehot._rowsparse import is_row_sparse
-from jaxonehot._sharding import all_auto, device_count, explicit_mesh, vary_over
 
 Loss = Callable[[Any, Any], Array]
 
@@ -159,7 +159,7 @@ def _mean(loss: Loss, mesh: AnyMesh, axis_name: AxisName | None, params: Any, ba
     context, axes = jax.sharding.get_abstract_mesh(), _axes(mesh, axis_name)
     manual = tuple(axis for axis in axes if axis in context.manual_axes)
     axes = tuple(axis for axis in axes if axis not in manual)
-    arrays, restore = select_leaves(batch, has_axes, is_structured)
+    arrays, restore = partition(batch, has_axes, is_structured)
     length = arrays[0].shape[0]
     spare = -length % device_count(mesh, axes)
     arrays = [_filled(x, spare) if spare else x for x in arrays]

@@ -12,12 +12,12 @@ from jax import Array, lax
 
 from jaxonehot._components._base import Named
 from jaxonehot._components._layout import require_alike
+from jaxonehot._core.arrays import padded
+from jaxonehot._core.ids import PAD, id_dtype
+from jaxonehot._core.sharding import partitioned
 from jaxonehot._encoding import concatenate_encodings
 from jaxonehot._encoding.base import Encoding
-from jaxonehot._indices import PAD, id_dtype
-from jaxonehot._rows import padded
 from jaxonehot._rowsparse import RowSparse
-from jaxonehot._sharding import partitioned
 
 
 def is_text(x: Any) -> bool:

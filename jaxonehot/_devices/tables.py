@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 
+from jaxonehot._core.sharding import all_auto, check_height, device_count, spec_of
 from jaxonehot._devices.meshes import (
     AxisName,
     checked_axes,
     checked_mesh,
     placement_of,
 )
-from jaxonehot._sharding import all_auto, check_height, device_count, spec_of
 
 
 def shard_rows(table: Any, mesh: Mesh, axis_name: AxisName, *, pad: bool = False) -> Array:

@@ -10,6 +10,8 @@ import numpy as np
 from jax.sharding import Mesh, Sharding
 
 from jaxonehot._components._base import Named
+from jaxonehot._core.sharding import explicit_mesh
+from jaxonehot._core.trees import is_array, partition
 from jaxonehot._devices.leaves import (
     checked_axis,
     common_length,
@@ -21,8 +23,6 @@ from jaxonehot._devices.leaves import (
 from jaxonehot._devices.meshes import placement_of
 from jaxonehot._devices.pieces import is_text, join, split
 from jaxonehot._encoding.base import Encoding
-from jaxonehot._jaxpr.interpreter import is_array, select_leaves
-from jaxonehot._sharding import explicit_mesh
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ def scatter(tree: T, devices: Iterable[Any] | Mesh, *, axis: int = 0) -> list[T]
     count = len(devices) if length is None else max(min(length, len(devices)), 1)
     size, longer = divmod(length or 0, count)
     sizes = [size + (number < longer) for number in range(count)]
-    arrays, restore = select_leaves(tree, has_axes, is_structured)
+    arrays, restore = partition(tree, has_axes, is_structured)
     columns = [split(x, sizes, axis % x.ndim) for x in arrays]
     return [_moved(restore([c[i] for c in columns]), devices[i]) for i in range(count)]
 
@@ -123,7 +123,7 @@ def _meeting_place(pieces: list[Any], device: Any) -> Any:
 
 def _moved(tree: Any, place: Any) -> Any:
     """`tree` with its arrays at `place`, unless a traced program's mesh settles that."""
-    arrays, restore = select_leaves(tree, lambda x: is_array(x) and not is_text(x))
+    arrays, restore = partition(tree, lambda x: is_array(x) and not is_text(x))
     mesh = jax.sharding.get_abstract_mesh()
     tracers = [x for x in arrays if isinstance(x, jax.core.Tracer)]
     # An Explicit mesh is part of a traced array's type, so the array cannot leave it.

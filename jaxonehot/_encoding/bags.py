@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxonehot._derivatives import wide_dtype
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.ids import PAD, is_bad, past_the_end, poison
+from jaxonehot._core.sharding import partitioned, spec_of
 from jaxonehot._encoding.kernels import add_to_classes, sum_bags
-from jaxonehot._indices import PAD, is_bad, past_the_end, poison
-from jaxonehot._sharding import partitioned, spec_of
 
 Reduction = Literal["sum", "min", "max"]
 

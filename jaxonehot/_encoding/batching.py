@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxonehot._core.ids import PAD, static_count
 from jaxonehot._encoding.bags import is_concrete
 from jaxonehot._encoding.base import Encoding
 from jaxonehot._encoding.flat import Flat
 from jaxonehot._encoding.multihot import MultiHot
-from jaxonehot._indices import PAD, static_count
 
 _MAX_SHAPES = 8
 

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxonehot._core.sharding import partitioned
 from jaxonehot._encoding.bags import Bags
 from jaxonehot._jaxpr.compat import is_staged
-from jaxonehot._sharding import partitioned
 
 _ALWAYS_FITS = 2**28
 

@@ -13,11 +13,11 @@ from jax.interpreters import batching
 from numpy.lib.array_utils import normalize_axis_index
 
 from jaxonehot import _rows
-from jaxonehot._derivatives import wide_dtype
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.ids import PAD, past_the_end
+from jaxonehot._core.sharding import joined_spec, partitioned, spec_of
 from jaxonehot._encoding.bags import Bags, Padded, Reduction, index, is_concrete
 from jaxonehot._encoding.kernels import add_to_classes, product_dtype, sum_bags
-from jaxonehot._indices import PAD, past_the_end
-from jaxonehot._sharding import joined_spec, partitioned, spec_of
 
 _SEGMENT = {"sum": jax.ops.segment_sum, "min": jax.ops.segment_min, "max": jax.ops.segment_max}
 _LEAVES = ("ids", "weights", "rows", "select")

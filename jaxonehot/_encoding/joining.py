@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array
 from numpy.lib.array_utils import normalize_axis_index
 
+from jaxonehot._core.ids import PAD, id_dtype, is_bad
 from jaxonehot._encoding.bags import Bags, Padded, is_concrete
 from jaxonehot._encoding.base import Encoding
 from jaxonehot._encoding.flat import Flat, as_flat
 from jaxonehot._encoding.multihot import MultiHot
 from jaxonehot._encoding.onehot import OneHot
-from jaxonehot._indices import PAD, id_dtype, is_bad
 
 
 def concatenate_encodings(parts: Sequence[Encoding], axis: int = 0) -> Encoding:

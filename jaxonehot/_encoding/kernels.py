@@ -14,9 +14,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxonehot import _rows
-from jaxonehot._derivatives import wide_dtype, with_forward_mode
-from jaxonehot._indices import is_bad, is_class, past_the_end, poison
-from jaxonehot._sharding import joined_spec, partitioned, spec_of, vary_like
+from jaxonehot._core.derivatives import with_forward_mode
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.ids import is_bad, is_class, past_the_end, poison
+from jaxonehot._core.sharding import joined_spec, partitioned, spec_of, vary_like
 
 _SHORT_BAG = 16
 

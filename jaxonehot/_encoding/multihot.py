@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 from jax.tree_util import GetAttrKey
 
+from jaxonehot._core.ids import PAD, canonical_ids, static_count
 from jaxonehot._encoding import ragged
 from jaxonehot._encoding.bags import Bags, Padded
 from jaxonehot._encoding.base import Encoding, show
 from jaxonehot._encoding.flat import Flat, as_flat
-from jaxonehot._indices import PAD, canonical_ids, static_count
 
 
 @jax.tree_util.register_pytree_with_keys_class

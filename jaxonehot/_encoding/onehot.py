@@ -6,9 +6,9 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxonehot._core.ids import PAD, canonical_ids, static_count
 from jaxonehot._encoding.bags import Bags, Padded
 from jaxonehot._encoding.base import Encoding, show
-from jaxonehot._indices import PAD, canonical_ids, static_count
 
 
 @jax.tree_util.register_pytree_with_keys_class

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxonehot import _rows
-from jaxonehot._derivatives import wide_dtype
+from jaxonehot._core.arrays import expand
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.ids import PAD
+from jaxonehot._core.sharding import joined_spec, partitioned, spec_of
 from jaxonehot._encoding.bags import Bags, extremes
 from jaxonehot._encoding.base import Encoding, with_classes
 from jaxonehot._encoding.kernels import product_dtype, sum_bags
-from jaxonehot._indices import PAD
-from jaxonehot._sharding import joined_spec, partitioned, spec_of
 
 PoolMode = Literal["sum", "mean", "sqrtn", "max"]
 
@@ -85,13 +85,13 @@ def _sqrtn(bags: Bags, table: Array) -> Array:
 def _divided(bags: Bags, table: Array, divisor: Callable[[Array], Array]) -> Array:
     sums = bags.product(table)
     dtype = wide_dtype(jnp.result_type(sums.dtype, float))
-    by = _rows.expand(bags.arrange(divisor(bags.masked_weights().astype(dtype))), sums.ndim)
+    by = expand(bags.arrange(divisor(bags.masked_weights().astype(dtype))), sums.ndim)
     return bags.poisoned(jnp.where(by == 0, 0, sums / jnp.where(by == 0, 1, by)), len(table))
 
 
 def _max(bags: Bags, table: Array) -> Array:
     rows = sum_bags(table, bags.ids[..., None], None)
-    live = _rows.expand(bags.ids != PAD, rows.ndim)
+    live = expand(bags.ids != PAD, rows.ndim)
     fixed = lax.stop_gradient(rows)
     best = bags.reduce("max", jnp.where(live, fixed, extremes(rows.dtype)[0]))
     wins = live & ((fixed == bags.spread(best)) | jnp.isnan(fixed))

@@ -11,11 +11,11 @@ from jax import Array, lax
 from jax.experimental import checkify
 
 from jaxonehot import _rows
+from jaxonehot._core.ids import PAD, canonical_ids, host_ids
+from jaxonehot._core.sharding import partitioned
 from jaxonehot._encoding.bags import Padded, is_concrete
 from jaxonehot._encoding.base import Encoding
 from jaxonehot._encoding.flat import Flat
-from jaxonehot._indices import PAD, canonical_ids, host_ids
-from jaxonehot._sharding import partitioned
 
 _OFFSETS = (
     "Offsets must start at 0, never go down, and stay within the {size} ids, "

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxonehot._core.ids import PAD, is_bad, poison
+from jaxonehot._core.sharding import partitioned
 from jaxonehot._encoding.bags import Bags
 from jaxonehot._encoding.flat import Flat, as_flat
-from jaxonehot._indices import PAD, is_bad, poison
-from jaxonehot._sharding import partitioned
 
 
 @jax.jit(static_argnums=(1, 2))

@@ -6,14 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
+from jaxonehot._core.sharding import vary_over
+from jaxonehot._core.trees import partition
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
-from jaxonehot._sharding import vary_over
 
 Step = Callable[[Eqn, list[Any]], Sequence[Any]]
 """Gives the results of one equation from its operands."""
@@ -76,27 +76,6 @@ def interpret(program: Program, args: Sequence[Any], step: Step = plain_step) ->
     return [read(atom) for atom in program.outvars]
 
 
-def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
-
-
-def select_leaves(
-    tree: Any, keep: Callable[[Any], bool], is_leaf: Callable[[Any], bool] | None = None
-) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
-    """The leaves that `keep` accepts, and a function that puts others in their places."""
-    leaves, treedef = jax.tree.flatten(tree, is_leaf)
-    kept = [keep(leaf) for leaf in leaves]
-    rest = [None if is_kept else leaf for leaf, is_kept in zip(leaves, kept, strict=True)]
-
-    def restore(values: Sequence[Any]) -> Any:
-        given = iter(values)
-        return jax.tree.unflatten(
-            treedef, [next(given) if k else x for x, k in zip(rest, kept, strict=True)]
-        )
-
-    return [leaf for leaf, is_kept in zip(leaves, kept, strict=True) if is_kept], restore
-
-
 def trace(fun: Callable[..., Any], *args: Any) -> tuple[Program, Callable[[Sequence[Any]], Any]]:
     """The program of `fun`, and a function that makes its result from the program's.
 
@@ -105,7 +84,7 @@ def trace(fun: Callable[..., Any], *args: Any) -> tuple[Program, Callable[[Seque
     restorers = []
 
     def arrays_of(*args: Any) -> list[Any]:
-        arrays, restore = select_leaves(fun(*args), lambda leaf: isinstance(leaf, jax.Array))
+        arrays, restore = partition(fun(*args), lambda leaf: isinstance(leaf, jax.Array))
         restorers.append(restore)
         return arrays
 

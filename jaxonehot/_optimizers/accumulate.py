@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxonehot._derivatives import wide_dtype
-from jaxonehot._indices import PAD, id_dtype, past_the_end, static_count
+from jaxonehot._core.arrays import padded
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.ids import PAD, id_dtype, past_the_end, static_count
+from jaxonehot._core.sharding import partitioned
 from jaxonehot._optimizers.lazy import LazyTransformation, Update, run_lazily, with_extra_args
 from jaxonehot._optimizers.placement import split_like
 from jaxonehot._optimizers.trees import map_to_many
-from jaxonehot._rows import padded
 from jaxonehot._rowsparse import Bags, RowSparse, is_row_sparse, merge
-from jaxonehot._sharding import partitioned
 
 
 class AccumulateState(NamedTuple):

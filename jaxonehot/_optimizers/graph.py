@@ -8,10 +8,10 @@ from typing import Any
 import jax
 from jax import lax
 
+from jaxonehot._core.sharding import vary_like
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import interpret
-from jaxonehot._sharding import vary_like
 
 Apply = Callable[[list[Any], int], Any]
 """Computes a step on some of the rows: from its operands, and the number of rows."""

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxonehot._frameworks import holds_equinox_module
+from jaxonehot._core.frameworks import holds_equinox_module
+from jaxonehot._core.sharding import partitioned, spec_of, vary_over, varying_axes
 from jaxonehot._jaxpr.interpreter import trace
 from jaxonehot._optimizers.checks import check_tables, table_name, warn_of_dense_table
 from jaxonehot._optimizers.evaluate import evaluate
@@ -22,7 +23,6 @@ from jaxonehot._optimizers.ownership import Ownership
 from jaxonehot._optimizers.placement import split_like
 from jaxonehot._optimizers.trees import arrays_with_paths, map_with_nones, select_arrays
 from jaxonehot._rowsparse import is_row_sparse, todense
-from jaxonehot._sharding import partitioned, spec_of, vary_over, varying_axes
 
 _is_tracing = contextvars.ContextVar("is_tracing", default=False)
 """Whether an enclosing `lazy` is reading the update, which then sees its tables as dense."""

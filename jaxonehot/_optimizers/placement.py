@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxonehot._sharding import free_devices
+from jaxonehot._core.sharding import free_devices
 
 
 def split_like(state: Any, params: Any) -> Any:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxonehot import _rows
-from jaxonehot._derivatives import wide_dtype
+from jaxonehot._core.arrays import expand
+from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._optimizers.lazy import LazyTransformation, lazy
 from jaxonehot._optimizers.trees import map_to_many
 
@@ -67,7 +67,7 @@ def rowwise_adagrad(
             g, w = _widened(grad), _widened(weight)
             g = g + weight_decay * w if decays else g
             squares += jnp.mean(jnp.abs(g) ** 2, axis=tuple(range(1, g.ndim))).astype(squares.dtype)
-            step = g * _rows.expand(-rate / (jnp.sqrt(squares) + eps), g.ndim)
+            step = g * expand(-rate / (jnp.sqrt(squares) + eps), g.ndim)
             step = step - rate * decoupled_weight_decay * w if decays else step
             return step.astype(jnp.result_type(grad)), squares
 

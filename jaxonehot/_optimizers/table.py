@@ -10,14 +10,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxonehot import _rows
-from jaxonehot._derivatives import wide_dtype
+from jaxonehot._core.arrays import expand
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.sharding import vary_like
 from jaxonehot._fence import fence
 from jaxonehot._optimizers.graph import Node
 from jaxonehot._optimizers.ownership import row_order, row_sources
 from jaxonehot._rowsparse import Bags, Merged, RowSparse, merge
 from jaxonehot._rowsparse.bags import all_ids, all_rows
 from jaxonehot._rowsparse.merge import FEW_IDS
-from jaxonehot._sharding import vary_like
 
 Arrays = list[Array]
 
@@ -70,7 +71,7 @@ class Table:
         # One more spare place stands for all the rows that are not touched.
         gradient = jnp.pad(gradient, [(0, 1)] + [(0, 0)] * (gradient.ndim - 1))
         (rows,) = self._rows(node.operands, gradient, {})
-        is_real = _rows.expand(jnp.append(ids < self._height, False), rows.ndim)
+        is_real = expand(jnp.append(ids < self._height, False), rows.ndim)
         if node.eqn.primitive.name == "reduce_sum":
             rest = jnp.where(others > 0, node.compute([rows[-1:]]) * others.astype(float), 0)
             return node.compute([jnp.where(is_real, rows, 0)]) + rest.astype(node.aval.dtype)

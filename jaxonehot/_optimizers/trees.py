@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxonehot._jaxpr.interpreter import is_array, select_leaves
+from jaxonehot._core.trees import is_array, partition
 from jaxonehot._rowsparse import is_row_sparse
 
 
@@ -15,7 +15,7 @@ def _is_value(leaf: Any) -> bool:
 
 def select_arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     """The arrays of `tree`, and a function that puts others in their places."""
-    return select_leaves(tree, _is_value, is_row_sparse)
+    return partition(tree, _is_value, is_row_sparse)
 
 
 def arrays_with_paths(tree: Any) -> list[tuple[Any, Any]]:

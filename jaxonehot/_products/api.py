@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxonehot._derivatives import wide_dtype
-from jaxonehot._indices import PAD, canonical_ids, is_bad, past_the_end, poison, static_count
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.ids import PAD, canonical_ids, is_bad, past_the_end, poison, static_count
 from jaxonehot._products.kinds import Cumprod, Prod, SegmentProd
 from jaxonehot._products.rules import product
 

@@ -18,7 +18,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxonehot._derivatives import with_forward_mode
+from jaxonehot._core.derivatives import with_forward_mode
 from jaxonehot._products.kinds import Cumprod, Kind, Request, SegmentProd
 
 product_p = Primitive("jaxonehot_product")

@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxonehot import _rows
+from jaxonehot._core.sharding import vary_like
 from jaxonehot._rowsparse.bags import Bags, all_ids, all_rows
-from jaxonehot._sharding import vary_like
 
 FEW_IDS = 64
 _GOLDEN = np.uint32(0x9E3779B1)  # 2**32 over the golden ratio: Fibonacci hashing.

@@ -10,13 +10,14 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxonehot import _rows
-from jaxonehot._derivatives import wide_dtype
+from jaxonehot._core.arrays import expand
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.ids import PAD, canonical_ids, id_dtype, past_the_end, static_count
+from jaxonehot._core.sharding import partitioned, spec_of
 from jaxonehot._fence import fence
-from jaxonehot._indices import PAD, canonical_ids, id_dtype, past_the_end, static_count
 from jaxonehot._rowsparse import opaque
 from jaxonehot._rowsparse.bags import Bags, all_ids, all_rows
 from jaxonehot._rowsparse.merge import by_sorting, merge
-from jaxonehot._sharding import partitioned, spec_of
 
 
 class _Advising(type):
@@ -120,7 +121,7 @@ class RowSparse(metaclass=_Advising):
     def rows(self) -> Array:
         """One row for each of `indices`; zeros at `PAD`."""
         rows = self._each(lambda g: all_rows(g._parts)).astype(self.dtype)
-        return jnp.where(_rows.expand(self.indices != PAD, rows.ndim), rows, 0)
+        return jnp.where(expand(self.indices != PAD, rows.ndim), rows, 0)
 
     def todense(self) -> Array:
         """The dense array. It costs the whole table."""

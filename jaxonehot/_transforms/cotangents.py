@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxonehot._core.sharding import vary_like
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import (
@@ -24,7 +25,6 @@ from jaxonehot._jaxpr.interpreter import (
     variables,
 )
 from jaxonehot._rowsparse import Bags
-from jaxonehot._sharding import vary_like
 from jaxonehot._transforms import eager, rows
 from jaxonehot._transforms.facts import Fact, Facts, carriers, scan_inputs
 from jaxonehot._transforms.rows import Parts, Sparse

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxonehot._indices import CHECK_SCOPE
+from jaxonehot._core.ids import CHECK_SCOPE
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import all_built, built, plain_step

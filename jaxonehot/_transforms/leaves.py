@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxonehot._components import ComponentArray
-from jaxonehot._frameworks import holds_equinox_module
+from jaxonehot._core.frameworks import holds_equinox_module
+from jaxonehot._core.trees import is_array
 from jaxonehot._jaxpr import compat
-from jaxonehot._jaxpr.interpreter import is_array
 from jaxonehot._transforms.facts import Fact
 from jaxonehot._transforms.uses import Use
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import jax
 
-from jaxonehot._frameworks import instance_test
-from jaxonehot._jaxpr.interpreter import select_leaves
+from jaxonehot._core.frameworks import instance_test
+from jaxonehot._core.trees import partition
 
 
 def _select(tree: Any, class_name: str) -> tuple[list[Any], Callable[..., Any]]:
     matches = instance_test("flax.nnx", class_name)
-    return select_leaves(tree, matches, matches)
+    return partition(tree, matches, matches)
 
 
 def sharing_of(tree: Any) -> Callable[[Any], Any]:

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
 
+from jaxonehot._core.ids import PAD, id_dtype
 from jaxonehot._encoding import OneHot
 from jaxonehot._encoding.tag import tag_p
-from jaxonehot._indices import PAD, id_dtype
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import Symbolic, built, conform, interpret, plain_step

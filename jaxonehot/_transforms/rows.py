@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxonehot import _rows
-from jaxonehot._derivatives import wide_dtype
-from jaxonehot._indices import id_dtype
+from jaxonehot._core.arrays import expand
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.ids import id_dtype
+from jaxonehot._core.sharding import on_every_device, partitioned, vary_over
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import Symbolic, built, conform, plain_step
 from jaxonehot._rowsparse import Bags, RowSparse
-from jaxonehot._sharding import on_every_device, partitioned, vary_over
 from jaxonehot._transforms.facts import UNCHANGED
 from jaxonehot._transforms.windows import Windows, indices_of, windows_of
 
@@ -65,7 +66,7 @@ def spread(eqn: Eqn, args: list[Any]) -> Spread | None:
         for one, other in (args, args[::-1]):
             if isinstance(one, Spread) and one.scale is None and not isinstance(other, Sparse):
                 scale = jnp.asarray(built(other))
-                return Spread(one.base, _rows.expand(scale, aval.ndim), dense)
+                return Spread(one.base, expand(scale, aval.ndim), dense)
     return None
 
 

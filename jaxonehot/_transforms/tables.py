@@ -12,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxonehot import _rows
+from jaxonehot._core.arrays import expand
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import Symbolic, all_built, built, interpret, plain_step
@@ -76,7 +76,7 @@ def _read(eqn: Eqn, windows: Windows, table: Pending, indices: Array) -> Array:
         lax.broadcasted_iota(ids.dtype, ids.shape, d) for d in numbers.start_indices_batching_dims
     ]
     rows = _Taker([x.ravel() for x in (*mapped, ids)]).take(table, tuple(range(axis + 1)))
-    counted = _rows.expand(jnp.repeat(counts.ravel(), ids.shape[-1]), rows.ndim)
+    counted = expand(jnp.repeat(counts.ravel(), ids.shape[-1]), rows.ndim)
     fills = windows.mode == lax.GatherScatterMode.FILL_OR_DROP
     collapsed, indexed = (
         tuple(a - axis for a in axes)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxonehot._indices import id_dtype
+from jaxonehot._core.ids import id_dtype
 from jaxonehot._jaxpr.compat import Eqn
 
 _CLIP = lax.GatherScatterMode.CLIP

@@ -12,9 +12,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxonehot._core.ids import PAD, host_ids, static_count
 from jaxonehot._encoding.labels import storage
 from jaxonehot._encoding.labels.columns import Column, canonical, first_position, read_column
-from jaxonehot._indices import PAD, host_ids, static_count
 
 _UNKNOWN = PAD - 1
 

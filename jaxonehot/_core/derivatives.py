@@ -4,10 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.typing import DTypeLike
 
 
 def with_forward_mode(
@@ -43,13 +40,6 @@ def with_forward_mode(
     wrapped = jax.custom_jvp(call, nondiff_argnums=nondiff_argnums)
     wrapped.defjvp(jvp, symbolic_zeros=True)
     return wrapped
-
-
-def wide_dtype(dtype: DTypeLike) -> np.dtype:
-    """The dtype in which to accumulate: float32 for narrower floats, else `dtype` itself."""
-    dtype = np.dtype(dtype)
-    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-    return np.dtype(np.float32) if narrow else dtype
 
 
 def _is_perturbed(tangent: Any) -> bool:

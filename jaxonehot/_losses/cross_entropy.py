@@ -9,13 +9,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxonehot import _rows
-from jaxonehot._derivatives import wide_dtype
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.ids import PAD, canonical_ids, past_the_end
+from jaxonehot._core.sharding import partitioned, spec_of, vary_like
 from jaxonehot._encoding.bags import Bags, Padded, is_concrete
 from jaxonehot._encoding.base import Encoding
 from jaxonehot._encoding.flat import Flat
 from jaxonehot._encoding.onehot import OneHot
-from jaxonehot._indices import PAD, canonical_ids, past_the_end
-from jaxonehot._sharding import partitioned, spec_of, vary_like
 
 LossReduction = Literal["none", "mean", "sum"]
 

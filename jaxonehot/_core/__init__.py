@@ -1,0 +1,1 @@
+"""What every other part needs: ids, dtypes, sharding, trees and derivative wrappers."""
