@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.tree_util import keystr
 
-from jaxonehot._components._base import Named
+from jaxonehot._components.base import Named
 from jaxonehot._core.trees import is_array
 from jaxonehot._encoding.base import Encoding
 from jaxonehot._rowsparse import RowSparse

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxonehot._components._base import Named
-from jaxonehot._components._layout import require_alike
+from jaxonehot._components.base import Named
+from jaxonehot._components.layout import require_alike
 from jaxonehot._core.arrays import padded
 from jaxonehot._core.ids import PAD, id_dtype
 from jaxonehot._core.sharding import partitioned

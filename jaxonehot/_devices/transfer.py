@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, Sharding
 
-from jaxonehot._components._base import Named
+from jaxonehot._components.base import Named
 from jaxonehot._core.sharding import explicit_mesh
 from jaxonehot._core.trees import is_array, partition
 from jaxonehot._devices.leaves import (

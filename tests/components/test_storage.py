@@ -1,4 +1,7 @@
-"""The files in `format_1` hold `saved()`. They must open for ever: never write them again."""
+"""The files in `format_1` hold `saved()` and `released.everything()`.
+
+They must open for ever: never write them again.
+"""
 
 import collections
 import copy
@@ -16,6 +19,7 @@ from flax import nnx
 
 import jaxonehot as joh
 from jaxonehot import ComponentArray
+from tests.components import released
 from tests.helpers import assert_close
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -47,6 +51,32 @@ def test_the_format_1_pickle_opens():
     assert loaded["p"].layers[0].w.tolist() == [[0, 1, 2], [3, 4, 5]]
     assert loaded["hessian"]["α", "delta"] == 1
     assert_close(loaded, saved())
+
+
+@pytest.fixture(scope="module")
+def structures():
+    return pickle.loads((FORMAT_1 / "structures.pickle").read_bytes())
+
+
+def test_released_subsets_masks_and_tree_structures_open(structures):
+    leaves, structure = structures["flattened"]
+    for loaded in (structures["values"], jax.tree.unflatten(structure, leaves)):
+        assert_close(loaded, released.named())
+        assert loaded["vector"].to_tree()["g"].alpha.tolist() == [2, 3]
+        assert loaded["subset"].keys() == ["layers[1].w", "a", "g.alpha"]
+    leaves, structure = structures["flattened_moved"]
+    with pytest.raises(ValueError, match="changed or moved"):
+        jax.tree.unflatten(structure, leaves)["a"]
+
+
+def test_released_references_to_classes_and_functions_open(structures):
+    expected = released.everything()
+    assert structures["callables"] == expected["callables"]
+    assert structures["device_callables"] == expected["device_callables"]
+
+
+def test_a_new_pickle_names_the_loader_of_format_1(p):
+    assert b"jaxonehot._components._storage" in pickle.dumps(p)
 
 
 def test_the_format_1_checkpoint_opens():

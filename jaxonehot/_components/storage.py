@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonehot._components._base import Named
-from jaxonehot._components._layout import Layout
-from jaxonehot._components._trees import one_level
+from jaxonehot._components.base import Named
+from jaxonehot._components.layout import Layout
+from jaxonehot._components.trees import one_level
 
 FORMAT = 1
 KEY_PREFIX = f"v{FORMAT}_"
@@ -53,6 +53,10 @@ def load(version: int, *fields: Any) -> Named:
         )
     cls = Named._by_rank[len(outlines)]
     return cls._wrap(jnp.asarray(data) if on_device else data, tuple(map(_layout, outlines)))
+
+
+# Format 1 names the loader by this path, which the package keeps importable.
+load.__module__ = "jaxonehot._components._storage"
 
 
 def _summary(layout: Layout) -> str:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonehot._components._stretches import sharded_like, unsharded
+from jaxonehot._components.stretches import sharded_like, unsharded
 
 # More arrays than this are joined on the host: XLA compiles a concatenation in superlinear time.
 _MANY = 256

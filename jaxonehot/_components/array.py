@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonehot._components import _indexing, _storage
-from jaxonehot._components._base import OPERANDS, Named, NamedVector
-from jaxonehot._components._callers import caller_reads_optax_mask
-from jaxonehot._components._layout import Layout, Name, require_alike
-from jaxonehot._components._packing import pack
-from jaxonehot._components._printing import vector_repr
-from jaxonehot._components._stretches import matmul, sharded_like
-from jaxonehot._components._trees import put_together, take_apart
-from jaxonehot._components._updates import At, by_name, is_tree
+from jaxonehot._components import indexing, storage
+from jaxonehot._components.base import OPERANDS, Named, NamedVector
+from jaxonehot._components.callers import caller_reads_optax_mask
+from jaxonehot._components.layout import Layout, Name, require_alike
+from jaxonehot._components.packing import pack
+from jaxonehot._components.printing import vector_repr
+from jaxonehot._components.stretches import matmul, sharded_like
+from jaxonehot._components.trees import put_together, take_apart
+from jaxonehot._components.updates import At, by_name, is_tree
 
 
 class ComponentArray(NamedVector, rank=1):
@@ -79,7 +79,7 @@ class ComponentArray(NamedVector, rank=1):
         >>> joh.ComponentArray.from_tree((1.0, {"b": 2.0})).to_tree()
         (Array(1., dtype=float32), {'b': Array(2., dtype=float32)})
         """
-        return put_together(self._layout, _indexing.arrays(self))
+        return put_together(self._layout, indexing.arrays(self))
 
     def with_data(self, data: Any) -> Self:
         """The same names on other values.
@@ -159,7 +159,7 @@ class ComponentArray(NamedVector, rank=1):
         return At(self)
 
     def __getitem__(self, key: Any) -> Any:
-        return _indexing.get(self, key)
+        return indexing.get(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise TypeError(f"A ComponentArray is immutable. Use `p = p.at[{key!r}].set(value)`.")
@@ -172,8 +172,8 @@ class ComponentArray(NamedVector, rank=1):
             return object.__getattribute__(self, name)
         (layout,) = state["_layouts"]
         if name in layout.positions:
-            return _indexing.child(self, layout.positions[name])
-        if name.startswith(_storage.KEY_PREFIX) and name == _storage.leaf_name(layout):
+            return indexing.child(self, layout.positions[name])
+        if name.startswith(storage.KEY_PREFIX) and name == storage.leaf_name(layout):
             return self._data
         if name.startswith("_"):
             raise AttributeError(name)
@@ -228,7 +228,7 @@ class ComponentArray(NamedVector, rank=1):
         return vector_repr(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _storage.pickled(self)
+        return storage.pickled(self)
 
 
 def _warn_of_shadowing(name: str, caller: str) -> None:
@@ -263,7 +263,7 @@ def _flatten(p: ComponentArray) -> tuple[tuple[Any], tuple[Layout, ...]]:
 
 
 def _flatten_with_keys(p: ComponentArray) -> tuple[tuple[tuple[Any, Any]], tuple[Layout, ...]]:
-    return ((jax.tree_util.GetAttrKey(_storage.leaf_name(p._layout)), p._data),), p._layouts
+    return ((jax.tree_util.GetAttrKey(storage.leaf_name(p._layout)), p._data),), p._layouts
 
 
 _BOOL = np.dtype(bool)

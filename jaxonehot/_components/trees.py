@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxonehot._components._base import NamedVector
-from jaxonehot._components._layout import Layout, Name, join
-from jaxonehot._components._packing import Labelled, as_numbers, is_array_like, is_numeric
+from jaxonehot._components.base import NamedVector
+from jaxonehot._components.layout import Layout, Name, join
+from jaxonehot._components.packing import Labelled, as_numbers, is_array_like, is_numeric
 
 
 class Container(NamedTuple):

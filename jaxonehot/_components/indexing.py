@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonehot._components._base import NamedVector
-from jaxonehot._components._layout import Layout, Name
-from jaxonehot._components._stretches import can_share_split, shared_split, stretch, unsharded
+from jaxonehot._components.base import NamedVector
+from jaxonehot._components.layout import Layout, Name
+from jaxonehot._components.stretches import can_share_split, shared_split, stretch, unsharded
 
 # A split costs a tracer for each member. Were the first read of a wide group to pay for one, a
 # loop of `p = p.at[name].set(f(p[name]))` would take quadratic time to trace.

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxonehot._components._base import NamedVector
-from jaxonehot._components._layout import Entry
+from jaxonehot._components.base import NamedVector
+from jaxonehot._components.layout import Entry
 
 _ROWS = 20
 _VALUES = 6

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import jax.numpy as jnp
 
-from jaxonehot._components._array import ComponentArray
-from jaxonehot._components._layout import Layout, require_alike
-from jaxonehot._components._packing import promote
-from jaxonehot._components._stretches import unsharded
+from jaxonehot._components.array import ComponentArray
+from jaxonehot._components.layout import Layout, require_alike
+from jaxonehot._components.packing import promote
+from jaxonehot._components.stretches import unsharded
 
 
 def concatenate_components(parts: Iterable[ComponentArray], axis: int = 0) -> ComponentArray:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxonehot._components._callers import caller_is_jax_operator, caller_moved_axes
-from jaxonehot._components._layout import Layout, require_alike
+from jaxonehot._components.callers import caller_is_jax_operator, caller_moved_axes
+from jaxonehot._components.layout import Layout, require_alike
 
 OPERANDS = (int, float, complex, np.ndarray, np.generic, jax.Array)
 # Each call of a jitted function flattens and rebuilds, so those two skip a subclass's hooks.

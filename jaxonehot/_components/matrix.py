@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonehot._components import _indexing, _storage
-from jaxonehot._components._array import ComponentArray
-from jaxonehot._components._base import OPERANDS, Named
-from jaxonehot._components._layout import Layout, require_alike
-from jaxonehot._components._printing import describe
-from jaxonehot._components._stretches import matmul, positions, unsharded
+from jaxonehot._components import indexing, storage
+from jaxonehot._components.array import ComponentArray
+from jaxonehot._components.base import OPERANDS, Named
+from jaxonehot._components.layout import Layout, require_alike
+from jaxonehot._components.printing import describe
+from jaxonehot._components.stretches import matmul, positions, unsharded
 
 
 class ComponentMatrix(Named, rank=2):
@@ -63,15 +63,15 @@ class ComponentMatrix(Named, rank=2):
         return f"ComponentMatrix({describe(self._data)}\n  rows     {rows}\n  columns  {columns}\n)"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _storage.pickled(self)
+        return storage.pickled(self)
 
 
 def _selected(layout: Layout, key: Any) -> tuple[Any, tuple[int, ...]]:
     """The flat positions that `key` picks along one axis, and the shape that they take."""
-    if _indexing.is_name(layout, key):
+    if indexing.is_name(layout, key):
         entry = layout.entry(key)
         return slice(entry.start, entry.stop), entry.layout.shape
-    if _indexing.is_names(key):
+    if indexing.is_names(key):
         subset, entries = layout.subset(key)
         return positions(entries), subset.shape
     if isinstance(key, slice) and key == slice(None):
@@ -93,7 +93,7 @@ def _vector(data: jax.Array, layout: Layout) -> Any:
 
 
 def _flatten_with_keys(m: ComponentMatrix) -> tuple[tuple[tuple[Any, Any]], tuple[Layout, ...]]:
-    return ((jax.tree_util.DictKey(_storage.leaf_name(*m._layouts)), m._data),), m._layouts
+    return ((jax.tree_util.DictKey(storage.leaf_name(*m._layouts)), m._data),), m._layouts
 
 
 jax.tree_util.register_pytree_with_keys(

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import jax
 
-from jaxonehot._components._array import ComponentArray
-from jaxonehot._components._matrix import ComponentMatrix
+from jaxonehot._components.array import ComponentArray
+from jaxonehot._components.matrix import ComponentMatrix
 
 _MODES = {"reverse": jax.jacrev, "forward": jax.jacfwd}
 

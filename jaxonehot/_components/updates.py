@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonehot._components import _indexing
-from jaxonehot._components._base import NamedVector
-from jaxonehot._components._layout import Layout
-from jaxonehot._components._packing import is_array_like, is_numeric, pack
-from jaxonehot._components._stretches import needs_jit, positions, sharded_like, unsharded
-from jaxonehot._components._trees import in_order_of, take_apart
+from jaxonehot._components import indexing
+from jaxonehot._components.base import NamedVector
+from jaxonehot._components.layout import Layout
+from jaxonehot._components.packing import is_array_like, is_numeric, pack
+from jaxonehot._components.stretches import needs_jit, positions, sharded_like, unsharded
+from jaxonehot._components.trees import in_order_of, take_apart
 
 
 class At:
@@ -30,7 +30,7 @@ class Selection:
     """What `p.at[key]` returns. Each method but `get` gives a changed copy of `p`."""
 
     def __init__(self, p: NamedVector, key: Any) -> None:
-        key = _indexing.item_number(p, key)
+        key = indexing.item_number(p, key)
         self._p, self._key = p, key
         self._target: Layout | None = None
         layout = p._layout
@@ -39,18 +39,18 @@ class Selection:
             _, entries = layout.subset(key)
             self._target = Layout(members=enumerate(entry.layout for entry in entries))
             self._index: tuple[Any, ...] = (..., positions(entries))
-        elif _indexing.is_name(layout, key):
+        elif indexing.is_name(layout, key):
             entry = layout.entry(key)
             self._target, self._index = entry.layout, (..., slice(entry.start, entry.stop))
-        elif _indexing.is_names(key):
+        elif indexing.is_names(key):
             self._target, entries = layout.subset(key)
             self._index = (..., positions(entries))
         else:
-            self._index = _indexing.positional(p, key)
+            self._index = indexing.positional(p, key)
 
     def get(self) -> Any:
         """`p[key]`."""
-        return _indexing.get(self._p, self._key)
+        return indexing.get(self._p, self._key)
 
     def set(self, value: Any) -> Any:
         """Replace the selection. A group also takes a tree, which is matched by name."""
