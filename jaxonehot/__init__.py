@@ -4,8 +4,8 @@ from jaxonehot._components import ComponentArray, hessian, jacobian
 from jaxonehot._concatenate import concatenate
 from jaxonehot._core.ids import PAD
 from jaxonehot._devices import data_parallel, gather, scatter, shard_rows
-from jaxonehot._encoding import MultiHot, OneHot, batches, pool
-from jaxonehot._encoding.labels import Vocabulary, hash_features, onecold, onehot
+from jaxonehot._encoding import MultiHot, OneHot, pool
+from jaxonehot._labels import Vocabulary, batches, hash_features, onecold, onehot
 from jaxonehot._losses import cross_entropy
 from jaxonehot._optimizers import LazyTransformation, accumulate, ftrl, lazy, rowwise_adagrad
 from jaxonehot._products import cumprod, prod, segment_prod

@@ -17,11 +17,14 @@ LEVELS = [
     ["_core"],
     ["_fence", "_jaxpr", "_rows"],
     ["_components", "_encoding", "_products", "_rowsparse"],
-    ["_concatenate", "_layers", "_losses", "_optimizers", "_transforms"],
+    ["_concatenate", "_labels", "_layers", "_losses", "_optimizers", "_transforms"],
     ["_devices"],
     ["__init__", "equinox", "linen", "nnx"],
 ]
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
+
+# It only hands a class on to the pickles that name it, so it belongs to no level.
+PICKLE_ALIAS = PACKAGE / "_encoding" / "labels" / "vocabulary.py"
 
 
 def part_of(path):
@@ -56,7 +59,9 @@ def test_imports_go_down_the_levels(all_imports):
 
     ours = [(path, name) for path, name in all_imports if name.split(".")[0] == "jaxonehot"]
     assert ours
-    assert [pair for pair in ours if not goes_down(*pair)] == []
+    upward = [pair for pair in ours if not goes_down(*pair)]
+    assert upward == [(PICKLE_ALIAS, "jaxonehot._labels.vocabulary.Vocabulary")]
+    assert [name for _, name in ours if name.startswith("jaxonehot._encoding.labels")] == []
 
 
 def test_source_imports_no_private_jax(all_imports):
@@ -68,7 +73,8 @@ def test_import_loads_no_optional_package_and_starts_no_backend():
 import sys
 import jaxonehot
 
-loaded = {"equinox", "flax", "orbax", "pandas", "scipy", "torch"} & set(sys.modules)
+optional = {"equinox", "flax", "orbax", "pandas", "polars", "pyarrow", "scipy", "torch"}
+loaded = optional & set(sys.modules)
 assert not loaded, loaded
 
 import jax

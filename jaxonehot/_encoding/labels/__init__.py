@@ -1,7 +1,1 @@
-"""From raw labels to ids, and back."""
-
-from jaxonehot._encoding.labels.convert import onecold, onehot
-from jaxonehot._encoding.labels.hashing import hash_features
-from jaxonehot._encoding.labels.vocabulary import Vocabulary
-
-__all__ = ["Vocabulary", "hash_features", "onecold", "onehot"]
+"""An import path that pickles name. The code is in `jaxonehot._labels`."""

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from jaxonehot._core.ids import PAD, id_dtype, past_the_end, poison, static_count
-from jaxonehot._encoding.labels.columns import canonical, first_position, read_column
-from jaxonehot._encoding.labels.vocabulary import Vocabulary, fallback_id
 from jaxonehot._encoding.multihot import MultiHot
 from jaxonehot._encoding.onehot import OneHot
+from jaxonehot._labels.columns import canonical, first_position, read_column
+from jaxonehot._labels.vocabulary import Vocabulary, fallback_id
 
 
 def onehot(values: Any, labels: int | Iterable[Any], *, default: Any = ...) -> OneHot:

@@ -14,9 +14,9 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxonehot._core.ids import PAD, id_dtype, static_count
-from jaxonehot._encoding.labels.columns import canonical, is_frame, read_column
 from jaxonehot._encoding.multihot import MultiHot
 from jaxonehot._encoding.onehot import OneHot
+from jaxonehot._labels.columns import canonical, is_frame, read_column
 
 _Terms = tuple[np.ndarray, np.ndarray]
 """What each value of a column adds to a feature's hash, and where values are missing."""

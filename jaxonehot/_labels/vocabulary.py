@@ -1,0 +1,259 @@
+"""A fixed list of labels, each with its id."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import os
+import reprlib
+import unicodedata
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from jaxonehot._core.ids import PAD, host_ids, static_count
+from jaxonehot._labels import storage
+from jaxonehot._labels.columns import Column, canonical, first_position, read_column
+
+_UNKNOWN = PAD - 1
+
+
+class Vocabulary:
+    """Labels in the order given: the label at position `i` has id `i`.
+
+    Labels are compared as Python does, so `1`, `1.0` and `True` are one label and `"1"` is
+    another. Bytes are read as UTF-8 text. `None` and NaN are missing values, never labels.
+
+    Args:
+        labels: Distinct labels. To take them from data, use `Vocabulary.fit`.
+        unknown: The label that stands for all values that are not in the vocabulary. It is
+            added at the end unless it is among `labels`. Without it such a value is an error.
+
+    >>> vocabulary = joh.Vocabulary(["cat", "dog"], unknown="other")
+    >>> vocabulary.encode(["dog", "eel", None]).tolist()
+    [1, 2, -1]
+    """
+
+    def __init__(self, labels: Iterable[Any], *, unknown: Hashable | None = None) -> None:
+        self._ids = _number(labels)
+        self._unknown = canonical(unknown)
+        if self._unknown is not None:
+            self._ids.setdefault(self._unknown, len(self._ids))
+        self._labels = tuple(self._ids)
+        self._ids[None] = PAD
+
+    @classmethod
+    def fit(
+        cls,
+        values: Any,
+        *,
+        min_count: int = 1,
+        max_size: int | None = None,
+        unknown: Hashable | None = None,
+    ) -> Self:
+        """The labels in `values`, most frequent first, with ties in sorted order.
+
+        Args:
+            values: Labels of any shape, rows of unequal length, or a mapping from each label to
+                its count. Missing values are skipped.
+            min_count: Leave out labels seen fewer times than this.
+            max_size: The most labels to keep, `unknown` included.
+            unknown: The label for all other values. It comes last.
+
+        >>> joh.Vocabulary.fit(["b", "c", "c", "a"], max_size=3, unknown="?").labels
+        ('c', 'a', '?')
+        """
+        min_count, unknown = static_count(min_count, "min_count"), canonical(unknown)
+        if max_size is not None:
+            max_size = static_count(max_size, "max_size") - (unknown is not None)
+            if max_size < 0:
+                raise ValueError("max_size counts the unknown label, so it must be 1 or more.")
+        counts = _count(values)
+        kept = [x for x, n in counts.items() if n >= min_count and x not in (None, unknown)]
+        kept.sort(key=None if set(map(type, kept)) == {str} else _sort_key)
+        kept.sort(key=counts.__getitem__, reverse=True)
+        return cls(kept[:max_size], unknown=unknown)
+
+    @property
+    def labels(self) -> tuple[Any, ...]:
+        """Every label, in the order of the ids."""
+        return self._labels
+
+    @property
+    def unknown(self) -> Any:
+        """The label that unknown values get, or `None` if they are errors."""
+        return self._unknown
+
+    def encode(self, values: Any, *, default: Any = ...) -> np.ndarray:
+        """The id of each value, as a NumPy int32 array. A missing value gets `PAD`.
+
+        Args:
+            values: One label, or labels of any shape.
+            default: The label for unknown values, in place of the vocabulary's own `unknown`.
+                With `None` they count as missing.
+        """
+        fallback = fallback_id(self, default)
+        if isinstance(values, list):
+            with contextlib.suppress(KeyError, TypeError):  # One pass, if every value is known.
+                return np.fromiter(map(self._ids.__getitem__, values), np.int32, len(values))
+        column = read_column(values)
+        missed = itertools.repeat(_UNKNOWN if fallback is None else fallback)
+        known = np.fromiter(map(self._ids.get, column.labels, missed), np.int32, len(column.labels))
+        ids = np.asarray(known.take(column.codes))
+        if (known == _UNKNOWN).any() and (ids == _UNKNOWN).any():
+            raise ValueError(self._describe_unknown(column, ids == _UNKNOWN))
+        return ids
+
+    def decode(self, ids: Any) -> Any:
+        """The label of each id, as a NumPy array, or one label for one id. `PAD` gives `None`.
+
+        The array holds Python objects, unless all labels are numbers of one type and no id
+        is `PAD`.
+
+        >>> joh.Vocabulary(["cat", "dog"]).decode([1, joh.PAD]).tolist()
+        ['dog', None]
+        """
+        ids = host_ids(ids, len(self), what="Vocabulary.decode")
+        numeric = self._numbers is not None and ids.ndim and not (ids == PAD).any()
+        return self._numbers[ids] if numeric else self._objects[ids]  # type: ignore[index]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the vocabulary to a JSON file, which every later release will read."""
+        storage.write(path, self._labels, self._unknown)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a file that `save` wrote."""
+        try:
+            labels, unknown = storage.read(path)
+            return cls(labels, unknown=unknown)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"Cannot load a vocabulary from {os.fspath(path)}. {error}") from None
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._labels)
+
+    def __contains__(self, label: object) -> bool:
+        return self._ids.get(canonical(label), PAD) != PAD
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Vocabulary):
+            return NotImplemented
+        return (self._labels, self._unknown) == (other._labels, other._unknown)
+
+    def __hash__(self) -> int:
+        # A jitted function hashes its static arguments at every call, so read only a few labels.
+        return hash((len(self), self._labels[:16], self._unknown))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(type(self), unknown=self._unknown), (self._labels,)
+
+    def __repr__(self) -> str:
+        unknown = "" if self._unknown is None else f", unknown={self._unknown!r}"
+        size = f", size={len(self)}" if len(self) > 6 else ""
+        return f"Vocabulary({reprlib.repr(list(self._labels[:7]))}{unknown}{size})"
+
+    @functools.cached_property
+    def _objects(self) -> np.ndarray:
+        return np.fromiter((*self._labels, None), object)  # PAD reads the last one.
+
+    @functools.cached_property
+    def _numbers(self) -> np.ndarray | None:
+        types = set(map(type, self._labels))
+        if types not in ({bool}, {int}, {float}):
+            return None
+        try:
+            return np.array(self._labels, types.pop())
+        except OverflowError:
+            return None
+
+    def _describe_unknown(self, column: Column, unknown: np.ndarray) -> str:
+        position = first_position(unknown)
+        label = column.labels[column.codes[position]]
+        wanted = _loosely(label)
+        alike = next((x for x in self._labels if _loosely(x) == wanted), None)
+        hint = "" if alike is None else f" It holds {alike!a}, which is not {label!a}."
+        return (
+            f"Unknown label {label!r} at position {list(position)}: {unknown.sum():,} of "
+            f"{unknown.size:,} values are not in {self!r}.{hint} To accept such values, "
+            "pass default= or give the Vocabulary an unknown= label."
+        )
+
+
+def fallback_id(vocabulary: Vocabulary, default: Any) -> int | None:
+    """The id that unknown values get, or `None` if they are errors."""
+    if default is ...:
+        return None if vocabulary.unknown is None else vocabulary._ids[vocabulary.unknown]
+    if canonical(default) not in vocabulary._ids:
+        raise ValueError(
+            f"default must be one of the labels, or None for a row of zeros. "
+            f"Got {default!r}, which is not in {vocabulary!r}."
+        )
+    return vocabulary._ids[canonical(default)]
+
+
+def _number(labels: Any) -> dict[Any, int]:
+    """Each label's position."""
+    if isinstance(labels, str | bytes | Mapping | set | frozenset) or not np.iterable(labels):
+        raise TypeError(
+            f"labels must be a sequence, in the order of their ids, got {reprlib.repr(labels)}. "
+            "Pass a list, such as sorted(labels). To read a file, use Vocabulary.load."
+        )
+    column = read_column(labels)
+    if column.codes.ndim != 1:
+        raise ValueError(
+            f"labels must have one axis, got shape {column.codes.shape}. "
+            "Write a label that has several parts as a tuple."
+        )
+    ids = dict(zip(map(column.labels.__getitem__, column.codes.tolist()), itertools.count()))
+    if len(ids) == column.codes.size and None not in ids:
+        return ids
+    ids.clear()  # Go through them again, to find the first fault.
+    for position, label in enumerate(map(column.labels.__getitem__, column.codes.tolist())):
+        if label is None:
+            raise ValueError(
+                f"The label at position [{position}] is missing (None or NaN). Missing values "
+                'encode as PAD. To give them a class, replace them with a label such as "missing".'
+            )
+        if ids.setdefault(label, position) != position:
+            raise ValueError(
+                f"Label {label!r} at position [{position}] repeats the one at [{ids[label]}]. "
+                "List each label once, or take them from data with Vocabulary.fit."
+            )
+    return ids
+
+
+def _count(values: Any) -> dict[Any, int]:
+    if isinstance(values, str | bytes):
+        raise TypeError(
+            f"Vocabulary.fit needs a collection of labels, got the text {reprlib.repr(values)}. "
+            "Pass text.split() for its words, or list(text) for its characters."
+        )
+    pairs: Iterable[tuple[Any, int]]
+    if isinstance(values, Mapping):
+        pairs = ((canonical(x), static_count(n, f"The count of {x!r}")) for x, n in values.items())
+    else:
+        column = read_column(list(values) if isinstance(values, set) else values, flat=True)
+        pairs = zip(column.labels, np.bincount(column.codes.ravel()).tolist(), strict=False)
+    counts: dict[Any, int] = collections.defaultdict(int)
+    for label, count in pairs:
+        counts[label] += count
+    return counts
+
+
+def _sort_key(label: Any) -> tuple[int, Any]:
+    """An order over labels of all types: numbers, then text, then tuples, then the rest."""
+    if isinstance(label, int | float):
+        return 0, label
+    if isinstance(label, str):
+        return 1, label
+    return (2, tuple(map(_sort_key, label))) if isinstance(label, tuple) else (3, str(label))
+
+
+def _loosely(label: Any) -> str:
+    """What is left of a label without its type, case, padding and Unicode form."""
+    return unicodedata.normalize("NFKC", str(label)).strip().casefold().removesuffix(".0")
