@@ -10,6 +10,8 @@ import optax
 import pytest
 
 import jaxonehot as joh
+from jaxonehot._kernels import gpu
+from jaxonehot._kernels.dispatch import BACKENDS
 
 pytest_plugins = ["tests.skips"]
 
@@ -44,8 +46,8 @@ def rng():
 
 @pytest.fixture(params=["cpu", "gpu"])
 def branches(request, monkeypatch):
-    """Run a test twice: as it is, and with the branches that a GPU would take."""
+    """Run a test twice: as it is, and with the kernels of the GPU back end."""
     if request.param == "gpu":
-        monkeypatch.setattr(jax.lax, "platform_dependent", lambda *xs, default, **_: default(*xs))
+        monkeypatch.setitem(BACKENDS, "cpu", gpu.BACKEND)
         jax.clear_caches()
         request.addfinalizer(jax.clear_caches)

@@ -15,7 +15,7 @@ PACKAGE = ROOT / "jaxonehot"
 # A part imports only from itself and from earlier lines.
 LEVELS = [
     ["_core"],
-    ["_fence", "_jaxpr", "_rows"],
+    ["_jaxpr", "_kernels"],
     ["_components", "_encoding", "_products", "_rowsparse"],
     ["_concatenate", "_labels", "_layers", "_losses", "_optimizers", "_transforms"],
     ["_devices"],

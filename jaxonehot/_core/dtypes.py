@@ -6,8 +6,10 @@ from jax.typing import DTypeLike
 
 
 def wide_dtype(dtype: DTypeLike) -> np.dtype:
-    """The dtype in which to accumulate: float32 for narrower floats, else `dtype` itself."""
+    """The dtype in which to add: float32 or int32 for anything narrower, else `dtype` itself."""
     dtype = np.dtype(dtype)
-    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
+    if dtype.itemsize >= 4:
+        return dtype
+    if jnp.issubdtype(dtype, jnp.floating):
         return np.dtype(np.float32)
-    return dtype
+    return np.dtype(np.int32)

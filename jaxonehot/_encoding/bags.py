@@ -13,7 +13,8 @@ from jax import Array, lax
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import PAD, is_bad, past_the_end, poison
 from jaxonehot._core.sharding import partitioned, spec_of
-from jaxonehot._encoding.kernels import add_to_classes, sum_bags
+from jaxonehot._encoding.products import add_to_classes, sum_bags
+from jaxonehot._kernels import Entries
 
 Reduction = Literal["sum", "min", "max"]
 
@@ -43,7 +44,7 @@ class Bags(abc.ABC):
         """One value for each stored bag; the identity of `how` for an empty one."""
 
     @abc.abstractmethod
-    def spread(self, stored: Array) -> Array:
+    def per_entry(self, stored: Array) -> Array:
         """Give each entry the value of its bag."""
 
     @abc.abstractmethod
@@ -87,7 +88,6 @@ class Bags(abc.ABC):
         if self.weights is None:
             return (self.ids != PAD).astype(jnp.float32)
         dtype = wide_dtype(self.weights.dtype)
-        dtype = dtype if dtype.itemsize >= 4 else np.dtype(np.int32)
         return jnp.where(self.ids != PAD, self.weights, 0).astype(dtype)
 
 
@@ -119,17 +119,17 @@ class Padded(Bags):
         low, high = extremes(entries.dtype)
         return entries.max(axis, initial=low) if how == "max" else entries.min(axis, initial=high)
 
-    def spread(self, stored: Array) -> Array:
+    def per_entry(self, stored: Array) -> Array:
         return jnp.expand_dims(stored, self.ids.ndim - 1)
 
     def arrange(self, stored: Array) -> Array:
         return stored
 
     def product(self, table: Array) -> Array:
-        return sum_bags(table, self.ids, self.weights)
+        return sum_bags(table, Entries(self.ids, self.weights))
 
     def transposed_product(self, y: Array, num_classes: int) -> Array:
-        return add_to_classes(y, self.ids, self.weights, num_classes)
+        return add_to_classes(y, Entries(self.ids, self.weights), num_classes)
 
     def dense(self, num_classes: int) -> Array:
         weights = self.masked_weights()

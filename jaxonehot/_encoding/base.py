@@ -17,7 +17,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from jaxonehot._encoding import reductions
 from jaxonehot._encoding.bags import Bags, is_concrete
 from jaxonehot._encoding.dense import to_dense
-from jaxonehot._encoding.kernels import product_dtype
+from jaxonehot._encoding.products import narrowed, product_dtype
 from jaxonehot._encoding.tag import tag
 
 
@@ -152,8 +152,12 @@ class Encoding(abc.ABC):
         return tag(self.todense(), self)
 
     def __matmul__(self, table: ArrayLike) -> Array:
-        table, bags = with_classes(table, 0, self, "x @ table"), self._bags()
-        return bags.product(table).astype(product_dtype(table, bags.weights))
+        table = with_classes(table, 0, self, "x @ table")
+        return narrowed(self._bags().product(table), self._lookup_dtype(table))
+
+    def _lookup_dtype(self, table: Array) -> np.dtype:
+        """The dtype of `self @ table`."""
+        return product_dtype(table, self._bags().weights)
 
     def __rmatmul__(self, weight: ArrayLike) -> Array:
         if self.ndim == 1:
@@ -177,15 +181,19 @@ class Transposed:
         """The dense shape, class axis first."""
         return (self.T.num_classes, *self.T.shape[:-1])
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.moveaxis(self.T.__array__(dtype, copy), -1, 0)
+
     def __matmul__(self, y: ArrayLike) -> Array:
-        y, bags = jnp.asarray(y), self.T._bags()
+        y = jnp.asarray(y)
+        bags = self.T._bags()
         if y.shape[: len(bags.shape)] != bags.shape:
             raise ValueError(
                 f"x.T @ y sums over the batch axes of x, {bags.shape}, so y must start with them. "
                 f"It has shape {y.shape}."
             )
         sums = bags.transposed_product(y, self.T.num_classes)
-        return sums.astype(product_dtype(y, bags.weights))
+        return narrowed(sums, product_dtype(y, bags.weights))
 
     def __rmatmul__(self, weight: ArrayLike) -> Array:
         weight = with_classes(weight, -1, self.T, "weight @ x.T")

@@ -1,9 +1,6 @@
 """Building the dense array, unless it cannot fit."""
 
-import contextlib
 import math
-import os
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,6 +9,7 @@ from jax import Array
 from jaxonehot._core.sharding import partitioned
 from jaxonehot._encoding.bags import Bags
 from jaxonehot._jaxpr.compat import is_staged
+from jaxonehot._kernels import memory_limit
 
 _ALWAYS_FITS = 2**28
 
@@ -21,7 +19,7 @@ def to_dense(bags: Bags, num_classes: int, dtype: np.dtype) -> Array:
     shape = (*bags.shape, num_classes)
     needed = math.prod(shape) * dtype.itemsize
     # A matrix that is only staged may never be built.
-    if needed > _ALWAYS_FITS and not is_staged() and needed > (limit := _memory(bags.ids)):
+    if needed > _ALWAYS_FITS and not is_staged() and needed > (limit := memory_limit(bags.ids)):
         raise MemoryError(
             f"A dense {dtype} array of shape {shape} needs {needed / 1e9:,.1f} GB, and memory "
             f"holds {limit / 1e9:,.1f} GB. Keep it sparse with x @ table, pool or cross_entropy, "
@@ -34,17 +32,3 @@ def to_dense(bags: Bags, num_classes: int, dtype: np.dtype) -> Array:
 def _build(bags: Bags, num_classes: int, dtype: np.dtype) -> Array:
     run = lambda bags: bags.poisoned(bags.dense(num_classes).astype(dtype), num_classes)
     return partitioned(run, bags, out_specs=lambda: jax.P(*bags.spec))
-
-
-def _memory(array: Array) -> float:
-    """The bytes that the devices of `array` can hold; infinite if that is not known."""
-    placed = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-    devices = array.devices() if placed else jax.local_devices()[:1]
-    device = next(d for d in devices if d.process_index == jax.process_index())
-    if device.platform != "cpu":
-        return (device.memory_stats() or {}).get("bytes_limit", math.inf) * len(devices)
-    limit = math.inf
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return limit

@@ -12,12 +12,13 @@ from jax import Array
 from jax.interpreters import batching
 from numpy.lib.array_utils import normalize_axis_index
 
-from jaxonehot import _rows
+from jaxonehot import _kernels
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import PAD, past_the_end
 from jaxonehot._core.sharding import joined_spec, partitioned, spec_of
 from jaxonehot._encoding.bags import Bags, Padded, Reduction, index, is_concrete
-from jaxonehot._encoding.kernels import add_to_classes, product_dtype, sum_bags
+from jaxonehot._encoding.products import add_to_classes, for_kernels, product_dtype
+from jaxonehot._kernels import Entries, add_rows, read_rows
 
 _SEGMENT = {"sum": jax.ops.segment_sum, "min": jax.ops.segment_min, "max": jax.ops.segment_max}
 _LEAVES = ("ids", "weights", "rows", "select")
@@ -78,18 +79,18 @@ class Flat(Bags):
     def _only(self, mark: Callable[[Array, Array], Array], select: Array) -> Array:
         def run(ids: Array, rows: Array, select: Array) -> Array:
             marked = mark(jnp.zeros(self.num_rows, jnp.int32), select)
-            return jnp.where(_rows.read(marked, rows) > 0, ids, PAD)
+            return jnp.where(read_rows(marked, rows) > 0, ids, PAD)
 
         return partitioned(run, self.ids, self.rows, select, out_specs=jax.P)
 
     def reduce(self, how: Reduction, entries: Array) -> Array:
         return _SEGMENT[how](entries, self.rows, self.num_rows, indices_are_sorted=True)
 
-    def spread(self, stored: Array) -> Array:
-        return _rows.read(stored, self.rows)
+    def per_entry(self, stored: Array) -> Array:
+        return read_rows(stored, self.rows)
 
     def arrange(self, stored: Array) -> Array:
-        return stored if self.select is None else _rows.read(stored, self.select)
+        return stored if self.select is None else read_rows(stored, self.select)
 
     def product(self, table: Array) -> Array:
         return _product(self, table)
@@ -105,8 +106,8 @@ class Flat(Bags):
         # Each selected row is built once, at the first place that names it.
         places = jnp.arange(len(zeros), dtype=jnp.int32)
         first = jax.ops.segment_min(places, self.select.ravel(), self.num_rows)
-        dense = zeros.at[self.spread(first), ids].add(weights, mode="drop")
-        return _rows.read(dense, self.arrange(first))
+        dense = zeros.at[self.per_entry(first), ids].add(weights, mode="drop")
+        return read_rows(dense, self.arrange(first))
 
     def rearranged(self, fun: Callable[[Any], Any]) -> "Flat":
         select = fun(self.selection())
@@ -194,14 +195,11 @@ def _mark_once(_: int, __: Any, zeros: Array, select: Array) -> tuple[Array, boo
     return _mark_for_all(jnp.zeros(zeros.shape[-1], zeros.dtype), select), False
 
 
-def _singletons(ids: Array, weights: Array | None) -> Any:
-    return ids[:, None], None if weights is None else weights[:, None]
-
-
 @jax.jit
 def _product(flat: Flat, table: Array) -> Array:
     def run(flat: Flat, table: Array) -> Array:
-        sums = flat.reduce("sum", sum_bags(table, *_singletons(flat.ids, flat.weights)))
+        entries = for_kernels(Entries(flat.ids, flat.weights, flat.rows), table, len(table))
+        sums = _kernels.pool(table, entries, flat.num_rows)
         return flat.poisoned(flat.arrange(sums), table.shape[0])
 
     specs = lambda: joined_spec(flat.spec, spec_of(table)[1:])
@@ -215,9 +213,9 @@ def _transposed_product(flat: Flat, y: Array, num_classes: int) -> Array:
     def run(flat: Flat, y: Array) -> Array:
         y = y.astype(wide_dtype(product_dtype(y, flat.weights)))
         if flat.select is not None:
-            y = _rows.add(jnp.zeros((flat.num_rows, *y.shape[batch:]), y.dtype), flat.select, y)
-        entries = _singletons(flat.selected_ids(), flat.weights)
-        return add_to_classes(flat.spread(y), *entries, num_classes)
+            y = add_rows(jnp.zeros((flat.num_rows, *y.shape[batch:]), y.dtype), flat.select, y)
+        entries = Entries(flat.selected_ids(), flat.weights, flat.rows)
+        return add_to_classes(y, entries, num_classes)
 
     return partitioned(run, flat, y, out_specs=lambda: jax.P(None, *spec_of(y)[batch:]))
 

@@ -9,6 +9,7 @@ from jax import Array
 from jaxonehot._core.ids import PAD, canonical_ids, static_count
 from jaxonehot._encoding.bags import Bags, Padded
 from jaxonehot._encoding.base import Encoding, show
+from jaxonehot._encoding.products import product_dtype
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -51,6 +52,9 @@ class OneHot(Encoding):
 
     def _bags(self) -> Padded:
         return Padded(self.indices[..., None], None)
+
+    def _lookup_dtype(self, table: Array) -> np.dtype:
+        return product_dtype(table, None, adds=False)
 
     @classmethod
     def _from_bags(cls, bags: Bags, num_classes: int) -> Self:

@@ -5,6 +5,7 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -14,7 +15,8 @@ from jaxonehot._core.ids import PAD
 from jaxonehot._core.sharding import joined_spec, partitioned, spec_of
 from jaxonehot._encoding.bags import Bags, extremes
 from jaxonehot._encoding.base import Encoding, with_classes
-from jaxonehot._encoding.kernels import product_dtype, sum_bags
+from jaxonehot._encoding.products import narrowed, product_dtype, sum_bags
+from jaxonehot._kernels import Entries
 
 PoolMode = Literal["sum", "mean", "sqrtn", "max"]
 
@@ -44,7 +46,14 @@ def pool(x: Encoding, table: ArrayLike, mode: PoolMode = "sum") -> Array:
     bags = x._bags()
     if mode == "max" and bags.weights is not None:
         raise ValueError('pool with mode="max" takes no weights. Pass x.with_values(None).')
-    return _pool(bags, with_classes(table, 0, x, "pool"), mode)
+    table = with_classes(table, 0, x, "pool")
+    if mode == "sum":
+        dtype = x._lookup_dtype(table)
+    else:
+        dtype = product_dtype(table, bags.weights, adds=False)
+    if mode in ("mean", "sqrtn"):
+        dtype = jnp.result_type(dtype, float)
+    return _pool(bags, table, mode, dtype)
 
 
 def check_mode(mode: str) -> None:
@@ -53,13 +62,10 @@ def check_mode(mode: str) -> None:
         raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, got {mode!r}.")
 
 
-@jax.jit(static_argnums=2)
-def _pool(bags: Bags, table: Array, mode: str) -> Array:
-    dtype = product_dtype(table, bags.weights)
-    if mode in ("mean", "sqrtn"):
-        dtype = jnp.result_type(dtype, float)
+@jax.jit(static_argnums=(2, 3))
+def _pool(bags: Bags, table: Array, mode: str, dtype: np.dtype) -> Array:
     specs = lambda: joined_spec(bags.spec, spec_of(table)[1:])
-    return partitioned(_MODES[mode], bags, table, out_specs=specs).astype(dtype)
+    return narrowed(partitioned(_MODES[mode], bags, table, out_specs=specs), dtype)
 
 
 def _sum(bags: Bags, table: Array) -> Array:
@@ -76,7 +82,7 @@ def _sqrtn(bags: Bags, table: Array) -> Array:
         scale = lax.stop_gradient(bags.reduce("max", abs(weights)))
         empty = scale <= 0
         scale = jnp.where(empty, 1, scale)
-        squares = bags.reduce("sum", abs(weights / bags.spread(scale)) ** 2)
+        squares = bags.reduce("sum", abs(weights / bags.per_entry(scale)) ** 2)
         return jnp.where(empty, 0, scale * jnp.sqrt(jnp.where(empty, 1, squares)))
 
     return _divided(bags, table, norm)
@@ -90,15 +96,15 @@ def _divided(bags: Bags, table: Array, divisor: Callable[[Array], Array]) -> Arr
 
 
 def _max(bags: Bags, table: Array) -> Array:
-    rows = sum_bags(table, bags.ids[..., None], None)
+    rows = sum_bags(table, Entries(bags.ids[..., None]))
     live = expand(bags.ids != PAD, rows.ndim)
     fixed = lax.stop_gradient(rows)
     best = bags.reduce("max", jnp.where(live, fixed, extremes(rows.dtype)[0]))
-    wins = live & ((fixed == bags.spread(best)) | jnp.isnan(fixed))
+    wins = live & ((fixed == bags.per_entry(best)) | jnp.isnan(fixed))
     width = bags.ids.shape[-1]
     place = lax.broadcasted_iota(jnp.int32, rows.shape, bags.ids.ndim - 1)
     first = bags.reduce("min", jnp.where(wins, place, width))
-    chosen = bags.reduce("sum", jnp.where(place == bags.spread(first), rows, 0))
+    chosen = bags.reduce("sum", jnp.where(place == bags.per_entry(first), rows, 0))
     return bags.poisoned(bags.arrange(chosen), len(table))
 
 

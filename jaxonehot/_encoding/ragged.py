@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import checkify
 
-from jaxonehot import _rows
 from jaxonehot._core.ids import PAD, canonical_ids, host_ids
 from jaxonehot._core.sharding import partitioned
 from jaxonehot._encoding.bags import Padded, is_concrete
 from jaxonehot._encoding.base import Encoding
 from jaxonehot._encoding.flat import Flat
+from jaxonehot._kernels import read_rows
 
 _OFFSETS = (
     "Offsets must start at 0, never go down, and stay within the {size} ids, "
@@ -242,9 +242,9 @@ def _pad(flat: Flat, num_classes: int, width: int) -> Padded:
         starts = flat.arrange(jnp.cumsum(lengths) - lengths)[..., None]
         lengths = flat.arrange(lengths)[..., None]
         columns = lax.broadcast_to_rank(jnp.arange(width), lengths.ndim)
-        places = _rows.read(jnp.nonzero(live, size=flat.size)[0], starts + columns)
-        ids = jnp.where(columns < lengths, _rows.read(flat.ids, places), PAD)
-        read = lambda weights: jnp.where(columns < lengths, _rows.read(weights, places), 0)
+        places = read_rows(jnp.nonzero(live, size=flat.size)[0], starts + columns)
+        ids = jnp.where(columns < lengths, read_rows(flat.ids, places), PAD)
+        read = lambda weights: jnp.where(columns < lengths, read_rows(weights, places), 0)
         # A row that does not fit gets bad ids, and so NaN, rather than lose entries unseen.
         return Padded(
             jnp.where(lengths > width, num_classes, ids), jax.tree.map(read, flat.weights)

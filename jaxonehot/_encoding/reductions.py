@@ -71,10 +71,10 @@ def _maxima(bags: Bags, num_classes: int) -> tuple[Array, Array]:
     best = flat.reduce("max", jnp.where(distinct, values, low))
     count = flat.reduce("sum", distinct.astype(jnp.int32))
     best = jnp.where(count < num_classes, jnp.maximum(best, 0), best)
-    wins = distinct & ((values == flat.spread(best)) | jnp.isnan(values))
+    wins = distinct & ((values == flat.per_entry(best)) | jnp.isnan(values))
     place = flat.reduce("min", jnp.where(wins, flat.ids, num_classes))
     # The first class that is not stored is where a row's sorted ids stop matching their ranks.
-    rank = jnp.cumsum(distinct) - 1 - flat.spread(jnp.cumsum(count) - count)
+    rank = jnp.cumsum(distinct) - 1 - flat.per_entry(jnp.cumsum(count) - count)
     first_zero = flat.reduce("sum", (distinct & (flat.ids == rank)).astype(jnp.int32))
     place = jnp.where(best == 0, jnp.minimum(place, first_zero), place)
     return flat.arrange(best), flat.arrange(place)

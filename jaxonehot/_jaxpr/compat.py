@@ -67,11 +67,6 @@ def bodies(eqn: Eqn) -> list[Program]:
     return [program_of(eqn.params[key]) for key in ("jaxpr", "call_jaxpr") if key in eqn.params]
 
 
-def custom_call_name(eqn: Eqn) -> str:
-    jaxpr = eqn.params["call_jaxpr"]
-    return getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_name
-
-
 def bind(eqn: Eqn, args: Sequence[Any], **changed: Any) -> list[Any]:
     """Apply the primitive of `eqn` to `args`, with the `changed` parameters."""
     out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params({**eqn.params, **changed}))

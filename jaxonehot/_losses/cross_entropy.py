@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxonehot import _rows
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import PAD, canonical_ids, past_the_end
 from jaxonehot._core.sharding import partitioned, spec_of, vary_like
@@ -16,6 +15,7 @@ from jaxonehot._encoding.bags import Bags, Padded, is_concrete
 from jaxonehot._encoding.base import Encoding
 from jaxonehot._encoding.flat import Flat
 from jaxonehot._encoding.onehot import OneHot
+from jaxonehot._kernels import read_rows
 
 LossReduction = Literal["none", "mean", "sum"]
 
@@ -129,7 +129,7 @@ def _loss(
         if reduction != "mean":
             return losses if reduction == "none" else losses.sum()
         if is_ids and class_weights is not None:
-            counts = _rows.read(class_weights, past_the_end(target.ids, len(class_weights)))
+            counts = read_rows(class_weights, past_the_end(target.ids, len(class_weights)))
         count = wide(counts.sum())
         return losses.sum() * (count != 0) / jnp.where(count == 0, 1, count)
 
@@ -178,8 +178,8 @@ def _expected_at_entries(
         picked = jnp.take_along_axis(logits, ids, -1, mode="fill", fill_value=0)
     mass = bags.masked_weights().astype(logits.dtype)
     if class_weights is not None:
-        mass = mass * _rows.read(class_weights, ids)
-    surprise = bags.spread(log_sum) - (picked - bags.spread(top))
+        mass = mass * read_rows(class_weights, ids)
+    surprise = bags.per_entry(log_sum) - (picked - bags.per_entry(top))
     return bags.reduce("sum", _times(mass, jnp.where(ids < logits.shape[-1], surprise, 0)))
 
 

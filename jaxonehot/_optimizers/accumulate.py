@@ -11,10 +11,11 @@ from jaxonehot._core.arrays import padded
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import PAD, id_dtype, past_the_end, static_count
 from jaxonehot._core.sharding import partitioned
+from jaxonehot._kernels import Contribution, merge
 from jaxonehot._optimizers.lazy import LazyTransformation, Update, run_lazily, with_extra_args
 from jaxonehot._optimizers.placement import split_like
 from jaxonehot._optimizers.trees import map_to_many
-from jaxonehot._rowsparse import Bags, RowSparse, is_row_sparse, merge
+from jaxonehot._rowsparse import RowSparse, is_row_sparse
 
 
 class AccumulateState(NamedTuple):
@@ -140,7 +141,7 @@ def _total(held: Pending, grad: Any, is_due: Array, divisor: int) -> Any:
     total: Any = held.total
     if held.ids.ndim:
         ids = past_the_end(jnp.where(is_due, held.ids, PAD), grad.shape[0])
-        rows = RowSparse._of([Bags.of(ids, held.rows)], grad.shape, held.rows.dtype)
+        rows = RowSparse._of([Contribution.of(ids, held.rows)], grad.shape, held.rows.dtype)
         total = total + rows if total.ndim else rows
     return (total / divisor).astype(dtype)
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from jaxonehot._fence import fence
+from jaxonehot._kernels import fence
 from jaxonehot._optimizers.graph import Graph, Node
 from jaxonehot._optimizers.ownership import Ownership, row_order
 from jaxonehot._optimizers.table import Table

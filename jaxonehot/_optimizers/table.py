@@ -9,16 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxonehot import _rows
+from jaxonehot import _kernels
 from jaxonehot._core.arrays import expand
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.sharding import vary_like
-from jaxonehot._fence import fence
+from jaxonehot._kernels import FEW_IDS, Contribution, Merged, all_ids, all_rows, fence, merge
 from jaxonehot._optimizers.graph import Node
 from jaxonehot._optimizers.ownership import row_order, row_sources
-from jaxonehot._rowsparse import Bags, Merged, RowSparse, merge
-from jaxonehot._rowsparse.bags import all_ids, all_rows
-from jaxonehot._rowsparse.merge import FEW_IDS
+from jaxonehot._rowsparse import RowSparse
 
 Arrays = list[Array]
 
@@ -44,11 +42,11 @@ class Table:
         self._height, *row = node.aval.shape
         self._parts = node.value._parts
         count = sum(part.ids.size for part in self._parts)
-        chunk = max(_rows.CHUNK_ELEMENTS // max(math.prod(row), 8), 1)
+        chunk = max(_kernels.CHUNK_ELEMENTS // max(math.prod(row), 8), 1)
         is_large = min(count, self._height) >= 4 * chunk
         # Outside `jit` a loop would be compiled anew at each call.
         is_traced = isinstance(self._parts[0].rows, jax.core.Tracer)
-        self._chunk = chunk if is_large and is_traced and not _rows.is_widened(node.aval) else 0
+        self._chunk = chunk if is_large and is_traced and not _kernels.is_widened(node.aval) else 0
         only_adds = len(self._added) == len(self._written) and not self._sources
         # For a few ids, merging would be most of the step, and a linear rule does not need it.
         self._skips_merge = count <= FEW_IDS and only_adds and _is_linear(self._results)
@@ -97,7 +95,7 @@ class Table:
         results.update(zip(self._written, new, strict=False))
         if self._node in self._outputs:
             # The update keeps the gradient's dtype, or adding it would widen a 16-bit table.
-            aval, parts = self._node.aval, [Bags.of(entries.ids, new[-1])]
+            aval, parts = self._node.aval, [Contribution.of(entries.ids, new[-1])]
             distinct = not self._skips_merge
             results[self._node] = RowSparse._of(parts, aval.shape, aval.dtype, distinct)
         return results
@@ -125,13 +123,13 @@ class Table:
 
         def read(node: Node) -> Array:
             table = jnp.asarray(current.get(node, node.value))
-            return _rows.read_clipped(table, entries.ids).astype(node.aval.dtype)
+            return _kernels.read_rows_clipped(table, entries.ids).astype(node.aval.dtype)
 
         return self._rows(self._results, entries.rows, {node: read(node) for node in self._sources})
 
     def _write(self, tables: Arrays, ids: Array, new: Arrays) -> Arrays:
         written = [
-            (_rows.add if node in self._added else _rows.write)(table, ids, rows)
+            (_kernels.add_rows if node in self._added else _kernels.write_rows)(table, ids, rows)
             for node, table, rows in zip(self._written, tables, new, strict=False)
         ]
         return written + new[len(tables) :]

@@ -126,7 +126,7 @@ def _factors(x: Any, dtype: DTypeLike | None, what: str) -> tuple[Array, np.dtyp
     if not jnp.issubdtype(dtype, jnp.number):
         raise TypeError(f"{what} needs a numeric dtype, got {np.dtype(dtype)}. Leave dtype out.")
     dtype = jax.dtypes.canonicalize_dtype(dtype)
-    working = wide_dtype(dtype)
+    working = wide_dtype(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
     if all(jnp.issubdtype(each, jnp.inexact) for each in (x.dtype, dtype)):
         # A factor need not fit `dtype` for the product to.
         working = np.promote_types(working, jnp.finfo(wide_dtype(x.dtype)).dtype)

@@ -1,35 +1,72 @@
-"""Ids in a dtype that refuses arithmetic.
+"""The pytree leaves of a `RowSparse`, in a form that code which maps over leaves cannot corrupt.
 
 Optax maps its arithmetic over every leaf of a gradient. On plain integers that would scale or add
-the ids, and update the wrong rows without a word. A PRNG key is the one public dtype that passes
-through every transform but allows no arithmetic, and its name shows in JAX's error.
+the ids, and update the wrong rows without a word. So the ids are stored as PRNG keys. That is the
+one public dtype that passes through every transform but allows no arithmetic, and its name shows
+in JAX's error.
+
+Mixed-precision code scales only the float leaves. That would scale a bag's row and its weights, and
+so their product twice. So the weights are stored beside a unit that is scaled along with them.
 """
 
 import functools
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.random import define_prng_impl
 
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._kernels import Contribution
+
 ADVICE = "RowSparse ids: put the whole optimizer inside jaxonehot.lazy, or call jaxonehot.todense"
 
 
-def hide(ids: Array, height: int) -> Array:
-    """Nothing is stored as 0, so that the `zeros_like` of a gradient touches no row."""
-    words = ids.dtype.itemsize // 4
-    bits = lax.bitcast_convert_type(jnp.where(ids < height, ids + 1, 0), jnp.uint32)
-    return jax.random.wrap_key_data(bits[..., None] if words == 1 else bits, impl=_impl(words))
+class Hidden(NamedTuple):
+    """A `Contribution` as it is stored. Its weights are `weights / unit`."""
+
+    ids: Array
+    rows: Array
+    weights: Array | None
+    unit: Array | None
+    segments: Array | None
 
 
-def reveal(hidden: Array, height: int) -> Array:
+def hide(part: Contribution, height: int, batch_shape: tuple[int, ...] = ()) -> Hidden:
+    """`part` for storing. All its arrays start with the axes of `batch_shape`."""
+    ids = _as_keys(part.ids, height)
+    if part.weights is None:
+        return Hidden(ids, part.rows, None, None, part.segments)
+    weights = part.weights.astype(wide_dtype(part.weights.dtype))
+    unit_shape = batch_shape + (1,) * (weights.ndim - len(batch_shape))
+    return Hidden(ids, part.rows, weights, jnp.ones(unit_shape, weights.dtype), part.segments)
+
+
+def reveal(part: Hidden, height: int) -> Contribution:
     """The inverse of `hide`."""
-    bits = jax.random.key_data(hidden)
-    if bits.shape[-1] == 1:
-        stored = lax.bitcast_convert_type(bits[..., 0], jnp.int32)
+    weights = part.weights
+    if weights is not None and part.unit is not None:
+        # After scaling by zero the weights are zero too, and any divisor will do.
+        weights = weights / jnp.where(part.unit == 0, 1, part.unit)
+    return Contribution(_from_keys(part.ids, height), part.rows, weights, part.segments)
+
+
+def _as_keys(ids: Array, height: int) -> Array:
+    # No id is stored as 0, so that the `zeros_like` of a gradient touches no row.
+    stored = jnp.where(ids < height, ids + 1, 0)
+    words = lax.bitcast_convert_type(stored, jnp.uint32)
+    if ids.dtype.itemsize == 4:
+        words = words[..., None]
+    return jax.random.wrap_key_data(words, impl=_key_type(words.shape[-1]))
+
+
+def _from_keys(keys: Array, height: int) -> Array:
+    words = jax.random.key_data(keys)
+    if words.shape[-1] == 1:
+        stored = lax.bitcast_convert_type(words[..., 0], jnp.int32)
     else:
-        stored = lax.bitcast_convert_type(bits, jnp.int64)
+        stored = lax.bitcast_convert_type(words, jnp.int64)
     return jnp.where(stored > 0, stored - 1, height)
 
 
@@ -38,7 +75,7 @@ def _refuse(*_: Any) -> NoReturn:
 
 
 @functools.cache
-def _impl(words: int) -> Any:
+def _key_type(words: int) -> Any:
     return define_prng_impl(
         key_shape=(words,),
         seed=_refuse,

@@ -1,5 +1,6 @@
 """An array of which only some rows are stored."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
@@ -9,15 +10,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxonehot import _rows
+from jaxonehot import _kernels
 from jaxonehot._core.arrays import expand
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import PAD, canonical_ids, id_dtype, past_the_end, static_count
 from jaxonehot._core.sharding import partitioned, spec_of
-from jaxonehot._fence import fence
-from jaxonehot._rowsparse import opaque
-from jaxonehot._rowsparse.bags import Bags, all_ids, all_rows
-from jaxonehot._rowsparse.merge import by_sorting, merge
+from jaxonehot._kernels import Contribution, all_ids, all_rows
+from jaxonehot._rowsparse.opaque import Hidden, hide, reveal
 
 
 class _Advising(type):
@@ -31,9 +30,10 @@ class RowSparse(metaclass=_Advising):
     """`jnp.zeros(shape).at[indices].add(rows)`, stored as its rows: a table's gradient.
 
     Repeated ids add, and `PAD` is no row. A stored row counts as touched even when it is zero.
-    It can be added to another `RowSparse` or to an array, and scaled by a scalar. Mapping
-    arithmetic over its pytree leaves raises, since that would corrupt the ids. From `jax.vmap` or
-    `jax.lax.scan` it comes with leading batch axes on `shape`, `indices` and `rows`.
+    It can be added to another `RowSparse` or to an array, and scaled by a scalar. Scaling all its
+    float leaves scales it too, but mapping arithmetic over every leaf raises, since that would
+    corrupt the ids. From `jax.vmap` or `jax.lax.scan` it comes with leading batch axes on `shape`,
+    `indices` and `rows`.
 
     Args:
         indices: Row numbers, of any shape.
@@ -45,7 +45,8 @@ class RowSparse(metaclass=_Advising):
     [4.0, 0.0, 10.0, 0.0]
     """
 
-    _hidden: tuple[Bags, ...]
+    _hidden: tuple[Hidden, ...]
+    """The terms that it is the sum of."""
     _marker: Array
     """An empty vector. It holds the dtype, and shows which axes a `vmap` has added."""
     _shape: tuple[int, ...]
@@ -55,7 +56,8 @@ class RowSparse(metaclass=_Advising):
     __array_ufunc__ = None
 
     def __init__(self, indices: Any, rows: ArrayLike, shape: Sequence[int]) -> None:
-        shape, rows = tuple(static_count(size, "shape") for size in shape), jnp.asarray(rows)
+        shape = tuple(static_count(size, "shape") for size in shape)
+        rows = jnp.asarray(rows)
         if not shape:
             raise ValueError("RowSparse needs a shape with a row axis, got ().")
         ids = past_the_end(canonical_ids(indices, shape[0], what="RowSparse"), shape[0])
@@ -64,34 +66,42 @@ class RowSparse(metaclass=_Advising):
                 f"RowSparse needs one row of shape {shape[1:]} for each index, so rows of shape "
                 f"{ids.shape + shape[1:]}, got {rows.shape}."
             )
-        vars(self).update(vars(self._of((Bags.of(ids, rows),), shape, rows.dtype)))
+        vars(self).update(vars(self._of([Contribution.of(ids, rows)], shape, rows.dtype)))
 
     @classmethod
     def _of(
-        cls, parts: Sequence[Bags], shape: tuple[int, ...], dtype: DTypeLike, distinct: bool = False
+        cls,
+        parts: Sequence[Contribution],
+        shape: tuple[int, ...],
+        dtype: DTypeLike,
+        distinct: bool = False,
     ) -> Self:
         """The sum of `parts`, whose rows may be wider than `dtype`."""
+        height, *row_shape = shape
         if not parts:
-            parts = [Bags.of(jnp.zeros(0, id_dtype(shape[0])), jnp.zeros((0, *shape[1:]), dtype))]
-        hidden = tuple(part._replace(ids=opaque.hide(part.ids, shape[0])) for part in parts)
+            no_ids = jnp.zeros(0, id_dtype(height))
+            parts = [Contribution.of(no_ids, jnp.zeros((0, *row_shape), dtype))]
+        hidden = tuple(hide(part, height) for part in parts)
         return cls.tree_unflatten((shape, distinct), (hidden, jnp.zeros(0, dtype)))
 
     @property
-    def _parts(self) -> tuple[Bags, ...]:
-        """The pieces, in the dtype in which they are to be added."""
-        height, dtype = self._shape[0], wide_dtype(self.dtype)
-        return tuple(
-            p._replace(ids=opaque.reveal(p.ids, height)).astype(dtype) for p in self._hidden
-        )
+    def _parts(self) -> tuple[Contribution, ...]:
+        """The terms, in the dtype in which they are to be added."""
+        dtype = wide_dtype(self.dtype)
+        return tuple(reveal(part, self._shape[0]).astype(dtype) for part in self._hidden)
 
     @property
     def _batch(self) -> tuple[int, ...]:
+        """The leading axes that `vmap` or `scan` added."""
         if self._marker.shape[-1]:
             raise ValueError("A RowSparse can only be batched on leading axes: use out_axes=0.")
         return self._marker.shape[:-1]
 
-    def _each(self, fun: Callable[..., Any], *others: Any, spec: Any = ()) -> Any:
+    def _each(self, fun: Callable[..., Any], *others: Array, spec: tuple[Any, ...] = ()) -> Any:
         """`fun(self, *others)` for each gradient of a batch, on any mesh."""
+        if isinstance(self._marker, jax.ShapeDtypeStruct):
+            # It came from `jax.eval_shape`, so only the shapes of the results can be known.
+            return jax.eval_shape(lambda g, *xs: g._each(fun, *xs, spec=spec), self, *others)
         for _ in self._batch:
             fun = jax.vmap(fun)
         return partitioned(fun, self, *others, out_specs=lambda: jax.P(*spec))
@@ -114,14 +124,12 @@ class RowSparse(metaclass=_Advising):
     @property
     def indices(self) -> Array:
         """The row numbers, as a vector. They may repeat, and `PAD` marks a spare place."""
-        ids = self._each(lambda g: all_ids(g._parts))
-        return jnp.where(ids < self._shape[0], ids, PAD)
+        return self._each(_indices)
 
     @property
     def rows(self) -> Array:
         """One row for each of `indices`; zeros at `PAD`."""
-        rows = self._each(lambda g: all_rows(g._parts)).astype(self.dtype)
-        return jnp.where(expand(self.indices != PAD, rows.ndim), rows, 0)
+        return self._each(_rows)
 
     def todense(self) -> Array:
         """The dense array. It costs the whole table."""
@@ -141,11 +149,12 @@ class RowSparse(metaclass=_Advising):
         """The same rows in another dtype."""
         if not jnp.issubdtype(dtype, jnp.inexact):
             raise TypeError(f"A RowSparse casts to float and complex dtypes only, got {dtype}.")
-        return self._replace(self._hidden, dtype)
+        return self._with(self._hidden, dtype, self._distinct)
 
-    def _replace(self, hidden: Any, dtype: DTypeLike, distinct: bool = True) -> "RowSparse":
-        static = self._shape, distinct and self._distinct
-        return self.tree_unflatten(static, (tuple(hidden), jnp.zeros_like(self._marker, dtype)))
+    def _with(self, hidden: Sequence[Hidden], dtype: DTypeLike, distinct: bool) -> "RowSparse":
+        """Another `RowSparse` of this shape."""
+        marker = jnp.zeros_like(self._marker, dtype)
+        return self.tree_unflatten((self._shape, distinct), (tuple(hidden), marker))
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, int) and other == 0:  # Where the built-in `sum` starts.
@@ -157,7 +166,7 @@ class RowSparse(metaclass=_Advising):
             )
         dtype = jnp.result_type(self.dtype, other.dtype)
         if isinstance(other, RowSparse):
-            return self._replace(self._hidden + other._hidden, dtype, distinct=False)
+            return self._with(self._hidden + other._hidden, dtype, distinct=False)
         table = jnp.asarray(other, dtype)
         return self._each(_add_to, table, spec=spec_of(table))
 
@@ -169,9 +178,11 @@ class RowSparse(metaclass=_Advising):
                 f"A RowSparse scales by a scalar only, got shape {jnp.shape(factor)}. "
                 "Work on .coalesce().rows, or call .todense() first."
             )
-        wide = (p._replace(rows=p.rows.astype(wide_dtype(p.rows.dtype))) for p in self._hidden)
-        parts = [part._replace(rows=scale(part.rows, factor)) for part in wide]
-        return self._replace(parts, scale(self._marker, factor).dtype)
+        scaled = []
+        for part in self._hidden:
+            rows = part.rows.astype(wide_dtype(part.rows.dtype))
+            scaled.append(part._replace(rows=scale(rows, factor)))
+        return self._with(scaled, scale(self._marker, factor).dtype, self._distinct)
 
     def __mul__(self, factor: ArrayLike) -> "RowSparse":
         return self._scaled(jnp.multiply, factor)
@@ -194,11 +205,13 @@ class RowSparse(metaclass=_Advising):
         raise TypeError("A RowSparse never goes dense by itself. Call .todense() first.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._parts, self._marker, self._shape, self._distinct)
+        parts = [tuple(part) for part in self._parts]
+        return _unpickle, (parts, self._marker, self._shape, self._distinct)
 
     def __repr__(self) -> str:
         try:
-            stored = sum(part.ids.shape[-2] * part.ids.shape[-1] for part in self._hidden)
+            batch_axes = len(self._batch)
+            stored = sum(math.prod(part.ids.shape[batch_axes:]) for part in self._hidden)
             return f"RowSparse({self.dtype}{list(self.shape)}, {stored} ids)"
         except (AttributeError, IndexError, TypeError, ValueError):
             return f"RowSparse(shape={self._shape}, leaves={jax.tree.leaves(self)})"
@@ -209,37 +222,61 @@ class RowSparse(metaclass=_Advising):
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Self:
         self = object.__new__(cls)
-        (self._hidden, self._marker), (self._shape, self._distinct) = children, static
+        self._hidden, self._marker = children
+        self._shape, self._distinct = static
         return self
 
 
-def _unpickle(parts: Any, marker: Array, shape: tuple[int, ...], distinct: bool) -> RowSparse:
-    hidden = RowSparse._of(parts, shape, marker.dtype)._hidden
+def _unpickle(
+    parts: Sequence[tuple[Any, ...]], marker: Array, shape: tuple[int, ...], distinct: bool
+) -> RowSparse:
+    """Pickles name this function. Each of `parts` holds the fields of a `Contribution`."""
+    hidden = tuple(hide(Contribution(*part), shape[0], marker.shape[:-1]) for part in parts)
     return RowSparse.tree_unflatten((shape, distinct), (hidden, marker))
 
 
+# The functions below take one gradient, without batch axes.
+
+
+def _indices(g: RowSparse) -> Array:
+    ids = all_ids(g._parts)
+    return jnp.where(ids < g.shape[0], ids, PAD)
+
+
+def _rows(g: RowSparse) -> Array:
+    parts = g._parts
+    rows = all_rows(parts).astype(g.dtype)
+    is_row = all_ids(parts) < g.shape[0]
+    return jnp.where(expand(is_row, rows.ndim), rows, 0)
+
+
 def _coalesce(g: RowSparse) -> RowSparse:
-    size = min(sum(part.ids.size for part in g._hidden), g._shape[0])
-    parts = [Bags.of(*by_sorting(g._parts, g._shape[0], size))] if size else []
-    return RowSparse._of(parts, g._shape, g.dtype, distinct=True)
+    ids, rows = _kernels.merge_in_order(g._parts, g.shape[0])
+    return RowSparse._of([Contribution.of(ids, rows)], g.shape, g.dtype, distinct=True)
 
 
 def _dense(g: RowSparse) -> Array:
     """Plain scatters into zeros, a form that XLA can fold into a table that it is added to."""
-    table = jnp.zeros(g._shape, wide_dtype(g.dtype))
+    table = jnp.zeros(g.shape, wide_dtype(g.dtype))
     for part in g._parts:
-        table = _rows.add(table, part.ids, part.spread())
+        table = _kernels.add_rows(table, part.ids, part.row_per_id())
     return table.astype(g.dtype)
 
 
 def _add_to(g: RowSparse, table: Array) -> Array:
-    parts, wide = g._parts, wide_dtype(table.dtype)
+    wide = wide_dtype(table.dtype)
+    parts = tuple(part.astype(wide) for part in g._parts)
     if table.dtype == wide:
-        return _rows.add_many(table, all_ids(parts), all_rows(parts).astype(wide))
+        return _kernels.add_to_table(table, parts)
+
     # A 16-bit row must be rounded once, however often its id repeats.
-    ids, rows = (all_ids(parts), all_rows(parts)) if g._distinct else merge(parts, len(table))
-    sums = _rows.read(table, ids).astype(wide) + rows
-    return _rows.write(table, ids, fence(sums.astype(table.dtype)))
+    if g._distinct:
+        ids = all_ids(parts)
+        rows = all_rows(parts)
+    else:
+        ids, rows = _kernels.merge(parts, len(table))
+    sums = _kernels.read_rows(table, ids).astype(wide) + rows
+    return _kernels.write_rows(table, ids, _kernels.fence(sums.astype(table.dtype)))
 
 
 def is_row_sparse(leaf: Any) -> bool:

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxonehot._encoding.tag import watch_tags
-from jaxonehot._fence import fence
 from jaxonehot._jaxpr.compat import Program
 from jaxonehot._jaxpr.interpreter import all_built, interpret, trace
+from jaxonehot._kernels import fence
 from jaxonehot._rowsparse import is_row_sparse
 from jaxonehot._transforms import cotangents, eager, nnx_state, onehots, tables
 from jaxonehot._transforms.facts import Fact, Facts

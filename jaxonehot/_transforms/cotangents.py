@@ -24,7 +24,6 @@ from jaxonehot._jaxpr.interpreter import (
     trace,
     variables,
 )
-from jaxonehot._rowsparse import Bags
 from jaxonehot._transforms import eager, rows
 from jaxonehot._transforms.facts import Fact, Facts, carriers, scan_inputs
 from jaxonehot._transforms.rows import Parts, Sparse
@@ -114,7 +113,8 @@ def _nothing(layout: Parts, height: int) -> Parts:
     def full(aval: Any, value: int) -> Any:
         return None if aval is None else conform(jnp.full(aval.shape, value, aval.dtype), aval)
 
-    return tuple(Bags(full(p.ids, height), full(p.rows, 0), full(p.weights, 0)) for p in layout)
+    zeros = jax.tree.map(lambda aval: full(aval, 0), layout)
+    return tuple(z._replace(ids=full(p.ids, height)) for z, p in zip(zeros, layout, strict=True))
 
 
 def _scan(eqn: Eqn, args: list[Any], keep: list[bool], operands: list[Fact]) -> list[Any]:
@@ -132,7 +132,7 @@ def _scan(eqn: Eqn, args: list[Any], keep: list[bool], operands: list[Fact]) -> 
     xs = all_built(args[num_consts + num_carry :])
     carry, ys = compat.scan_like(eqn, step, {i: built(start[i]) for i in carried}, xs)
     for i in (i for i, flag in enumerate(keep) if flag):
-        ys[i] = start[i].parts + jax.tree.map(lambda x: lax.collapse(x, 0, 2), ys[i])
+        ys[i] = start[i].parts + tuple(part.summed() for part in ys[i])
     return _inward(eqn, [(carry | ys)[i] for i in range(len(keep))], keep)
 
 

@@ -10,6 +10,7 @@ from jax.extend.core import Literal
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import live_eqns, variables
+from jaxonehot._kernels import unpool_p
 from jaxonehot._transforms.windows import is_lookup, windows_of
 
 
@@ -61,6 +62,9 @@ def _of_literal(literal: Literal) -> Fact:
 
 def _results(eqn: Eqn, operands: list[Fact]) -> list[Fact]:
     name = eqn.primitive.name
+    if eqn.primitive is unpool_p:
+        is_sparse = not eqn.params["mapped"] and 0 not in eqn.outvars[0].aval.shape
+        return [Fact(sparse=is_sparse, looked_up=True, culprit=None if is_sparse else eqn)]
     if name in _NESTED:
         return _NESTED[name](eqn, operands)
     positions = carriers(eqn, operands)

@@ -9,18 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxonehot import _rows
+from jaxonehot import _kernels
 from jaxonehot._core.arrays import expand
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import id_dtype
 from jaxonehot._core.sharding import on_every_device, partitioned, vary_over
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import Symbolic, built, conform, plain_step
-from jaxonehot._rowsparse import Bags, RowSparse
+from jaxonehot._kernels import Contribution
+from jaxonehot._rowsparse import RowSparse
 from jaxonehot._transforms.facts import UNCHANGED
 from jaxonehot._transforms.windows import Windows, indices_of, windows_of
 
-Parts = tuple[Bags, ...]
+Parts = tuple[Contribution, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +110,7 @@ def _ids(windows: Windows, columns: list[Array], counts: Array) -> Array:
 
 def _whole_rows(
     windows: Windows, shape: tuple[int, ...], indices: Array, base: Array, scale: Array | None
-) -> Bags:
+) -> Contribution:
     """The updates of `shape` are `base * scale`. Axes that `base` is constant along form bags."""
     window = list(windows.numbers.offset_dims)
     batch = [axis for axis in range(len(shape)) if axis not in window]
@@ -126,31 +127,35 @@ def _whole_rows(
         scale = in_bags(jnp.broadcast_to(lax.squeeze(scale, window)[..., None], ids.shape))
     rows = jnp.broadcast_to(base, [1 if a in inner else n for a, n in enumerate(shape)])
     rows = rows.transpose(outer + inner + window).reshape(size[0], *windows.shape[1:])
-    return Bags(in_bags(ids), rows, scale)
+    return Contribution(in_bags(ids), rows, scale)
 
 
-def _partial_rows(windows: Windows, indices: Array, updates: Array) -> Bags:
+def _partial_rows(windows: Windows, indices: Array, updates: Array) -> Contribution:
     """Windows that cover part of a row: scatter them into rows of their own, or into the table."""
     columns, counts = windows.starts(indices)
     ids, height = _ids(windows, columns, counts).ravel(), windows.shape[0]
     if ids.size <= height:
         indices = windows.in_own_rows(columns, counts)
     else:
-        ids = _rows.write(jnp.full(height, height, ids.dtype), ids, ids)
+        ids = _kernels.write_rows(jnp.full(height, height, ids.dtype), ids, ids)
     zeros = jnp.zeros((ids.size, *windows.shape[1:]), wide_dtype(updates.dtype))
     numbers = lax.ScatterDimensionNumbers(*windows.numbers)
     updates = updates.astype(zeros.dtype)
-    return Bags.of(ids, lax.scatter_add(zeros, indices, updates, numbers, mode=windows.mode))
+    return Contribution.of(
+        ids, lax.scatter_add(zeros, indices, updates, numbers, mode=windows.mode)
+    )
 
 
 def _elementwise(parts: Parts, other: Any, combine: Callable[[Array, Array], Array]) -> Parts:
     """`combine(rows, other)`, where `other` broadcasts against the table."""
 
-    def one(part: Bags, other: Array) -> Bags:
+    def one(part: Contribution, other: Array) -> Contribution:
         part = part.astype(wide_dtype(part.rows.dtype))
         if other.shape[:1] in ((), (1,)):
             return part._replace(rows=combine(part.rows, other))
-        return Bags.of(part.ids, combine(part.spread(), _rows.read_clipped(other, part.ids)))
+        return Contribution.of(
+            part.ids, combine(part.row_per_id(), _kernels.read_rows_clipped(other, part.ids))
+        )
 
     return tuple(_on_any_mesh(one, part, jnp.asarray(built(other))) for part in parts)
 
@@ -169,7 +174,9 @@ def _select(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
 
 
 def _each_row(fun: Callable[[Array], Array]) -> Callable[..., Parts]:
-    return lambda eqn, args, carried: tuple(Bags.of(p.ids, fun(p.spread())) for p in carried[0])
+    return lambda eqn, args, carried: tuple(
+        Contribution.of(p.ids, fun(p.row_per_id())) for p in carried[0]
+    )
 
 
 def _reshape(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
@@ -191,9 +198,15 @@ def _unchanged(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
 def _psum(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
     """A sum over devices joins their ids and rows."""
     axes = tuple(eqn.params["axes"])
+    parts = tuple(part.as_block(lax.axis_index(axes)) for part in carried[0])
     if eqn.primitive.name == "psum":
-        return lax.all_gather(carried[0], axes, tiled=True)
-    return lax.all_gather(vary_over(carried[0], frozenset(axes)), axes, tiled=True, to="invarying")
+        return lax.all_gather(parts, axes, tiled=True)
+    return lax.all_gather(vary_over(parts, frozenset(axes)), axes, tiled=True, to="invarying")
+
+
+def _unpool(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
+    rows, entries = _kernels.split_operands([jnp.asarray(built(x)) for x in args], eqn.params)
+    return (_on_any_mesh(Contribution.of_bags, entries, rows),)
 
 
 def offset_by_shard(value: Sparse, axes: Any) -> Parts:
@@ -201,9 +214,8 @@ def offset_by_shard(value: Sparse, axes: Any) -> Parts:
     local = value.aval.shape[0]
     height = local * lax.axis_size(axes)
     first = lax.axis_index(axes).astype(id_dtype(height)) * local
-    return tuple(
-        p._replace(ids=jnp.where(p.ids < local, p.ids + first, height)) for p in value.parts
-    )
+    blocks = (part.as_block(lax.axis_index(axes)) for part in value.parts)
+    return tuple(p._replace(ids=jnp.where(p.ids < local, p.ids + first, height)) for p in blocks)
 
 
 def apply(eqn: Eqn, args: list[Any], carriers: Sequence[int]) -> Sparse:
@@ -218,6 +230,7 @@ _RULES: dict[str, Callable[[Eqn, list[Any], list[Parts]], Parts]] = {
     **dict.fromkeys(["scatter-add", "dynamic_update_slice", "pad"], _window_rows),
     **dict.fromkeys(["psum", "psum_invariant"], _psum),
     "neg": lambda eqn, args, carried: _elementwise(carried[0], -1, jnp.multiply),
+    _kernels.unpool_p.name: _unpool,
     "real": _each_row(jnp.real),
     "conj": _each_row(jnp.conj),
     "mul": _mul,

@@ -16,9 +16,9 @@ from jaxonehot._core.arrays import expand
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import Symbolic, all_built, built, interpret, plain_step
+from jaxonehot._kernels import pool, pool_p, split_operands
 from jaxonehot._transforms.control_flow import ENTER
 from jaxonehot._transforms.eager import forward_step
-from jaxonehot._transforms.uses import is_our_gather
 from jaxonehot._transforms.windows import READS, Windows, indices_of, windows_of
 
 
@@ -56,12 +56,25 @@ def _step(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
         return [Pending(eqn, args, has_table)]
     if has_table and name in ENTER:
         return ENTER[name](eqn, args, rewrite)
-    if any(is_pending) and is_our_gather(eqn):
-        return rewrite(compat.bodies(eqn)[0], args)
+    if eqn.primitive is pool_p and is_pending[0] and 0 not in eqn.invars[0].aval.shape:
+        return [_pool(eqn, *split_operands([args[0], *all_built(args[1:])], eqn.params))]
     windows = windows_of(eqn) if name in READS and is_pending[0] else None
     if windows and not eqn.outvars[0].aval.sharding.mesh.explicit_axes:
         return [_read(eqn, windows, args[0], indices_of(eqn, [None, *all_built(args[1:])]))]
     return forward_step(eqn, args)
+
+
+def _pool(eqn: Eqn, table: Pending, entries: Any) -> Array:
+    mapped, ids = eqn.params["mapped"], jnp.asarray(entries.ids)
+    members = [lax.broadcasted_iota(ids.dtype, ids.shape, d) for d in range(mapped)]
+    rows = _Taker([x.ravel() for x in (*members, ids)]).take(table, tuple(range(mapped + 1)))
+    is_row = ids < eqn.invars[0].aval.shape[mapped]
+    rows = jnp.where(expand(is_row.ravel(), rows.ndim), rows, lax.stop_gradient(rows))
+    count = math.prod(ids.shape[mapped:])
+    rows = rows.reshape(*ids.shape[:mapped], count, *rows.shape[1:])
+    own = jnp.arange(count, dtype=ids.dtype).reshape((1,) * mapped + ids.shape[mapped:])
+    entries = entries._replace(ids=jnp.where(is_row, own, count))
+    return pool(rows, entries, eqn.params["num_bags"], mapped)
 
 
 def _read(eqn: Eqn, windows: Windows, table: Pending, indices: Array) -> Array:

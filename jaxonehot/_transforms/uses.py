@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Literal
 
-from jaxonehot._encoding.kernels import jaxonehot_gather
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import live_eqns
+from jaxonehot._kernels import pool_p
 from jaxonehot._transforms.windows import READS, is_lookup, windows_of
 
 
@@ -39,11 +39,6 @@ def _is_custom_call(eqn: Eqn | None) -> bool:
     return eqn is not None and eqn.primitive.name in compat.CUSTOM_CALLS
 
 
-def is_our_gather(eqn: Eqn) -> bool:
-    """Whether `eqn` is our own lookup, whose rule gives what its body's derivative would."""
-    return _is_custom_call(eqn) and compat.custom_call_name(eqn) == jaxonehot_gather.fun.__name__
-
-
 def input_uses(program: Program, results: Sequence[Use] | None = None) -> list[Use]:
     """The use of each input of `program`, given the uses of its results."""
     uses: dict[Any, Use] = {}
@@ -65,6 +60,8 @@ def input_uses(program: Program, results: Sequence[Use] | None = None) -> list[U
 
 def _operand_uses(eqn: Eqn, results: list[Use]) -> list[Use]:
     name, whole = eqn.primitive.name, [Use(whole=(eqn,))] * len(eqn.invars)
+    if eqn.primitive is pool_p:
+        return [Use(frozenset([eqn.params["mapped"]])), *whole[1:]]
     if name in READS and (windows := windows_of(eqn)):
         return [Use(frozenset([windows.axis] if is_lookup(eqn, windows) else [])), *whole[1:]]
     if name in (*compat.ELEMENTWISE, "broadcast_in_dim") and (
@@ -73,7 +70,7 @@ def _operand_uses(eqn: Eqn, results: list[Use]) -> list[Use]:
         return [_through(eqn, var, results[0]) for var in eqn.invars]
     if name in (*compat.PLACEMENTS, "device_put"):
         return results
-    if name in compat.CALLS or is_our_gather(eqn):
+    if name in compat.CALLS:
         return input_uses(compat.bodies(eqn)[0], results)
     if name in (*compat.CHECKPOINTS, "shard_map"):
         return input_uses(compat.bodies(eqn)[0])

@@ -92,7 +92,7 @@ def test_wide_bags_take_the_column_loop_with_the_same_result(rng):
     ("table", "plain", "weighted"),
     [
         ("bfloat16", "bfloat16", "float32"),
-        ("int8", "int8", "float32"),
+        ("int32", "int32", "float32"),
         ("bool", "int32", "float32"),
         ("complex64", "complex64", "complex64"),
     ],

@@ -1,0 +1,54 @@
+"""Pooling, merging, reading and updating rows. This is the only package that knows a platform.
+
+Callers use the names below. Each of them runs a kernel of some back end:
+
+- `backend.py` says what every kernel must compute.
+- `reference.py` computes it in plain JAX, and is what the other back ends are tested against.
+- `cpu/` and `gpu.py` replace the kernels that XLA runs badly on their platform.
+- `dispatch.py` picks the back end when a program is compiled.
+
+All ids here are rows of a table, or else equal to its height, which stands for no row.
+"""
+
+from jaxonehot._kernels.backend import Merged
+from jaxonehot._kernels.contribution import Contribution, Entries, all_ids, all_rows
+from jaxonehot._kernels.cpu.bfloat16 import is_widened
+from jaxonehot._kernels.cpu.loops import CHUNK_ELEMENTS
+from jaxonehot._kernels.fence import fence
+from jaxonehot._kernels.interface import (
+    add_rows,
+    add_to_table,
+    merge,
+    merge_in_order,
+    read_rows,
+    read_rows_clipped,
+    write_rows,
+)
+from jaxonehot._kernels.memory import memory_limit
+from jaxonehot._kernels.pooling import pool, pool_p, split_operands, unpool, unpool_p
+from jaxonehot._kernels.slots import FEW_IDS
+
+__all__ = [
+    "CHUNK_ELEMENTS",
+    "FEW_IDS",
+    "Contribution",
+    "Entries",
+    "Merged",
+    "add_rows",
+    "add_to_table",
+    "all_ids",
+    "all_rows",
+    "fence",
+    "is_widened",
+    "memory_limit",
+    "merge",
+    "merge_in_order",
+    "pool",
+    "pool_p",
+    "read_rows",
+    "read_rows_clipped",
+    "split_operands",
+    "unpool",
+    "unpool_p",
+    "write_rows",
+]

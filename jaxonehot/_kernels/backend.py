@@ -1,0 +1,57 @@
+"""What a back end must compute."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from jax import Array
+
+from jaxonehot._kernels.contribution import Contribution, Entries
+
+
+class Merged(NamedTuple):
+    """Distinct `ids` and their summed `rows`. A spare place holds the height, and zeros."""
+
+    ids: Array
+    rows: Array
+
+
+class Pool(Protocol):
+    def __call__(self, table: Array, entries: Entries, num_bags: int | None) -> Array: ...
+
+
+class Unpool(Protocol):
+    def __call__(self, rows: Array, entries: Entries, height: int) -> Array: ...
+
+
+class Merge(Protocol):
+    def __call__(
+        self, parts: tuple[Contribution, ...], height: int, size: int, packed: bool
+    ) -> Merged: ...
+
+
+class Backend(NamedTuple):
+    """The kernels of one platform. A new back end starts from another, and replaces some."""
+
+    pool: Pool
+    """Each bag's weighted sum of rows, in `pooled_dtype`. Only ragged bags have a `num_bags`."""
+
+    unpool: Unpool
+    """The transpose of `pool`: a table of zeros, with each bag's row added at the bag's ids."""
+
+    merge: Merge
+    """The sum of `parts` in `size` places, which is enough. If `packed`, spare places come last."""
+
+    read_rows: Callable[[Array, Array], Array]
+    """The rows of a table at some ids, with zeros for no id."""
+
+    write_rows: Callable[[Array, Array, Array], Array]
+    """A table with new rows at some distinct ids."""
+
+    add_rows: Callable[[Array, Array, Array], Array]
+    """A table with rows added at some ids, which may repeat."""
+
+    add_to_table: Callable[[Array, tuple[Contribution, ...]], Array]
+    """A table plus a sparse gradient of its dtype."""
+
+    fence: Callable[[list[Array]], list[Array]]
+    """The same arrays, all of which are computed before any is used."""

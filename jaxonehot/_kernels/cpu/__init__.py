@@ -1,0 +1,16 @@
+"""The back end for CPUs, through XLA.
+
+XLA's CPU compiler stores the whole result of a gather before it sums it, and the whole operand of a
+scatter before it adds it. It also sorts slowly. These kernels avoid all three.
+"""
+
+from jaxonehot._kernels import reference
+from jaxonehot._kernels.cpu import adding, fencing, merging, pooling
+
+BACKEND = reference.BACKEND._replace(
+    pool=pooling.pool,
+    unpool=adding.unpool,
+    merge=merging.merge,
+    add_to_table=adding.add_to_table,
+    fence=fencing.fence,
+)

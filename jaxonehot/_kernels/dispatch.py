@@ -1,0 +1,50 @@
+"""Choosing a back end. The choice is made when a program is compiled, not when it is traced."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jaxonehot._kernels import cpu, gpu
+from jaxonehot._kernels.backend import Backend
+
+BACKENDS: dict[str, Backend] = {"cpu": cpu.BACKEND, "default": gpu.BACKEND}
+"""The back end of each platform, under the names that `lax.platform_dependent` takes."""
+
+
+def dispatch(kernel: str, *operands: Any, **settings: Any) -> Any:
+    """Run the `kernel` of the platform's back end. `operands` are arrays, `settings` static."""
+    forms = {platform: getattr(backend, kernel) for platform, backend in BACKENDS.items()}
+    if len(set(forms.values())) == 1:
+        return forms["default"](*operands, **settings)
+    branches = {platform: functools.partial(form, **settings) for platform, form in forms.items()}
+    return lax.platform_dependent(*operands, **branches)
+
+
+def implement(primitive: Primitive, compute: Callable[..., Array]) -> None:
+    """Have `primitive` run as `compute(backend, *operands, **params)`, under `jit` and outside."""
+
+    def lower(platform: str, context: Any, *operands: Any, **params: Any) -> Any:
+        on_platform = functools.partial(compute, BACKENDS[platform], **params)
+        # The operands may have been traced under `jax.enable_x64`, which has ended by now.
+        has_64_bits = any(aval.dtype.itemsize >= 8 for aval in context.avals_in)
+        with jax.enable_x64(has_64_bits):
+            return mlir.lower_fun(on_platform, multiple_results=False)(context, *operands)
+
+    for platform in BACKENDS:
+        only_on = None if platform == "default" else platform
+        mlir.register_lowering(primitive, functools.partial(lower, platform), only_on)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def compiled(params: tuple[tuple[str, Any], ...], *operands: Array) -> Array:
+        return primitive.bind(*operands, **dict(params))
+
+    def run(*operands: Array, **params: Any) -> Array:
+        with jax.disable_jit(False):
+            return compiled(tuple(params.items()), *operands)
+
+    primitive.def_impl(run)

@@ -1,0 +1,86 @@
+"""Every kernel in plain JAX. It is right on any platform, and makes no attempt at speed."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._kernels.backend import Backend, Merged
+from jaxonehot._kernels.contribution import (
+    Contribution,
+    Entries,
+    all_ids,
+    all_rows,
+    row_per_id,
+    weighted,
+)
+
+
+def read_rows(table: Array, ids: Array) -> Array:
+    if not table.shape[0]:
+        return jnp.zeros(ids.shape + table.shape[1:], table.dtype)
+    return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def read_rows_clipped(table: Array, ids: Array) -> Array:
+    return table.at[ids].get(mode="clip", wrap_negative_indices=False)
+
+
+def write_rows(table: Array, ids: Array, rows: Array) -> Array:
+    return table.at[ids].set(rows, mode="drop", wrap_negative_indices=False)
+
+
+def add_rows(table: Array, ids: Array, rows: Array) -> Array:
+    return table.at[ids].add(rows, mode="drop", wrap_negative_indices=False)
+
+
+def add_to_table(table: Array, parts: tuple[Contribution, ...]) -> Array:
+    return add_rows(table, all_ids(parts), all_rows(parts))
+
+
+def pooled_dtype(table: Any, weights: Any) -> np.dtype:
+    """The dtype in which rows are pooled, from arrays or their types. Weights already have it."""
+    if weights is None:
+        return wide_dtype(table.dtype)
+    return weights.dtype
+
+
+def read_weighted(table: Array, ids: Array, weights: Array | None) -> Array:
+    """The row at each id, times its weight, in `pooled_dtype`."""
+    rows = read_rows(table, ids).astype(pooled_dtype(table, weights))
+    return weighted(rows, weights)
+
+
+def pool(table: Array, entries: Entries, num_bags: int | None) -> Array:
+    rows = read_weighted(table, entries.ids, entries.weights)
+    if entries.segments is None:
+        return rows.sum(entries.ids.ndim - 1, dtype=rows.dtype)
+    return jax.ops.segment_sum(rows, entries.segments, num_bags, indices_are_sorted=True)
+
+
+def unpool(rows: Array, entries: Entries, height: int) -> Array:
+    added = row_per_id(rows, entries)
+    zeros = jnp.zeros((height, *added.shape[entries.ids.ndim :]), rows.dtype)
+    return add_rows(zeros, entries.ids, added)
+
+
+def merge(parts: tuple[Contribution, ...], height: int, size: int, packed: bool) -> Merged:
+    ids = all_ids(parts)
+    distinct = jnp.unique(ids, size=size, fill_value=height)
+    places = jnp.where(ids < height, jnp.searchsorted(distinct, ids), size)
+    return Merged(distinct, jax.ops.segment_sum(all_rows(parts), places, size))
+
+
+BACKEND = Backend(
+    pool=pool,
+    unpool=unpool,
+    merge=merge,
+    read_rows=read_rows,
+    write_rows=write_rows,
+    add_rows=add_rows,
+    add_to_table=add_to_table,
+    fence=lax.optimization_barrier,
+)
