@@ -1,8 +1,11 @@
 """The vocabulary file."""
 
+import collections
 import json
 import math
 import os
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -23,19 +26,24 @@ def write(path: str | os.PathLike[str], labels: tuple[Any, ...], unknown: Any) -
     head = f'  "format": {FORMAT},\n  "unknown": {dump(unknown)},'
     text = f'{{\n{head}\n  "labels": [{lines}\n  ]\n}}\n'
     # Bytes that were not UTF-8 are held as lone surrogates, which this writes as JSON escapes.
-    Path(path).write_bytes(text.encode("utf-8", "backslashreplace"))
+    content = text.encode("utf-8", "backslashreplace")
+    try:
+        _replace(Path(path), content)
+    except OSError as error:
+        # It may name the draft, which the caller has never heard of.
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
 
 
 def read(path: str | os.PathLike[str]) -> tuple[tuple[Any, ...], Any]:
     """The labels and the unknown label in a file."""
     try:
         # Given bytes, json detects UTF-8, UTF-16 and UTF-32, with or without a byte-order mark.
-        data = json.loads(Path(path).read_bytes())
+        data = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
     except UnicodeDecodeError as error:
         raise ValueError(f"It is not Unicode text ({error}). Save it as UTF-8.") from None
     except json.JSONDecodeError as error:
         raise ValueError(f"It is not JSON ({error}). Write it with Vocabulary.save.") from None
-    if not isinstance(data, dict) or "format" not in data:
+    if not isinstance(data, dict) or type(data.get("format")) not in (int, float):
         raise ValueError('It has no "format" number. Write it with Vocabulary.save.')
     if data["format"] != FORMAT:
         raise ValueError(
@@ -47,7 +55,41 @@ def read(path: str | os.PathLike[str]) -> tuple[tuple[Any, ...], Any]:
             f'It must hold "format", a list of "labels" and optionally "unknown", '
             f"got {data!r:.200}."
         )
-    return _tuples(data["labels"]), _tuples(data.get("unknown"))
+    labels = _tuples(data["labels"])
+    unknown = _tuples(data.get("unknown"))
+    if unknown is not None and unknown not in labels:
+        raise ValueError(
+            f'Its "unknown" is {unknown!r:.80}, which is not among its "labels". '
+            "Spell that label alike in both places, or add it at the end of the labels."
+        )
+    return labels, unknown
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """Make `path` hold `content`, so that it holds the old or the new at every moment."""
+    if path.exists() and not path.is_file():  # A pipe or a device, which must stay what it is.
+        path.write_bytes(content)
+        return
+    path = path.resolve()  # A link stays a link, and the file that it points to changes.
+    # A rename is one step only within a file system, so the draft lies beside the file.
+    with tempfile.TemporaryDirectory(prefix=".jaxonehot-", dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # A full disk may show only now.
+        if path.exists():
+            path.open("ab").close()  # A rename would also replace a file that is read-only.
+            shutil.copymode(path, draft)
+        draft.replace(path)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object. Left to itself, `json` keeps the last value of a key that repeats."""
+    for key, count in collections.Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f'It gives "{key}" {count} times. Keep the right one.')
+    return dict(pairs)
 
 
 def _is_storable(label: Any) -> bool:
