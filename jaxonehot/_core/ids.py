@@ -16,6 +16,8 @@ import numpy as np
 from jax import Array
 from jax.experimental import checkify
 
+from jaxonehot._core.containers import UnequalRows, to_numpy
+
 PAD: int = -1
 """The id that stands for nothing."""
 
@@ -77,7 +79,7 @@ def canonical_ids(
 
 def host_ids(ids: Any, num_classes: int, *, padding: int = PAD, what: str) -> np.ndarray:
     """`canonical_ids` for concrete ids that stay in host memory."""
-    return _canonical(np.asarray(_integer_array(ids, what)), num_classes, padding, what, np)
+    return _canonical(np.asanyarray(_integer_array(ids, what)), num_classes, padding, what, np)
 
 
 def is_class(ids: Array, num_classes: int) -> Array:
@@ -112,26 +114,32 @@ def poison(values: Array, bad: Array) -> Array:
 
 
 def _integer_array(ids: Any, what: str) -> Any:
-    if not isinstance(ids, jax.Array | np.ndarray):
-        nested = isinstance(ids, list | tuple)
-        try:
-            ids = np.asarray(ids)
-        except jax.errors.TracerArrayConversionError:
-            ids = jnp.asarray(ids)
-        except ValueError:
-            raise ValueError(
-                f"{what} needs ids that form an array, got rows of unequal length. "
-                "Use MultiHot.from_rows, or pad the rows with jaxonehot.PAD."
-            ) from None
-        if nested and ids.size == 0:
-            ids = ids.astype(np.int32)
+    if not isinstance(ids, jax.Array | np.ndarray) or ids.dtype == object:
+        ids = _read_ids(ids, what)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(
             f"{what} needs integer ids, got {ids.dtype}. "
             "For labels use onehot; for class scores use onecold. If missing values made a column "
             "of ids float, use .fillna(jaxonehot.PAD).astype(int)."
         )
-    return np.ma.filled(ids.astype(np.int64), PAD) if np.ma.isMaskedArray(ids) else ids
+    return ids
+
+
+def _read_ids(values: Any, what: str) -> np.ndarray | Array:
+    try:
+        ids = to_numpy(values)
+        if ids.dtype == object and ids.ndim and not np.ma.isMaskedArray(ids):
+            ids = to_numpy(ids.tolist())  # The objects may be integers, or rows of them.
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(values)
+    except UnequalRows:
+        raise ValueError(
+            f"{what} needs ids that form an array, got rows of unequal length. "
+            "Use MultiHot.from_rows, or pad the rows with jaxonehot.PAD."
+        ) from None
+    if not ids.size:  # With no values to go by, a library picks any dtype.
+        return np.zeros(ids.shape, np.int32)
+    return ids
 
 
 def _canonical(
@@ -140,7 +148,12 @@ def _canonical(
     # Each comparison is made in the ids' own dtype, so that none is narrowed before its check.
     given, wanted = np.iinfo(ids.dtype), np.iinfo(id_dtype(num_classes))
     scalar = ids.dtype.type
-    is_padding = xp.zeros_like(ids, bool)
+    is_masked = np.ma.isMaskedArray(ids)
+    if is_masked:
+        is_padding = np.ma.getmaskarray(ids).copy()
+        ids = ids.data
+    else:
+        is_padding = xp.zeros_like(ids, bool)
     for value in {PAD, padding}:
         if given.min <= value <= given.max:
             is_padding |= ids == scalar(value)
@@ -152,7 +165,9 @@ def _canonical(
     if given.max > wanted.max:
         ids = xp.clip(ids, scalar(max(given.min, wanted.min)), scalar(wanted.max))
     ids = ids.astype(wanted.dtype)
-    return ids if padding == PAD else xp.where(is_padding, PAD, ids)
+    if padding == PAD and not is_masked:
+        return ids
+    return xp.where(is_padding, PAD, ids)
 
 
 def _report(ids: Any, bad: Any, num_classes: int, what: str) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import checkify
 
+from jaxonehot._core import containers
 from jaxonehot._core.ids import PAD, canonical_ids, host_ids
 from jaxonehot._core.sharding import partitioned
 from jaxonehot._encoding.bags import Padded, is_concrete
@@ -29,7 +30,7 @@ def as_weights(values: Any, shape: tuple[int, ...]) -> Array | None:
     if values is None:
         return None
     try:
-        values = jnp.asarray(values)
+        values = jnp.asarray(_unpacked(values))
     except ValueError as error:
         raise ValueError(
             f"MultiHot needs one value for each id, in an array of shape {shape}. "
@@ -46,6 +47,7 @@ def as_weights(values: Any, shape: tuple[int, ...]) -> Array | None:
 def from_rows(rows: Any, num_classes: int, values: Any, padding: int, check: bool) -> Flat:
     """See `MultiHot.from_rows`."""
     ids, lengths = _joined(rows, "ids")
+    values = _unpacked(values)
     if values is not None and not _is_vector(values):
         values, counts = _joined(values, "values")
         _check_same_lengths(lengths, counts)
@@ -59,15 +61,29 @@ def from_rows(rows: Any, num_classes: int, values: Any, padding: int, check: boo
     return Flat(ids, weights, jnp.asarray(row_numbers), None, lengths.size, ids.size)
 
 
+def _unpacked(values: Any) -> Any:
+    """A library's column or table as a NumPy array, or as a list if it holds Python objects."""
+    if not containers.is_container(values):
+        return values
+    array = containers.to_numpy(values)
+    return array.tolist() if array.dtype == object else array
+
+
 def _is_vector(values: Any) -> bool:
     if isinstance(values, list | tuple):
         return bool(values) and all(map(jnp.isscalar, values))
-    # Arrow's columns of lists have a dtype of their own, whose kind is that of objects.
     return getattr(values, "ndim", None) == 1 and getattr(values.dtype, "kind", None) != "O"
 
 
 def _joined(rows: Any, what: str) -> tuple[Any, np.ndarray]:
     """All of `rows` in one vector, and the length of each."""
+    if containers.is_container(rows):
+        form = containers.read(rows)
+        if isinstance(form, containers.Lists) and (form.lengths != containers.NULL).all():
+            items = containers.to_array(form.items)
+            if items.ndim == 1 and items.dtype.kind in "biuf" and items.size:
+                return items, form.lengths  # No row needs to be made.
+        rows = containers.to_array(form)
     if isinstance(rows, np.ndarray | jax.Array) and rows.ndim == 2:
         return rows.ravel(), np.full(len(rows), rows.shape[1])
     rows = _listed(rows, what)
@@ -85,6 +101,9 @@ def _joined(rows: Any, what: str) -> tuple[Any, np.ndarray]:
         return np.zeros(0, np.int32 if what == "ids" else np.float32), lengths
     try:
         joined = _join(filled)
+        if what == "ids" and joined.dtype.kind == "f" and is_concrete(joined):
+            # NumPy also makes floats of signed integers beside a uint64.
+            joined = containers.to_numpy(list(itertools.chain.from_iterable(filled)))
     except ValueError:
         joined = None
     if joined is None or joined.ndim != 1:
@@ -99,7 +118,7 @@ def _listed(rows: Any, what: str) -> list[Any]:
     needs = f"MultiHot.from_rows needs a sequence of {what} for each row"
     if hasattr(rows, "tocsr"):
         raise TypeError(f"{needs}, got a SciPy sparse matrix. Use MultiHot.from_scipy.")
-    rows = rows.to_pylist() if hasattr(rows, "to_pylist") else list(rows)
+    rows = list(rows)
     kinds = set(map(type, rows))
     if any(issubclass(kind, Mapping) for kind in kinds):
         raise TypeError(
@@ -108,11 +127,15 @@ def _listed(rows: Any, what: str) -> list[Any]:
         )
     if any(issubclass(kind, Encoding) for kind in kinds):
         raise TypeError(f"{needs}, got a OneHot or a MultiHot. Pass [row.indices for row in rows].")
-    if what == "ids" and any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
-        # Joining would drop the masks.
-        fill = lambda row: row.astype(object).filled(PAD).tolist()
-        return [fill(row) if np.ma.isMaskedArray(row) else row for row in rows]
+    if any(map(containers.needs_reading, kinds)):
+        return [_read_row(row, what) for row in rows]
     return rows
+
+
+def _read_row(row: Any, what: str) -> Any:
+    if what == "ids" and np.ma.isMaskedArray(row):
+        return np.ma.filled(row.astype(object), PAD).tolist()  # Joining would drop the mask.
+    return _unpacked(row)
 
 
 def _join(rows: list[Any]) -> Any:
@@ -154,7 +177,7 @@ def from_offsets(
     ids: Array, offsets: Any, num_classes: int, values: Any, closed: bool, check: bool
 ) -> Flat:
     """See `MultiHot.from_offsets`. The ids are canonical."""
-    offsets = np.asarray(offsets) if is_concrete(offsets) else jnp.asarray(offsets)
+    offsets = np.asarray(_unpacked(offsets)) if is_concrete(offsets) else jnp.asarray(offsets)
     if offsets.size and not jnp.issubdtype(offsets.dtype, jnp.integer):
         raise TypeError(f"Offsets must be integers, got {offsets.dtype}.")
     if ids.ndim != 1 or offsets.ndim != 1:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxonehot._core.containers import UnequalRows, to_numpy
 from jaxonehot._core.ids import PAD, static_count
 from jaxonehot._encoding.bags import is_concrete
 from jaxonehot._encoding.base import Encoding
@@ -29,8 +30,8 @@ def batches(
     step compiles at most 8 times. Sizes are powers of two, unless that would give more shapes.
 
     Args:
-        *arrays: Encodings, arrays, lists, pandas columns or SciPy sparse matrices with equally
-            many rows, or dicts and tuples of them.
+        *arrays: Encodings, arrays, lists, SciPy sparse matrices, or columns and tables of pandas,
+            Arrow or Polars, with equally many rows; or dicts and tuples of them.
         batch_size: The number of rows in a batch.
         shuffle: Whether to take the rows in a random order.
         seed: What `np.random.default_rng` takes. One `Generator` gives each epoch a new order.
@@ -74,15 +75,19 @@ class _Column:
     def __init__(self, name: str, data: Any) -> None:
         if not is_concrete(data):
             raise TypeError(f"batches runs on the host, but {name} is traced. Call it outside jit.")
-        data = MultiHot.from_scipy(data) if hasattr(data, "tocsr") else data
-        self.name, self.on_device = name, isinstance(data, Encoding | jax.Array)
-        data = data if isinstance(data, Encoding) else _as_array(data, name)
+        if hasattr(type(data), "tocsr"):
+            data = MultiHot.from_scipy(data)
+        self.name = name
+        self.on_device = isinstance(data, Encoding | jax.Array)
+        if not isinstance(data, Encoding):
+            data = _as_array(data, name)
         if data.ndim < 1 + isinstance(data, Encoding):
             raise ValueError(
                 f"batches cuts along axis 0, but {name} has no batch axis: it is {data!r:.80}. "
                 "Give the size by name, as batch_size=."
             )
-        self.data, self.flat = jax.device_get(data) if isinstance(data, Encoding) else data, None
+        self.data = jax.device_get(data) if isinstance(data, Encoding) else data
+        self.flat = None
         self.lengths = np.broadcast_to(0, len(data))
         if isinstance(data, MultiHot) and isinstance(data._stored, Flat):
             self.flat = flat = jax.device_get(data._bags())
@@ -101,22 +106,12 @@ class _Column:
 
 
 def _as_array(data: Any, name: str) -> np.ndarray:
-    if np.ma.isMaskedArray(data):
-        return data
-    is_array_already = isinstance(data, np.ndarray | jax.Array)
     try:
-        array = np.asarray(data)
-    except ValueError as error:
+        return to_numpy(data)
+    except UnequalRows as error:
         raise ValueError(
             f"The rows of {name} differ in length. Encode them with MultiHot.from_rows."
         ) from error
-    if array.dtype.kind == "f" and not is_array_already and (np.abs(array) >= 2.0**53).any():
-        # Beside floats or missing values, NumPy would round large integers, such as hashes.
-        exact = np.array(data.astype(object) if hasattr(data, "astype") else data, object)
-        if any(isinstance(value, int | np.integer) for value in exact.flat):
-            return exact
-    # Beside text, NumPy would turn 1 into "1" and NaN into "nan", which are other labels.
-    return np.array(data, object) if isinstance(data, list) and array.dtype.kind in "SU" else array
 
 
 def _common_length(columns: list[_Column]) -> int:

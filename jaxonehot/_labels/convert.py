@@ -11,7 +11,8 @@ from jax import Array
 from jaxonehot._core.ids import PAD, id_dtype, past_the_end, poison, static_count
 from jaxonehot._encoding.multihot import MultiHot
 from jaxonehot._encoding.onehot import OneHot
-from jaxonehot._labels.columns import canonical, first_position, read_column
+from jaxonehot._labels.columns import first_position, read_column
+from jaxonehot._labels.identity import canonical
 from jaxonehot._labels.vocabulary import Vocabulary, fallback_id
 
 
@@ -22,7 +23,8 @@ def onehot(values: Any, labels: int | Iterable[Any], *, default: Any = ...) -> O
     in its output if it is traced.
 
     Args:
-        values: One label or labels of any shape, as lists, arrays or a pandas column.
+        values: One label or labels of any shape, as lists, arrays, or a column or table of
+            pandas, Arrow or Polars.
         labels: A `Vocabulary`, a sequence of distinct labels, or a count `n` for the labels
             `0` to `n - 1`.
         default: The label that unknown values get. With `None` they count as missing.

@@ -4,6 +4,7 @@ Trained tables depend on these ids, so the hash is a stored format and may never
 docs/labels.md specifies it.
 """
 
+import collections
 import functools
 import hashlib
 import struct
@@ -13,10 +14,12 @@ from typing import Any, Protocol, overload
 import numpy as np
 from jax.core import Tracer
 
+from jaxonehot._core.containers import column_names, is_table
 from jaxonehot._core.ids import PAD, id_dtype, static_count
 from jaxonehot._encoding.multihot import MultiHot
 from jaxonehot._encoding.onehot import OneHot
-from jaxonehot._labels.columns import canonical, is_frame, read_column
+from jaxonehot._labels.columns import read_column
+from jaxonehot._labels.identity import canonical
 
 _Terms = tuple[np.ndarray, np.ndarray]
 """What each value of a column adds to a feature's hash, and where values are missing."""
@@ -47,7 +50,8 @@ def hash_features(
     `PAD`, in its own feature and in each cross that it is part of.
 
     Args:
-        data: A data frame, a mapping from names to columns of one shape, or a single column.
+        data: A data frame or an Arrow table, a mapping from names to columns of one shape, or a
+            single column.
         num_classes: The number of buckets, which all features share.
         features: Column names, and tuples of names to cross. By default, each column.
         seed: Chooses among independent hashes.
@@ -60,17 +64,19 @@ def hash_features(
     >>> joh.hash_features(data, 1000, ["city", ("city", "hour")]).indices.tolist()
     [[333, 457], [23, -1]]
     """
-    num_classes, seed = static_count(num_classes, "num_classes"), static_count(seed, "seed")
+    num_classes = static_count(num_classes, "num_classes")
+    seed = static_count(seed, "seed")
     if not num_classes:
         raise ValueError("hash_features needs num_classes of 1 or more, got 0.")
-    if not (isinstance(data, Mapping) or is_frame(data)):
+    if not (isinstance(data, Mapping) or is_table(data)):
         if features is not None:
             raise TypeError(
                 f"features names columns, so data must be a data frame or a dict of columns, "
                 f"got a {type(data).__name__}."
             )
         return OneHot(_buckets([_terms(data, "", seed)], num_classes), num_classes)
-    crosses = _crosses(features, list(data if isinstance(data, Mapping) else data.columns))
+    columns = list(data) if isinstance(data, Mapping) else column_names(data)
+    crosses = _crosses(features, columns)
     names = dict.fromkeys(name for cross in crosses for name in cross)
     terms = {name: _terms(data[name], name, seed) for name in names}
     shapes = {name: missing.shape for name, (_, missing) in terms.items()}
@@ -91,11 +97,12 @@ def _crosses(features: Any, columns: list[Hashable]) -> list[tuple[Hashable, ...
         crosses = [tuple(f) if isinstance(f, tuple | list) else (f,) for f in features]
     if not crosses or not all(crosses):
         raise ValueError(f"hash_features needs features of one column or more, got {crosses}.")
+    counts = collections.Counter(columns)
     for name in (name for cross in crosses for name in cross):
-        if columns.count(name) != 1:
+        if counts[name] != 1:
             raise ValueError(
                 f"A feature needs one column named {name!r}, and the data has "
-                f"{columns.count(name)}. Its columns are {columns}."
+                f"{counts[name]}. Its columns are {columns}."
             )
     return crosses
 

@@ -6,15 +6,22 @@ import functools
 import itertools
 import os
 import reprlib
-import unicodedata
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from jaxonehot._core.ids import PAD, host_ids, static_count
 from jaxonehot._labels import storage
-from jaxonehot._labels.columns import Column, canonical, first_position, read_column
+from jaxonehot._labels.columns import Column, first_position, read_column
+from jaxonehot._labels.identity import (
+    are_canonical,
+    canonical,
+    loosely,
+    match_key,
+    match_keys,
+    sort_key,
+)
 
 _UNKNOWN = PAD - 1
 
@@ -23,7 +30,8 @@ class Vocabulary:
     """Labels in the order given: the label at position `i` has id `i`.
 
     Labels are compared as Python does, so `1`, `1.0` and `True` are one label and `"1"` is
-    another. Bytes are read as UTF-8 text. `None` and NaN are missing values, never labels.
+    another. Bytes are read as UTF-8 text, a day is its midnight, and a time with a zone is its
+    instant. `None` and NaN are missing values, never labels.
 
     Args:
         labels: Distinct labels. To take them from data, use `Vocabulary.fit`.
@@ -36,11 +44,18 @@ class Vocabulary:
     """
 
     def __init__(self, labels: Iterable[Any], *, unknown: Hashable | None = None) -> None:
-        self._ids = _number(labels)
+        self._labels = _read_labels(labels)
+        self._keep_days = False
+        if not self._index():
+            # Labels that list both a day and its midnight mean to tell the two apart.
+            self._keep_days = True
+            if not self._index():
+                raise ValueError(_describe_bad_label(self._labels, self._keys))
         self._unknown = canonical(unknown)
-        if self._unknown is not None:
-            self._ids.setdefault(self._unknown, len(self._ids))
-        self._labels = tuple(self._ids)
+        if self._unknown is not None and self._unknown not in self:
+            self._ids[self._key(unknown)] = len(self._labels)
+            self._keys += (self._key(unknown),)
+            self._labels += (self._unknown,)
         self._ids[None] = PAD
 
     @classmethod
@@ -56,7 +71,7 @@ class Vocabulary:
 
         Args:
             values: Labels of any shape, rows of unequal length, or a mapping from each label to
-                its count. Missing values are skipped.
+                its count. Missing values and missing rows are skipped.
             min_count: Leave out labels seen fewer times than this.
             max_size: The most labels to keep, `unknown` included.
             unknown: The label for all other values. It comes last.
@@ -64,16 +79,23 @@ class Vocabulary:
         >>> joh.Vocabulary.fit(["b", "c", "c", "a"], max_size=3, unknown="?").labels
         ('c', 'a', '?')
         """
-        min_count, unknown = static_count(min_count, "min_count"), canonical(unknown)
+        min_count = static_count(min_count, "min_count")
+        unknown = canonical(unknown)
         if max_size is not None:
             max_size = static_count(max_size, "max_size") - (unknown is not None)
             if max_size < 0:
                 raise ValueError("max_size counts the unknown label, so it must be 1 or more.")
-        counts = _count(values)
-        kept = [x for x, n in counts.items() if n >= min_count and x not in (None, unknown)]
-        kept.sort(key=None if set(map(type, kept)) == {str} else _sort_key)
+        counts, written = _count(values)
+        counts.pop(None, None)
+        counts.pop(match_key(unknown), None)
+        kept = [key for key, count in counts.items() if count >= min_count]
+        if not written and set(map(type, kept)) == {str}:
+            kept.sort()
+        else:
+            kept.sort(key=lambda key: sort_key(written.get(key, key)))
         kept.sort(key=counts.__getitem__, reverse=True)
-        return cls(kept[:max_size], unknown=unknown)
+        kept = kept[:max_size]
+        return cls(list(map(written.get, kept, kept)), unknown=unknown)
 
     @property
     def labels(self) -> tuple[Any, ...]:
@@ -99,7 +121,8 @@ class Vocabulary:
                 return np.fromiter(map(self._ids.__getitem__, values), np.int32, len(values))
         column = read_column(values)
         missed = itertools.repeat(_UNKNOWN if fallback is None else fallback)
-        known = np.fromiter(map(self._ids.get, column.labels, missed), np.int32, len(column.labels))
+        keys = match_keys(column.labels, keep_days=self._keep_days)
+        known = np.fromiter(map(self._ids.get, keys, missed), np.int32, len(keys))
         ids = np.asarray(known.take(column.codes))
         if (known == _UNKNOWN).any() and (ids == _UNKNOWN).any():
             raise ValueError(self._describe_unknown(column, ids == _UNKNOWN))
@@ -119,7 +142,10 @@ class Vocabulary:
         return self._numbers[ids] if numeric else self._objects[ids]  # type: ignore[index]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the vocabulary to a JSON file, which every later release will read."""
+        """Write the vocabulary to a JSON file, which every later release will read.
+
+        The file is replaced in one step. If writing fails, the old one is left as it was.
+        """
         storage.write(path, self._labels, self._unknown)
 
     @classmethod
@@ -138,16 +164,16 @@ class Vocabulary:
         return iter(self._labels)
 
     def __contains__(self, label: object) -> bool:
-        return self._ids.get(canonical(label), PAD) != PAD
+        return self._ids.get(self._key(label), PAD) != PAD
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Vocabulary):
             return NotImplemented
-        return (self._labels, self._unknown) == (other._labels, other._unknown)
+        return self._keys == other._keys and fallback_id(self, ...) == fallback_id(other, ...)
 
     def __hash__(self) -> int:
         # A jitted function hashes its static arguments at every call, so read only a few labels.
-        return hash((len(self), self._labels[:16], self._unknown))
+        return hash((len(self), self._keys[:16], fallback_id(self, ...)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(type(self), unknown=self._unknown), (self._labels,)
@@ -156,6 +182,15 @@ class Vocabulary:
         unknown = "" if self._unknown is None else f", unknown={self._unknown!r}"
         size = f", size={len(self)}" if len(self) > 6 else ""
         return f"Vocabulary({reprlib.repr(list(self._labels[:7]))}{unknown}{size})"
+
+    def _key(self, value: object) -> Hashable:
+        return match_key(canonical(value), keep_days=self._keep_days)
+
+    def _index(self) -> bool:
+        """Give each label's key its position. False if a label is missing or repeats."""
+        self._keys = tuple(match_keys(self._labels, keep_days=self._keep_days))
+        self._ids: dict[Hashable, int] = dict(zip(self._keys, itertools.count()))
+        return len(self._ids) == len(self._keys) and None not in self._ids
 
     @functools.cached_property
     def _objects(self) -> np.ndarray:
@@ -174,8 +209,8 @@ class Vocabulary:
     def _describe_unknown(self, column: Column, unknown: np.ndarray) -> str:
         position = first_position(unknown)
         label = column.labels[column.codes[position]]
-        wanted = _loosely(label)
-        alike = next((x for x in self._labels if _loosely(x) == wanted), None)
+        wanted = loosely(label)
+        alike = next((x for x in self._labels if loosely(x) == wanted), None)
         hint = "" if alike is None else f" It holds {alike!a}, which is not {label!a}."
         return (
             f"Unknown label {label!r} at position {list(position)}: {unknown.sum():,} of "
@@ -187,17 +222,21 @@ class Vocabulary:
 def fallback_id(vocabulary: Vocabulary, default: Any) -> int | None:
     """The id that unknown values get, or `None` if they are errors."""
     if default is ...:
-        return None if vocabulary.unknown is None else vocabulary._ids[vocabulary.unknown]
-    if canonical(default) not in vocabulary._ids:
+        if vocabulary.unknown is None:
+            return None
+        default = vocabulary.unknown
+    key = vocabulary._key(default)
+    if key not in vocabulary._ids:
         raise ValueError(
             f"default must be one of the labels, or None for a row of zeros. "
             f"Got {default!r}, which is not in {vocabulary!r}."
         )
-    return vocabulary._ids[canonical(default)]
+    return vocabulary._ids[key]
 
 
-def _number(labels: Any) -> dict[Any, int]:
-    """Each label's position."""
+def _read_labels(labels: Any) -> tuple[Any, ...]:
+    if isinstance(labels, list | tuple) and are_canonical(labels):
+        return tuple(labels)
     if isinstance(labels, str | bytes | Mapping | set | frozenset) or not np.iterable(labels):
         raise TypeError(
             f"labels must be a sequence, in the order of their ids, got {reprlib.repr(labels)}. "
@@ -209,51 +248,44 @@ def _number(labels: Any) -> dict[Any, int]:
             f"labels must have one axis, got shape {column.codes.shape}. "
             "Write a label that has several parts as a tuple."
         )
-    ids = dict(zip(map(column.labels.__getitem__, column.codes.tolist()), itertools.count()))
-    if len(ids) == column.codes.size and None not in ids:
-        return ids
-    ids.clear()  # Go through them again, to find the first fault.
-    for position, label in enumerate(map(column.labels.__getitem__, column.codes.tolist())):
-        if label is None:
-            raise ValueError(
-                f"The label at position [{position}] is missing (None or NaN). Missing values "
-                'encode as PAD. To give them a class, replace them with a label such as "missing".'
-            )
-        if ids.setdefault(label, position) != position:
-            raise ValueError(
-                f"Label {label!r} at position [{position}] repeats the one at [{ids[label]}]. "
-                "List each label once, or take them from data with Vocabulary.fit."
-            )
-    return ids
+    return tuple(map(column.labels.__getitem__, column.codes.tolist()))
 
 
-def _count(values: Any) -> dict[Any, int]:
+def _describe_bad_label(labels: Sequence[Hashable], keys: Sequence[Hashable]) -> str:
+    """The first label that is missing, or that repeats an earlier one."""
+    ids: dict[Hashable, int] = {}
+    for position, key in enumerate(keys):
+        if key is None or ids.setdefault(key, position) != position:
+            break
+    if key is None:
+        return (
+            f"The label at position [{position}] is missing (None or NaN). Missing values "
+            'encode as PAD. To give them a class, replace them with a label such as "missing".'
+        )
+    return (
+        f"Label {labels[position]!r} at position [{position}] repeats the one at [{ids[key]}]. "
+        "List each label once, or take them from data with Vocabulary.fit."
+    )
+
+
+def _count(values: Any) -> tuple[dict[Any, int], dict[Hashable, Hashable]]:
+    """How often each key occurs, and a label for each key unless all labels are their keys."""
     if isinstance(values, str | bytes):
         raise TypeError(
             f"Vocabulary.fit needs a collection of labels, got the text {reprlib.repr(values)}. "
             "Pass text.split() for its words, or list(text) for its characters."
         )
-    pairs: Iterable[tuple[Any, int]]
+    labels: Sequence[Hashable]
     if isinstance(values, Mapping):
-        pairs = ((canonical(x), static_count(n, f"The count of {x!r}")) for x, n in values.items())
+        labels = list(map(canonical, values))
+        numbers = [static_count(n, f"The count of {x!r}") for x, n in values.items()]
     else:
-        column = read_column(list(values) if isinstance(values, set) else values, flat=True)
-        pairs = zip(column.labels, np.bincount(column.codes.ravel()).tolist(), strict=False)
-    counts: dict[Any, int] = collections.defaultdict(int)
-    for label, count in pairs:
-        counts[label] += count
-    return counts
-
-
-def _sort_key(label: Any) -> tuple[int, Any]:
-    """An order over labels of all types: numbers, then text, then tuples, then the rest."""
-    if isinstance(label, int | float):
-        return 0, label
-    if isinstance(label, str):
-        return 1, label
-    return (2, tuple(map(_sort_key, label))) if isinstance(label, tuple) else (3, str(label))
-
-
-def _loosely(label: Any) -> str:
-    """What is left of a label without its type, case, padding and Unicode form."""
-    return unicodedata.normalize("NFKC", str(label)).strip().casefold().removesuffix(".0")
+        codes, labels = read_column(list(values) if isinstance(values, set) else values, flat=True)
+        numbers = np.bincount(codes.ravel(), minlength=len(labels)).tolist()
+    keys = match_keys(labels)
+    counts: dict[Hashable, int] = collections.defaultdict(int)
+    for key, number in zip(keys, numbers, strict=True):
+        counts[key] += number
+    if keys is labels:
+        return counts, {}
+    return counts, dict(zip(keys, labels, strict=True))

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import scipy.sparse
 
@@ -128,3 +129,38 @@ def test_large_integers_are_not_rounded(column):
 def test_large_floats_stay_floats():
     (batch,) = joh.batches(pd.Series([np.inf, 1e20, np.nan]), batch_size=3)
     assert batch.dtype == np.float64
+
+
+@pytest.mark.parametrize(
+    ("column", "shape"),
+    [
+        ([("JFK", 9), ("EWR", 7)], (2,)),
+        ([(1, 2), (3, ("x",)), None, (4,)], (4,)),
+        ([[("a", "b")], [("c", "d")]], (2, 1)),
+        ([(1, 2), (3, 4)], (2, 2)),
+        ([(0.5, None), (3, 4)], (2, 2)),
+    ],
+)
+def test_a_tuple_that_holds_text_is_a_label_and_one_of_numbers_is_an_axis(column, shape):
+    (batch,) = joh.batches(column, batch_size=4)
+    assert batch.shape == shape
+    if shape == (2, 2):
+        column = list(map(list, column))
+    assert batch.tolist() == column
+
+
+@pytest.mark.parametrize(
+    ("column", "dtype"),
+    [
+        (pd.Series([1, None], dtype="Int64"), np.float64),
+        (pa.array([1, None]), np.float64),
+        (pa.array([1, 2], pa.int8()), np.int8),
+        (pa.array([0.5, None], pa.float32()), np.float32),
+        (pa.array([0, None], pa.timestamp("ns")), "M8[ns]"),
+        (pa.table({"a": [1, 2], "b": [0.5, 1e20]}), np.float64),
+    ],
+)
+def test_numbers_and_times_keep_a_numpy_dtype(column, dtype):
+    (batch,) = joh.batches(column, batch_size=2)
+    assert batch.dtype == dtype
+    np.testing.assert_array_equal(batch, np.asarray(column))

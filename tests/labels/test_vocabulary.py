@@ -1,7 +1,9 @@
 import collections
 import datetime
 import json
+import os
 import pickle
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +95,17 @@ def test_fit_matches_counting_by_hand(seed):
     ]
 
 
+@pytest.mark.parametrize("missing", [None, np.nan, pd.NA])
+def test_fit_skips_missing_rows(missing):
+    rows = [missing, ["a", "b"], missing, [], np.array(["b"]), [None]]
+    assert joh.Vocabulary.fit(rows).labels == ("b", "a")
+    assert joh.Vocabulary.fit([rows, missing]).labels == ("b", "a")
+
+
+def test_fit_takes_split_text_with_gaps():
+    assert joh.Vocabulary.fit(pd.Series(["a b", None, "b"]).str.split()).labels == ("b", "a")
+
+
 def test_fit_merges_equal_labels_and_orders_mixed_ties():
     data = [("a", 1), "b", 10, ("a", None), 9, b"z", "z", "?", "?", "?"]
     expected = ("z", 9, 10, "b", ("a", 1), ("a", None), "?")
@@ -106,6 +119,8 @@ def test_bad_fits():
         joh.Vocabulary.fit(["a"], min_count=0.1)
     with pytest.raises(TypeError, match="split"):
         joh.Vocabulary.fit("some text")
+    with pytest.raises(ValueError, match=r"position \[1\] is 'bc'.*row of one"):
+        joh.Vocabulary.fit([["a"], "bc"])
 
 
 def test_decode_keeps_types_and_follows_the_id_policy():
@@ -159,6 +174,16 @@ def test_byte_order_marks_and_windows_line_ends(encoding, newline, tmp_path):
         ({"format": 1, "labels": [], "unkown": "?"}, "unkown"),
         ({"format": 1, "labels": ["a", "a"]}, "repeats"),
         ({"format": 1, "labels": [{"a": 1}]}, "cannot be a label"),
+        ({"format": "1", "labels": []}, 'no "format" number'),
+        ({"format": True, "labels": []}, 'no "format" number'),
+        ({"format": 1, "unknown": "?", "labels": ["a", "other"]}, r"'\?', which is not among"),
+        ({"format": 1, "unknown": "1", "labels": [1]}, "'1', which is not among"),
+        ({"format": 1, "unknown": np.nan, "labels": ["a"]}, "nan, which is not among"),
+        ({"format": 1, "labels": ["a", None]}, r"position \[1\] is missing"),
+        (b'{"format": 1, "labels": ["a"], "labels": ["b"]}', '"labels" 2 times'),
+        (b'{"format": 1, "unknown": "a", "labels": ["a"], "unknown": null}', '"unknown" 2 times'),
+        (b'{"format": 1, "labels": ["a", "b"', "not JSON"),
+        (b"", "not JSON"),
     ],
 )
 def test_a_bad_file_is_named(content, message, tmp_path):
@@ -174,3 +199,52 @@ def test_a_failed_save_keeps_the_old_file(label, tmp_path):
     with pytest.raises(TypeError, match=r"position \[1\] cannot be saved"):
         joh.Vocabulary(["a", label]).save(tmp_path / "v.json")
     assert joh.Vocabulary.load(tmp_path / "v.json") == STORED
+
+
+@pytest.mark.parametrize("existed", [True, False])
+def test_a_full_disk_changes_nothing(existed, tmp_path):
+    path = tmp_path / "v.json"
+    if existed:
+        STORED.save(path)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    large = joh.Vocabulary(range(10_000))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match=r"too large.*v\.json"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+        try:
+            large.save(path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_saving_keeps_links_and_permissions(tmp_path):
+    path = tmp_path / "v.json"
+    plain = tmp_path / "plain"
+    plain.touch()
+    joh.Vocabulary(["old"]).save(path)
+    assert path.stat().st_mode == plain.stat().st_mode
+
+    path.chmod(0o640)
+    link = tmp_path / "latest.json"
+    link.symlink_to(path)
+    STORED.save(link)
+    assert link.is_symlink()
+    assert path.stat().st_mode & 0o777 == 0o640
+    assert joh.Vocabulary.load(path) == STORED
+
+
+def test_saving_to_a_pipe_writes_into_it(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        STORED.save(tmp_path / "pipe")
+        assert pipe.read() == FIXTURE.read_bytes()
+
+
+def test_a_missing_folder_is_reported_with_the_given_path(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"absent.v\.json"):
+        STORED.save(tmp_path / "absent" / "v.json")
+
+
+def test_a_pickle_that_names_the_labels_package_opens():
+    assert pickle.loads(FIXTURE.with_name("vocabulary_format_2.pickle").read_bytes()) == STORED

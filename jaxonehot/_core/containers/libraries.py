@@ -1,0 +1,238 @@
+"""What each library's columns and tables hold, asked of the library itself."""
+
+import functools
+import sys
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxonehot._core.containers.forms import (
+    NULL,
+    Coded,
+    Form,
+    Lists,
+    Table,
+    objects,
+    records,
+    select,
+    to_array,
+    with_nulls,
+)
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import polars as pl
+    import pyarrow as pa
+
+
+def is_container(values: object) -> bool:
+    """Whether `values` is a table, or a column of pandas, Arrow or Polars."""
+    return _is_container_type(type(values))
+
+
+def is_table(values: object) -> bool:
+    """Whether `values` is a data frame, or an Arrow table or record batch."""
+    return _is_table_type(type(values))
+
+
+def needs_reading(kind: type) -> bool:
+    """Whether NumPy could lose something of a row of this type, if it met one in a list."""
+    return _is_container_type(kind) or issubclass(kind, np.ma.MaskedArray)
+
+
+def is_from_pandas(values: object) -> bool:
+    """Whether `values` is a pandas frame, or a pandas column that is no Arrow array inside."""
+    kind: type = type(values)
+    if _library_of_column(kind) == "pandas":
+        return not _wraps_arrow(values)
+    return _is_a(kind, "pandas", "DataFrame")
+
+
+def column_names(table: Any) -> list[Hashable]:
+    """The names by which `table[name]` gives a column."""
+    if _is_a(type(table), "pyarrow", "Table", "RecordBatch"):
+        return table.column_names
+    return list(table.columns)
+
+
+def read(values: Any) -> Form:
+    """The contents of a container, or of anything else that converts to a NumPy array."""
+    if isinstance(values, np.ndarray):
+        return _read_numpy(values)
+    if is_table(values):
+        return Table([read(column) for column in _columns(values)], len(values))
+    kind: type = type(values)
+    match _library_of_column(kind):
+        case "pandas":
+            return _read_pandas(values)
+        case "pyarrow":
+            return _read_arrow(values)
+        case "polars":
+            return _read_polars(values)
+    return np.asarray(values)
+
+
+def _is_a(kind: type, library: str, *names: str) -> bool:
+    # If a library is not loaded, no value can be one of its objects.
+    module = sys.modules.get(library)
+    return any(issubclass(kind, getattr(module, name, ())) for name in names)
+
+
+def _is_container_type(kind: type) -> bool:
+    return _is_table_type(kind) or _library_of_column(kind) is not None
+
+
+def _is_table_type(kind: type) -> bool:
+    # The class is asked, since a pandas column offers each entry of its index as an attribute.
+    return hasattr(kind, "columns") and hasattr(kind, "__array__")
+
+
+@functools.lru_cache
+def _library_of_column(kind: type) -> str | None:
+    if _is_a(kind, "pandas", "Series", "Index"):
+        return "pandas"
+    if _is_a(kind, "pandas.api.extensions", "ExtensionArray"):
+        return "pandas"
+    if _is_a(kind, "pyarrow", "Array", "ChunkedArray"):
+        return "pyarrow"
+    if _is_a(kind, "polars", "Series"):
+        return "polars"
+    return None
+
+
+def _columns(table: Any) -> list[Any]:
+    # pandas and Arrow allow two columns of one name, so theirs are taken by position.
+    if _is_a(type(table), "pandas", "DataFrame"):
+        return [column for _, column in table.items()]
+    if _is_a(type(table), "pyarrow", "Table", "RecordBatch"):
+        return table.columns
+    return [table[name] for name in table.columns]
+
+
+def _read_numpy(array: np.ndarray) -> Form:
+    if array.dtype.names:
+        fields = [_read_numpy(array[name].reshape(-1)) for name in array.dtype.names]
+        return records(fields, np.ones(array.shape, bool))
+    if np.ma.isMaskedArray(array):
+        present = ~np.ma.getmaskarray(array)
+        return with_nulls(present, np.asarray(array)[present])
+    return np.asarray(array)
+
+
+def _wraps_arrow(column: "pd.Series") -> bool:
+    return hasattr(column.dtype, "pyarrow_dtype")
+
+
+def _read_pandas(column: "pd.Series") -> Form:
+    if _wraps_arrow(column):
+        import pyarrow as pa
+
+        return _read_arrow(pa.array(column))
+    # pandas' own factorisation compares Python strings only as far as their first NUL.
+    if isinstance(column.dtype, np.dtype) or getattr(column.dtype, "storage", None) == "python":
+        return np.asarray(column)
+    codes, values = column.factorize()
+    return Coded(codes, np.asarray(values, object))
+
+
+def _read_arrow(column: "pa.Array | pa.ChunkedArray") -> Form:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if isinstance(column, pa.Array):
+        column = pa.chunked_array([column])
+    kind = column.type
+    if isinstance(kind, pa.BaseExtensionType):
+        if kind.extension_name.startswith("pandas."):  # Periods and intervals.
+            return read(column.to_pandas())
+        storage = [chunk.storage for chunk in column.chunks]
+        return _read_arrow(pa.chunked_array(storage, kind.storage_type))
+    if pa.types.is_dictionary(kind):
+        return _read_arrow_dictionary(column)
+    if pa.types.is_struct(kind):
+        return records([_read_arrow(field) for field in column.flatten()], _valid(column))
+    if type(kind) in (pa.ListType, pa.LargeListType, pa.FixedSizeListType):
+        lengths = pc.list_value_length(column).fill_null(NULL)
+        return Lists(np.asarray(lengths), _read_arrow(pc.list_flatten(column)))
+    if pa.types.is_primitive(kind) and getattr(kind, "tz", None) is None:
+        if column.null_count:
+            return with_nulls(_valid(column), np.asarray(column.drop_null()))
+        return np.asarray(column)
+    try:
+        encoded = column.dictionary_encode().combine_chunks()
+    except pa.ArrowNotImplementedError:
+        return objects(column.to_pylist())
+    codes = np.asarray(encoded.indices.fill_null(NULL))
+    return Coded(codes, objects(encoded.dictionary.to_pylist()))
+
+
+def _valid(column: "pa.ChunkedArray") -> np.ndarray:
+    return np.asarray(column.is_valid(), bool)
+
+
+def _read_arrow_dictionary(column: "pa.ChunkedArray") -> Coded:
+    """Each chunk has its own dictionary, which may be far longer than the chunk."""
+    import pyarrow as pa
+
+    codes = [np.zeros(0, np.intp)]
+    used = []
+    count = 0
+    for chunk in column.chunks:
+        # Encoding the indices once more lists those that occur, and numbers them from 0.
+        places = chunk.indices.dictionary_encode()
+        numbers = np.asarray(places.indices.fill_null(NULL), np.intp)
+        codes.append(np.where(numbers == NULL, NULL, numbers + count))
+        used.append(chunk.dictionary.take(places.dictionary))
+        count += len(places.dictionary)
+    values = _read_arrow(pa.chunked_array(used, column.type.value_type))
+    return select(values, np.concatenate(codes))
+
+
+def _read_polars(column: "pl.Series") -> Form:
+    import polars as pl
+
+    kind = column.dtype
+    if isinstance(kind, pl.Struct):
+        fields = [_read_polars(field) for field in column.struct.unnest()]
+        return records(fields, column.is_not_null().to_numpy())
+    if isinstance(kind, pl.Array):
+        lists = _read_polars_lists(column.arr.to_list())
+        if column.null_count():
+            return lists
+        items = to_array(lists.items)
+        return items.reshape(len(column), kind.size, *items.shape[1:])
+    if isinstance(kind, pl.List):
+        return _read_polars_lists(column)
+    if kind == pl.Object or str(kind) in ("Int128", "UInt128"):  # Not every version has those.
+        return objects(column.to_list())
+    if kind == pl.String:
+        return _read_polars_distinct(column.cast(pl.Categorical))
+    if isinstance(kind, pl.Categorical | pl.Enum) or getattr(kind, "time_zone", None):
+        return _read_polars_distinct(column)
+    if column.null_count():
+        return with_nulls(column.is_not_null().to_numpy(), column.drop_nulls().to_numpy())
+    return column.to_numpy()
+
+
+def _read_polars_lists(column: "pl.Series") -> Lists:
+    lengths = column.list.len().cast(int).fill_null(NULL)
+    # Some versions explode an empty or missing list into a null.
+    items = column.filter(lengths > 0).explode()
+    return Lists(lengths.to_numpy(), _read_polars(items))
+
+
+def _read_polars_distinct(column: "pl.Series") -> Coded:
+    """For values that are stored as integers: one Python object for each distinct integer."""
+    import polars as pl
+
+    distinct = column.drop_nulls().unique()
+    stored = distinct.to_physical()
+    if getattr(column.dtype, "time_unit", None) == "ns" and (stored % 1000 != 0).any():
+        values = distinct.to_arrow().to_pylist()  # Polars would cut them to microseconds.
+    else:
+        values = distinct.to_list()
+    numbers = np.arange(len(distinct))
+    physical = column.to_physical()
+    codes = physical.replace_strict(stored, numbers, default=NULL, return_dtype=pl.Int64)
+    return Coded(codes.to_numpy(), objects(values))
