@@ -120,7 +120,8 @@ def _integer_array(ids: Any, what: str) -> Any:
         raise TypeError(
             f"{what} needs integer ids, got {ids.dtype}. "
             "For labels use onehot; for class scores use onecold. If missing values made a column "
-            "of ids float, use .fillna(jaxonehot.PAD).astype(int)."
+            "of ids float, use .fillna(jaxonehot.PAD).astype(int), or .fill_null(jaxonehot.PAD) "
+            "in Arrow and Polars."
         )
     return ids
 

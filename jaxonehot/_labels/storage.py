@@ -43,8 +43,10 @@ def read(path: str | os.PathLike[str]) -> tuple[tuple[Any, ...], Any]:
         raise ValueError(f"It is not Unicode text ({error}). Save it as UTF-8.") from None
     except json.JSONDecodeError as error:
         raise ValueError(f"It is not JSON ({error}). Write it with Vocabulary.save.") from None
-    if not isinstance(data, dict) or type(data.get("format")) not in (int, float):
+    if not isinstance(data, dict) or "format" not in data:
         raise ValueError('It has no "format" number. Write it with Vocabulary.save.')
+    if type(data["format"]) not in (int, float):
+        raise ValueError(f'Its "format" must be a bare number, got {data["format"]!r:.80}.')
     if data["format"] != FORMAT:
         raise ValueError(
             f"It has format {data['format']!r}, and this release reads format {FORMAT}. "

@@ -160,6 +160,9 @@ CONTAINERS = {
 TABLES = {
     "pandas": lambda columns: pd.DataFrame({k: as_pandas(*v) for k, v in columns.items()}),
     "Arrow": lambda columns: pa.table({k: as_dictionaries(*v) for k, v in columns.items()}),
+    "pandas on Arrow": lambda columns: pd.DataFrame(
+        {k: CONTAINERS["pandas on Arrow"](*v) for k, v in columns.items()}
+    ),
     "record batch": lambda columns: pa.record_batch({k: as_arrow(*v) for k, v in columns.items()}),
     "Polars": lambda columns: pytest.importorskip("polars").DataFrame(
         {k: as_polars(*v) for k, v in columns.items()}

@@ -228,11 +228,18 @@ def test_rarer_columns(labels, convert):
     assert encode_in_batches(vocabulary, convert(labels)) == [0, 1]
 
 
+def test_an_arrow_column_with_no_type():
+    assert joh.Vocabulary(["a"]).encode(pa.array([None])).tolist() == [joh.PAD]
+    assert joh.Vocabulary.fit(pa.array([[], None])).labels == ()
+    assert joh.MultiHot.from_rows(pa.array([[], []]), 3).shape == (2, 3)
+
+
 def test_rarer_polars_columns():
     pl = pytest.importorskip("polars")
     vocabulary = joh.Vocabulary([2**70, 1, ("a", 1)])
     assert vocabulary.encode(pl.Series([1, None, 2**70], dtype=pl.Int128)).tolist() == [1, -1, 0]
     assert vocabulary.encode(pl.Series([("a", 1)], dtype=pl.Object)).tolist() == [2]
+    assert vocabulary.encode(pl.Series([None])).tolist() == [joh.PAD]
     pairs = pl.Series([[0, 1], [2, 2]], dtype=pl.Array(pl.Int8, 2))
     assert next(joh.batches(pairs, batch_size=2)).tolist() == [[0, 1], [2, 2]]
     with pytest.raises(TypeError, match=r"LazyFrame.*collect"):

@@ -41,12 +41,16 @@ def needs_reading(kind: type) -> bool:
     return _is_container_type(kind) or issubclass(kind, np.ma.MaskedArray)
 
 
-def is_from_pandas(values: object) -> bool:
-    """Whether `values` is a pandas frame, or a pandas column that is no Arrow array inside."""
+def is_from_pandas(values: Any) -> bool:
+    """Whether `values` is a column or frame that pandas converts well without Arrow's help."""
     kind: type = type(values)
     if _library_of_column(kind) == "pandas":
         return not _wraps_arrow(values)
-    return _is_a(kind, "pandas", "DataFrame")
+    if not _is_a(kind, "pandas", "DataFrame"):
+        return False
+    # pandas would make dicts of Arrow's structs.
+    arrow_types = [getattr(dtype, "pyarrow_dtype", None) for dtype in values.dtypes]
+    return not any(getattr(arrow_type, "num_fields", 0) for arrow_type in arrow_types)
 
 
 def column_names(table: Any) -> list[Hashable]:
