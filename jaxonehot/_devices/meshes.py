@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, Sharding
 
+from jaxonehot._jaxpr.tracers import concrete_value
+
 AnyMesh = Mesh | AbstractMesh
 AxisName = Hashable | tuple[Hashable, ...]
 
@@ -33,5 +35,5 @@ def checked_axes(mesh: AnyMesh, axis_name: AxisName, caller: str) -> tuple[Any, 
 
 def placement_of(leaf: Any) -> Sharding | None:
     """Where `leaf` is, if it is a JAX array whose value is known, as under a bare `jax.grad`."""
-    value = leaf.to_concrete_value() if isinstance(leaf, jax.core.Tracer) else leaf
+    value = concrete_value(leaf)
     return value.sharding if isinstance(value, jax.Array) else None

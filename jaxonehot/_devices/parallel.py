@@ -18,7 +18,7 @@ from jax.sharding import AxisType, Mesh
 
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.sharding import all_auto, device_count, explicit_mesh, vary_over
-from jaxonehot._core.trees import is_array, partition
+from jaxonehot._core.trees import Combine, is_array, partition
 from jaxonehot._devices.leaves import common_length, has_axes, is_structured, named_leaves
 from jaxonehot._devices.meshes import (
     AnyMesh,
@@ -62,7 +62,7 @@ def data_parallel(
 
     @functools.partial(jax.jit, static_argnums=(1, 2))
     def mean_over_examples(arrays: list[Array], rest: _Rest, mesh: AnyMesh) -> Array:
-        mean = lambda arrays: _mean(example_loss, mesh, axis_name, *rest.around(arrays))
+        mean = lambda arrays: _mean(example_loss, mesh, axis_name, *rest.combine(arrays))
         return _left_to_the_partitioner(mean, arrays, mesh)
 
     def loss(params: Any, batch: Any) -> Array:
@@ -76,20 +76,20 @@ def data_parallel(
 
 @dataclasses.dataclass(frozen=True)
 class _Rest:
-    """A pytree without its arrays. With each leaf goes its type, since `1 == 1.0 == True`."""
+    """A pytree without its arrays, as a static argument of `jax.jit`."""
 
-    treedef: Any
-    leaves: tuple[tuple[type, Any] | None, ...]
+    combine: Combine = dataclasses.field(compare=False)
+    structure: Any
+    constants: tuple[tuple[type, Any] | None, ...]
 
     @classmethod
     def split(cls, tree: Any) -> tuple[list[Any], "_Rest"]:
-        leaves, treedef = jax.tree.flatten(tree)
-        others = tuple(None if is_array(x) else (type(x), x) for x in leaves)
-        return list(filter(is_array, leaves)), cls(treedef, others)
-
-    def around(self, arrays: list[Any]) -> Any:
-        given = iter(arrays)
-        return self.treedef.unflatten(next(given) if x is None else x[1] for x in self.leaves)
+        leaves, structure = jax.tree.flatten(tree)
+        flags = [is_array(leaf) for leaf in leaves]
+        arrays, combine = partition(tree, flags)
+        # With each constant goes its type, since `1 == 1.0 == True`.
+        constants = [None if flag else (type(x), x) for x, flag in zip(leaves, flags, strict=True)]
+        return arrays, cls(combine, structure, tuple(constants))
 
 
 def _axes(mesh: AnyMesh, axis_name: AxisName | None) -> tuple[Any, ...]:

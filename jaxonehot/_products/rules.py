@@ -19,6 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxonehot._core.derivatives import with_forward_mode
+from jaxonehot._jaxpr.lowering import is_partitioned
 from jaxonehot._products.kinds import Cumprod, Kind, Request, SegmentProd
 
 product_p = Primitive("jaxonehot_product")
@@ -118,11 +119,7 @@ def _needs_64_bits(avals: Sequence[Any], kind: Kind, batch: int, on_cpu: bool) -
 
 def _lower(ctx: Any, *operands: Any, kind: Kind, pull: bool, batch: int, cpu: bool) -> Any:
     # The partitioner would gather a sharded array at each step of a loop over it.
-    placement = ctx.module_context.axis_context
-    if isinstance(placement, mlir.SPMDAxisContext):
-        on_cpu = cpu and set(placement.manual_axes) >= set(placement.mesh.axis_names)
-    else:
-        on_cpu = cpu and getattr(placement, "num_devices", 1) == 1
+    on_cpu = cpu and not is_partitioned(ctx)
     compute: Any = functools.partial(_compute, kind, pull, on_cpu)
     for _ in range(batch):
         compute = jax.vmap(compute)

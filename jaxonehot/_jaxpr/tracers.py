@@ -1,0 +1,22 @@
+"""What a tracer knows and JAX does not publish."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+from jax.extend.core import set_current_trace
+
+
+def in_trace_of(tracer: Any) -> AbstractContextManager[Any]:
+    """A context that records operations in the trace of `tracer`, even if that is an outer one.
+
+    Their results live exactly as long as `tracer` does, so keeping them beside it leaks nothing.
+    """
+    return set_current_trace(tracer._trace)
+
+
+def concrete_value(value: Any) -> Any:
+    """`value` itself, or the array behind it as under a bare `jax.grad`. None if it has none."""
+    if isinstance(value, jax.core.Tracer):
+        return value.to_concrete_value()
+    return value
