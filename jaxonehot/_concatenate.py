@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxonehot._components import ComponentArray, concatenate_components
+from jaxonehot._components import ComponentArray, concatenate_components, require_one_order
 from jaxonehot._encoding import MultiHot, OneHot, concatenate_encodings
 
 Kept = TypeVar("Kept", MultiHot, ComponentArray)
@@ -25,6 +25,7 @@ def concatenate(parts: Iterable[Any], axis: int = 0) -> Any:
     `OneHot`s joined along a batch axis give a `OneHot`. With a `MultiHot` among them, or along the
     class axis, they give a `MultiHot`; there each part's classes follow those of the one before.
     `ComponentArray`s joined along their last axis get all the names, and a repeated one raises.
+    Subsets that make up a whole vector again, in its order, get its layout.
 
     >>> joh.concatenate([joh.OneHot([2], 3), joh.OneHot([0, 1], 3)]).indices.tolist()
     [2, 0, 1]
@@ -36,4 +37,5 @@ def concatenate(parts: Iterable[Any], axis: int = 0) -> Any:
         return concatenate_components(parts, axis)
     if any(isinstance(part, OneHot | MultiHot) for part in parts):
         return concatenate_encodings(parts, axis)
+    require_one_order(parts, axis)
     return jnp.concatenate(parts, axis)

@@ -5,6 +5,7 @@ import sys
 from jaxonehot._components import array, base, derivatives, layout, matrix, storage, trees
 from jaxonehot._components.array import ComponentArray
 from jaxonehot._components.concatenate import concatenate_components as concatenate_components
+from jaxonehot._components.concatenate import require_one_order as require_one_order
 from jaxonehot._components.derivatives import hessian, jacobian
 
 __all__ = ["ComponentArray", "hessian", "jacobian"]

@@ -1,6 +1,6 @@
 """The named vector."""
 
-import sys
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonehot._components import indexing, storage
-from jaxonehot._components.base import OPERANDS, Named, NamedVector
-from jaxonehot._components.callers import caller_reads_optax_mask
-from jaxonehot._components.layout import Layout, Name, require_alike
-from jaxonehot._components.packing import pack
+from jaxonehot._components import indexing, labelled, paths, storage
+from jaxonehot._components.base import OPERANDS, NamedVector
+from jaxonehot._components.layout import Layout, Name
+from jaxonehot._components.matching import require_alike
+from jaxonehot._components.packing import as_jax_array, pack
 from jaxonehot._components.printing import vector_repr
 from jaxonehot._components.stretches import matmul, sharded_like
 from jaxonehot._components.trees import put_together, take_apart
-from jaxonehot._components.updates import At, by_name, is_tree
+from jaxonehot._components.updates import At
+from jaxonehot._components.values import lined_up
+from jaxonehot._jaxpr.frames import calling_package
 
 
 class ComponentArray(NamedVector, rank=1):
@@ -87,13 +89,14 @@ class ComponentArray(NamedVector, rank=1):
         Args:
             data: An array whose last axis is as long as the vector. Or a `ComponentArray` or a
                 tree with the same names and shapes in any order, which is matched by name.
+                So is a Series or a data frame that carries this vector's `labels()`.
 
         >>> p = joh.ComponentArray(a=0.0, b=0.0)
         >>> float(p.with_data([1.0, 2.0]).b), float(p.with_data({"b": 1.0, "a": 2.0}).b)
         (2.0, 1.0)
         """
         layout = self._layout
-        data = by_name(layout, data) if is_tree(data, layout) else jnp.asarray(data)
+        data = as_jax_array(lined_up(layout, data), "The data")
         if data.shape[-1:] != (layout.size,):
             raise ValueError(
                 f"The names cover {layout.size} elements, so the data's last axis must be "
@@ -106,7 +109,7 @@ class ComponentArray(NamedVector, rank=1):
         return list(self._layout.names)
 
     def labels(self) -> list[str]:
-        """A label for each flat position.
+        """A label for each flat position. Each is also a key.
 
         >>> joh.ComponentArray(a=1.0, b={"w": jnp.ones((1, 2))}).labels()
         ['a', 'b.w[0,0]', 'b.w[0,1]']
@@ -171,8 +174,8 @@ class ComponentArray(NamedVector, rank=1):
         if name in _OWN_NAMES:  # A property failed, as `sharding` does under `jit`.
             return object.__getattribute__(self, name)
         (layout,) = state["_layouts"]
-        if name in layout.positions:
-            return indexing.child(self, layout.positions[name])
+        if name in layout.first_steps:
+            return indexing.component(self, name)
         if name.startswith(storage.KEY_PREFIX) and name == storage.leaf_name(layout):
             return self._data
         if name.startswith("_"):
@@ -182,18 +185,18 @@ class ComponentArray(NamedVector, rank=1):
     if not TYPE_CHECKING:
 
         def __getattribute__(self, name: str) -> Any:
-            if name in _OWN_NAMES and name in self._layout.positions:
-                _warn_of_shadowing(name, sys._getframe(1).f_globals.get("__name__", ""))
+            if name in _OWN_NAMES and name in self._layout.first_steps:
+                _warn_of_shadowing(name, calling_package(depth=1))
             return object.__getattribute__(self, name)
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *filter(str.isidentifier, self._layout.positions)})
+        return sorted({*super().__dir__(), *filter(str.isidentifier, self._layout.first_steps)})
 
     def _ipython_key_completions_(self) -> list[str]:
         return [entry.path for entry in self._layout.entries()]
 
     def __contains__(self, name: Name) -> bool:
-        return self._layout.find(str(name)) is not None
+        return paths.find(self._layout, str(name)) is not None
 
     def __len__(self) -> int:
         return len(self._layout.names if self._layout.numbered else self._data)
@@ -208,7 +211,8 @@ class ComponentArray(NamedVector, rank=1):
             require_alike(self._layout, other._layout)
             return matmul(self._checked(), other._unbatched("The right operand of `@`"))
         if not isinstance(other, OPERANDS):
-            return NotImplemented
+            summed = labelled.axis_labels(other)[:1]
+            return self._handed_to(other, summed, operator.matmul)
         product = matmul(self._checked(), other)
         return self._named_product(product) if _is_square(other) else product
 
@@ -231,8 +235,8 @@ class ComponentArray(NamedVector, rank=1):
         return storage.pickled(self)
 
 
-def _warn_of_shadowing(name: str, caller: str) -> None:
-    if caller.partition(".")[0] not in ("jax", "jaxlib", "jaxonehot", "numpy"):
+def _warn_of_shadowing(name: str, package: str) -> None:
+    if package not in ("jax", "jaxlib", "jaxonehot", "numpy"):
         warnings.warn(
             f"`.{name}` is the ComponentArray's own attribute, not its component {name!r}. Read "
             f"the component as `p[{name!r}]`, and the plain vector as `jnp.asarray(p)`.",
@@ -251,23 +255,11 @@ def _is_square(matrix: Any) -> bool:
     return np.ndim(matrix) > 1 and matrix.shape[-1] == matrix.shape[-2]
 
 
-def _flatten(p: ComponentArray) -> tuple[tuple[Any], tuple[Layout, ...]]:
-    (data,), layouts = Named._flatten(p)
-    if getattr(data, "dtype", None) is _BOOL and data.size > 1 and caller_reads_optax_mask():
-        raise ValueError(
-            "Optax's masks need one flag for each leaf, and a ComponentArray is one leaf. To decay "
-            "by name, pass `weight_decay=rate * mask.data`. To freeze by name, end the chain with "
-            "`optax.stateless(lambda updates, _: updates.at[mask].set(0))`."
-        )
-    return (data,), layouts
-
-
 def _flatten_with_keys(p: ComponentArray) -> tuple[tuple[tuple[Any, Any]], tuple[Layout, ...]]:
     return ((jax.tree_util.GetAttrKey(storage.leaf_name(p._layout)), p._data),), p._layouts
 
 
-_BOOL = np.dtype(bool)
 _OWN_NAMES = frozenset(name for name in dir(ComponentArray) if not name.startswith("_"))
 jax.tree_util.register_pytree_with_keys(
-    ComponentArray, _flatten_with_keys, ComponentArray._unflatten, _flatten
+    ComponentArray, _flatten_with_keys, ComponentArray._unflatten, ComponentArray._flatten
 )

@@ -3,7 +3,8 @@
 import copy
 import functools
 import operator
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -11,8 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxonehot._components.callers import caller_is_jax_operator, caller_moved_axes
-from jaxonehot._components.layout import Layout, require_alike
+from jaxonehot._components import labelled
+from jaxonehot._components.layout import Layout
+from jaxonehot._components.matching import require_alike
+from jaxonehot._components.stretches import unsharded
+from jaxonehot._jaxpr.frames import (
+    caller_is_jax_operator,
+    is_pandas_update,
+    pandas_factor,
+    pandas_operand,
+)
+from jaxonehot._jaxpr.moved_axes import Rebuilt, caller_moved_axes
 
 OPERANDS = (int, float, complex, np.ndarray, np.generic, jax.Array)
 # Each call of a jitted function flattens and rebuilds, so those two skip a subclass's hooks.
@@ -23,8 +33,10 @@ class _Misplaced(tuple[Layout, ...]):
     """Layouts whose axes a transform has moved. It equals the plain tuple, as JAX requires."""
 
 
-def _is_ambiguous(shape: tuple[int, ...], rank: int) -> bool:
-    return any(n not in (0, 1) and shape.count(n) > 1 for n in shape[-rank:])
+def _fits_one_way(shape: tuple[int, ...], layouts: tuple[Layout, ...]) -> bool:
+    """Whether the last axes have the sizes of the names, and no other axis could pass for one."""
+    sizes = tuple(layout.size for layout in layouts)
+    return shape[-len(sizes) :] == sizes and all(n < 2 or shape.count(n) == 1 for n in sizes)
 
 
 def _is_like(layouts: tuple[Layout, ...], node: Any) -> bool:
@@ -38,10 +50,11 @@ def _binary(op: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[
                 f"A {type(self).__name__} does not combine with a {type(other).__name__}. "
                 "Convert it first, with `jnp.asarray` or `p.with_data`."
             )
+        in_order = (lambda x, y: op(y, x)) if reflected else op
         if not isinstance(other, (*OPERANDS, type(self))):
-            return NotImplemented
-        mine, theirs = self._checked(), self._operand(other)
-        return self._like(op(theirs, mine) if reflected else op(mine, theirs))
+            return self._handed_to(other, labelled.axis_labels(other), in_order)
+        result = self._like(in_order(self._checked(), self._operand(other)))
+        return _with_flags(result, in_order, self, other)
 
     return method
 
@@ -51,7 +64,30 @@ def _both_ways(op: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Calla
 
 
 def _unary(op: Callable[[Any], Any]) -> Callable[..., Any]:
-    return lambda self: self._like(op(self._checked()))
+    return lambda self: _with_flags(self._like(op(self._checked())), op, self)
+
+
+def _with_flags(result: "Named", op: Callable[..., Any], *operands: Any) -> "Named":
+    """`result`, which remembers its values if it is a traced mask made of known ones."""
+    if result._is_traced_mask():
+        flags = [known_flags(operand) for operand in operands]
+        if all(value is not None for value in flags):
+            vars(result)["_flags"] = op(*flags)
+    return result
+
+
+def known_flags(mask: Any) -> np.ndarray | None:
+    """The values of a boolean array or mask, unless only the compiled program will know them.
+
+    Under `jit` even `~mask` is traced, yet `p[~mask]` needs its values. So a mask that comes from
+    `p.mask` carries a copy of them, which the operators keep up to date.
+    """
+    if isinstance(mask, Named):
+        mask = vars(mask).get("_flags", mask._data)
+    if isinstance(mask, jax.core.Tracer) or not getattr(mask, "is_fully_addressable", True):
+        return None
+    is_boolean = isinstance(mask, bool) or getattr(mask, "dtype", None) == np.bool_
+    return np.asarray(jax.device_get(mask)) if is_boolean else None
 
 
 class Named:
@@ -87,9 +123,11 @@ class Named:
         (data,) = children
         shape = None if isinstance(data, Named) else getattr(data, "shape", None)
         if type(shape) is tuple:
-            if len(shape) <= len(layouts) or not _is_ambiguous(shape, len(layouts)):
+            if len(shape) <= len(layouts) or _fits_one_way(shape, layouts):
                 layouts = tuple(layouts)  # The shape alone shows whether the names fit.
-            elif caller_moved_axes(data, len(layouts), functools.partial(_is_like, layouts)):
+            elif caller_moved_axes(
+                Rebuilt(data, len(layouts), functools.partial(_is_like, layouts))
+            ):
                 layouts = _Misplaced(layouts)
         return cls._wrap(data, layouts)
 
@@ -117,6 +155,8 @@ class Named:
             for mine, theirs in zip(self._layouts, other._layouts, strict=True):
                 require_alike(mine, theirs)
             return other._checked()
+        if not isinstance(other, OPERANDS):
+            other = in_order_of(self._layouts, other)
         for layout, size in zip(self._layouts[::-1], np.shape(other)[::-1], strict=False):
             if size not in (1, layout.size):
                 raise ValueError(
@@ -124,6 +164,25 @@ class Named:
                     f"{size} elements along an axis where they have {layout.size}."
                 )
         return other
+
+    def _handed_to(
+        self, other: Any, axes: Sequence[labelled.Labels], op: Callable[[Any, Any], Any]
+    ) -> Any:
+        """`op(data, other)`, with the data put in the order of the labels in `axes`.
+
+        The result is the other library's. Where the order is ours, it needs no help.
+        """
+        orders = labelled.orders(self._layouts, axes)
+        if labelled.is_in_order(orders):
+            return NotImplemented
+        return op(self._in_their_order(orders), other)
+
+    def _in_their_order(self, orders: Sequence[labelled.Order]) -> np.ndarray:
+        inverses = [None if order is None else np.argsort(order) for order in orders]
+        return labelled.reordered(np.asarray(self._checked()), inverses)
+
+    def _is_traced_mask(self) -> bool:
+        return isinstance(self._data, jax.core.Tracer) and self._data.dtype == np.bool_
 
     @property
     def data(self) -> jax.Array:
@@ -183,8 +242,27 @@ class Named:
     def __jax_array__(self) -> Callable[[], jax.Array] | None:
         return None if caller_is_jax_operator() else lambda: jnp.asarray(self._data)
 
+    @property
+    def __pandas_priority__(self) -> int | None:
+        """Makes `series * p` defer to `p`, where pandas would pair the wrong labels."""
+        orders = labelled.orders(self._layouts, labelled.axis_labels(pandas_operand()))
+        if labelled.is_in_order(orders):
+            return None
+        if is_pandas_update():
+            raise ValueError(
+                "These labels are in another order than the names, and pandas updates in place by "
+                "position. Write `s = s + p` for `s += p`, and so on."
+            )
+        return sys.maxsize
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self._data, dtype=dtype, copy=copy)
+        data = self._data
+        table = pandas_factor()
+        if table is not None and self.ndim == len(self._layouts):
+            # In `table @ p`, pandas sums over the table's last axis and our first named one.
+            orders = [labelled.order(self._layouts[0], table.axes[-1]), None][: len(self._layouts)]
+            data = data if labelled.is_in_order(orders) else self._in_their_order(orders)
+        return np.asarray(data, dtype=dtype, copy=copy)
 
     def __bool__(self) -> bool:
         return bool(self._data)
@@ -220,6 +298,33 @@ class Named:
     __pos__ = _unary(operator.pos)
     __abs__ = _unary(operator.abs)
     __invert__ = _unary(operator.invert)
+
+
+def axis_labels(value: Any) -> Sequence[labelled.Labels]:
+    """The labels along the last axes of any array, ours included."""
+    if isinstance(value, Named):
+        return [layout.labels() if layout.is_group else () for layout in value._layouts]
+    return labelled.axis_labels(value)
+
+
+def reordered(value: Any, orders: Sequence[labelled.Order]) -> Any:
+    """The plain values of a labelled array, with its last axes each read in an order."""
+    plain = value._checked() if isinstance(value, Named) else np.asarray(value)
+    if labelled.is_in_order(orders):
+        return plain
+    return labelled.reordered(unsharded(plain, len(orders)), orders)
+
+
+def in_order_of(layouts: Sequence[Layout], value: Any) -> Any:
+    """`value`, lined up with the names if it carries their labels, or is a list of such arrays."""
+    if isinstance(value, OPERANDS):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(in_order_of(layouts, item) for item in value)
+    orders = labelled.orders(layouts, axis_labels(value))
+    if isinstance(value, Named) or not labelled.is_in_order(orders):
+        return reordered(value, orders)
+    return value
 
 
 class NamedVector(Named):

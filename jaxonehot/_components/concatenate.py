@@ -1,11 +1,16 @@
 """Joining named vectors."""
 
-from collections.abc import Iterable
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 
 from jaxonehot._components.array import ComponentArray
-from jaxonehot._components.layout import Layout, require_alike
+from jaxonehot._components.layout import Layout, steps
+from jaxonehot._components.matching import is_alike, is_reordered, require_alike
+from jaxonehot._components.matrix import ComponentMatrix
 from jaxonehot._components.packing import promote
 from jaxonehot._components.stretches import unsharded
 
@@ -46,8 +51,35 @@ def concatenate_components(parts: Iterable[ComponentArray], axis: int = 0) -> Co
     return ComponentArray._wrap(jnp.concatenate(values, axis), (layout,))
 
 
+def require_one_order(parts: Sequence[Any], axis: int | None) -> None:
+    """Raise if matrices that are joined along one axis have their names shuffled along another."""
+    matrices = [part for part in parts if isinstance(part, ComponentMatrix)]
+    for first, second in itertools.pairwise(matrices):
+        for named_axis, mine, theirs in zip((-2, -1), first._layouts, second._layouts, strict=True):
+            is_joined = axis in (None, named_axis, named_axis + first.ndim)
+            if not is_joined and is_reordered(mine, theirs):
+                require_alike(mine, theirs)
+
+
 def _joined(layouts: list[Layout]) -> Layout:
     if not all(layout.is_group for layout in layouts):
         raise ValueError("A part is one bare array. Give it a name: `ComponentArray(name=part)`.")
     members = (zip(layout.names, layout.children, strict=True) for layout in layouts)
-    return Layout(members=(member for group in members for member in group))
+    sources = tuple(dict.fromkeys(source for layout in layouts for source in layout.sources))
+    joined = Layout(members=itertools.chain.from_iterable(members), sources=sources)
+    if not sources:
+        return joined
+    _refuse_repeats(joined)
+    # Nested subsets that make up the vector they came from get its groups and containers back.
+    return next((source for source in sources if is_alike(source, joined)), joined)
+
+
+def _refuse_repeats(layout: Layout) -> None:
+    """Raise for a component that comes once by its path, and once within its group or array."""
+    arrays = [entry for entry in layout.leaves() if entry.layout.size]
+    counts = Counter(steps(entry.path) for entry in arrays)
+    shaped = {steps(entry.path) for entry in arrays if entry.layout.shape}
+    for entry in arrays:
+        key = steps(entry.path)
+        if counts[key] > 1 or (key[:-1] in shaped and entry.path.endswith("]")):
+            raise ValueError(f"The name {entry.path!r} is repeated. Give it in one part only.")

@@ -1,15 +1,26 @@
-"""Reading a named vector: by name, by list of names, and by position."""
+"""Reading a named vector: by name, by list of names, by mask and by position."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonehot._components.base import NamedVector
+from jaxonehot._components import labelled, paths
+from jaxonehot._components.base import NamedVector, in_order_of, known_flags
 from jaxonehot._components.layout import Layout, Name
-from jaxonehot._components.stretches import can_share_split, shared_split, stretch, unsharded
+from jaxonehot._components.matching import require_alike
+from jaxonehot._components.packing import is_array_like
+from jaxonehot._components.stretches import (
+    can_share_split,
+    joined,
+    positions,
+    shared_split,
+    stretch,
+    unsharded,
+)
+from jaxonehot._jaxpr.tracers import in_trace_of
 
 # A split costs a tracer for each member. Were the first read of a wide group to pay for one, a
 # loop of `p = p.at[name].set(f(p[name]))` would take quadratic time to trace.
@@ -18,22 +29,43 @@ _WIDE = 32
 
 def get(p: NamedVector, key: Any) -> Any:
     """`p[key]`."""
-    layout, key = p._layout, item_number(p, key)
-    if is_name(layout, key):
-        for position in layout.route(key):
-            p = child(p, position)
-        return p
-    if is_names(key):
-        return _joined(p, layout.subset(key)[0], key)
-    if layout.numbered and isinstance(key, slice):
-        items = Layout(members=enumerate(layout.children[key]))
-        return _joined(p, items, list(layout.names[key]))
+    key = plain_key(p, key)
+    if is_name(p._layout, key):
+        return component(p, key)
+    selected = several(p._layout, key)
+    if selected is not None:
+        names = p._layout.names[key] if isinstance(key, slice) else key
+        return _with_flags(p, _subset(p, selected, names), selected)
     if isinstance(key, NamedVector):
         return _chosen(p, key)
     key = positional(p, key)
     if _spares_last_axis(key, p._data.ndim):
         return p._like(p._checked()[key])
     return unsharded(p._data)[key]
+
+
+def component(p: NamedVector, name: Name) -> Any:
+    """What a path or a label stands for: an array in its own shape, or a named vector."""
+    route = p._layout.find(name) if isinstance(name, str) else p._layout.route(name)
+    if route is None:
+        value = _implied(p, name)
+    else:
+        value = p
+        for position in route:
+            value = child(value, position)
+    if isinstance(value, NamedVector) and value._is_traced_mask():
+        return _with_flags(p, value, paths.locate(p._layout, name))
+    return value
+
+
+def several(layout: Layout, key: Any) -> paths.Component | None:
+    """What a list of names or a slice of items stands for. None for any other key."""
+    if is_names(key):
+        return paths.subset(layout, key)
+    if layout.numbered and isinstance(key, slice):
+        items, stretches = paths.subset(layout, layout.names[key])
+        return paths.Component(Layout(members=enumerate(items.children)), stretches)
+    return None
 
 
 def child(p: NamedVector, position: int) -> Any:
@@ -57,7 +89,36 @@ def is_name(layout: Layout, key: Any) -> bool:
     return isinstance(key, str) or (layout.numbered and isinstance(key, int | np.integer))
 
 
-def item_number(p: NamedVector, key: Any) -> Any:
+def plain_key(p: NamedVector, key: Any) -> Any:
+    """`key`, with a labelled mask as a `ComponentArray`, and a column of names as a list."""
+    if isinstance(key, str | NamedVector):
+        return key
+    axes = labelled.axis_labels(key)
+    if axes and np.asarray(key).dtype == np.bool_ and labelled.has_ours(p._layout, axes[-1]):
+        return p._like(np.asarray(in_order_of(p._layouts, key)))
+    if isinstance(key, tuple) and key:
+        # In `batch[rows, mask]` the last index is the one that meets the names.
+        return (*key[:-1], along_names(p._layout, key[-1]))
+    return _item_number(p, along_names(p._layout, key))
+
+
+def along_names(layout: Layout, key: Any) -> Any:
+    """A column of names as a list, and any mask with labels as an array that lines up."""
+    if isinstance(key, NamedVector) and key._data.dtype == np.bool_:
+        require_alike(layout, key._layout)
+        flags = known_flags(key)
+        return key._checked() if flags is None else flags
+    if not is_array_like(key) or isinstance(key, jax.Array | int | range):
+        return key
+    values = np.asarray(key)
+    if values.ndim == 1 and values.dtype.kind in "OUT" and is_names(values.tolist()):
+        return values.tolist()
+    if values.dtype == np.bool_ and labelled.axis_labels(key):
+        return np.asarray(in_order_of((layout,), key))
+    return key
+
+
+def _item_number(p: NamedVector, key: Any) -> Any:
     """`key`, made an `int` if it is an array that stands for an item of a numbered group.
 
     Raises for an array that could mean either items or positions.
@@ -109,8 +170,9 @@ def positional(p: NamedVector, key: Any) -> tuple[Any, ...]:
 
 def _chosen(p: NamedVector, mask: NamedVector) -> Any:
     _, flags = positional(p, mask)
+    known = known_flags(mask)
     try:
-        return unsharded(p._checked())[..., vars(mask).get("_flags", flags)]
+        return unsharded(p._checked())[..., flags if known is None else known]
     except (jax.errors.NonConcreteBooleanIndexError, jax.errors.TracerArrayConversionError):
         raise TypeError(
             "This mask is traced, so the number of elements that it picks is unknown. Compute it "
@@ -150,14 +212,37 @@ def _named(p: NamedVector, piece: Any, layout: Layout) -> Any:
     return p._wrap(piece, (layout,)) if layout.is_group else piece
 
 
-def _joined(p: NamedVector, layout: Layout, names: list[Name]) -> NamedVector:
+def _implied(p: NamedVector, name: Name) -> Any:
+    """One element, or a group that dotted names imply. The reads of a traced vector share it."""
+    layout, stretches = paths.locate(p._layout, name)
+    data = p._checked()
+    if not layout.is_group:
+        return joined(data, stretches).reshape(data.shape[:-1] + layout.shape)
+    if not can_share_split(data):
+        return p._wrap(joined(data, stretches), (layout,))
+    groups = vars(p).setdefault("_groups", {})
+    if name not in groups:
+        with in_trace_of(data):
+            groups[name] = p._wrap(joined(data, stretches), (layout,))
+    return groups[name]
+
+
+def _subset(p: NamedVector, selected: paths.Component, names: Sequence[Name]) -> NamedVector:
+    routes = [p._layout.find(str(name)) for name in names]
+    if not routes or None in routes:
+        return p._wrap(joined(p._checked(), selected.stretches), (selected.layout,))
     pieces = []
-    for name in names:
-        group = p
-        *route, last = p._layout.route(name)
+    for route in filter(None, routes):
+        piece: Any = p
         for position in route:
-            group = _piece(group, position)
-        piece = _piece(group, last)
+            piece = _piece(piece, position)
         pieces.append(piece._data if isinstance(piece, NamedVector) else piece)
-    data = jnp.concatenate(pieces, axis=-1) if pieces else stretch(p._checked(), 0, 0)
-    return p._wrap(data, (layout,))
+    return p._wrap(jnp.concatenate(pieces, axis=-1), (selected.layout,))
+
+
+def _with_flags(p: NamedVector, part: NamedVector, selected: paths.Component) -> NamedVector:
+    """`part`, which remembers its values if it is a traced part of a known mask."""
+    flags = known_flags(p) if part._is_traced_mask() else None
+    if flags is not None:
+        vars(part)["_flags"] = flags[..., positions(selected.stretches)]
+    return part

@@ -1,6 +1,7 @@
 """Which stretch of a flat vector each name stands for."""
 
 import difflib
+import functools
 import itertools
 import json
 import math
@@ -14,6 +15,8 @@ import numpy as np
 Name = str | int
 Route = tuple[int, ...]
 """The position of a component within each group that leads to it."""
+Steps = tuple[str, ...]
+"""A path, cut at its dots and brackets."""
 
 
 class Entry(NamedTuple):
@@ -36,17 +39,23 @@ class Layout:
         signature: The names, order and shapes, as text. Vectors combine where these are equal.
         container: How to rebuild the Python object that this node came from. None stands for a
             dict, or for a bare array.
+        sources: The layouts that a nested subset was chosen from, so that it can join them again.
+            They are neither compared nor stored: a subset equals a vector built with its names.
     """
+
+    sources: tuple["Layout", ...] = ()
 
     def __init__(
         self,
         shape: Sequence[int] | None = None,
         members: Iterable[tuple[Name, "Layout"]] = (),
         container: Any = None,
+        sources: tuple["Layout", ...] = (),
     ) -> None:
         members = list(members)
         self.is_group = shape is None
         self.container = container
+        self.sources = sources
         self.names = tuple(name for name, _ in members)
         self.children = tuple(child for _, child in members)
         self.offsets = (0, *itertools.accumulate(child.size for child in self.children))
@@ -72,7 +81,16 @@ class Layout:
         )
 
     def __repr__(self) -> str:
-        return _abridged([_described(entry) for entry in self.leaves()], around=0)
+        return abridged([described(entry) for entry in self.leaves()], around=0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        unstored = ("sources", "first_steps", "_table")
+        return {name: value for name, value in vars(self).items() if name not in unstored}
+
+    @functools.cached_property
+    def first_steps(self) -> frozenset[str]:
+        """The top-level names, with those of the groups that dotted names imply."""
+        return frozenset(self.positions).union(steps(name)[0] for name in self.positions)
 
     def leaves(self, path: str = "", start: int = 0) -> Iterator[Entry]:
         """The arrays, in their flat order."""
@@ -91,7 +109,7 @@ class Layout:
     def labels(self) -> list[str]:
         """One path for each flat position."""
         return [
-            f"{path}[{','.join(map(str, index))}]" if index else path
+            label(path, index)
             for path, _, leaf in self.leaves()
             for index in np.ndindex(leaf.shape)
         ]
@@ -119,7 +137,7 @@ class Layout:
             raise KeyError(self.unknown(name))
         if -len(self.names) <= name < 0:
             return (name + len(self.names),)
-        numbers = _abridged(list(self.positions), around=0)
+        numbers = abridged(list(self.positions), around=0)
         raise IndexError(f"No item {name} among the items {numbers}. For a position use `.data`.")
 
     def entry(self, name: Name) -> Entry:
@@ -131,16 +149,6 @@ class Layout:
             layout = layout.children[position]
         return Entry(path, start, layout)
 
-    def subset(self, names: Sequence[Name]) -> tuple["Layout", list[Entry]]:
-        """The layout of just these components in this order, and where they lie in this one."""
-        entries = [self.entry(name) for name in names]
-        subset = Layout(members=zip(names, (entry.layout for entry in entries), strict=True))
-        filled = sorted((e for e in entries if e.layout.size), key=lambda entry: entry.start)
-        for first, second in itertools.pairwise(filled):
-            if second.start < first.stop:
-                raise ValueError(f"{first.path!r} and {second.path!r} overlap. Name only one.")
-        return subset, entries
-
     def unknown(self, name: str) -> str:
         """The message for a name that is not here."""
         paths = [entry.path for entry in self.entries()]
@@ -148,7 +156,7 @@ class Layout:
         nearest = deeper or difflib.get_close_matches(name, paths, cutoff=0.5)
         if nearest:
             return f"No component {name!r}. The nearest names: {', '.join(map(repr, nearest))}."
-        return f"No component {name!r}. The names: {_abridged(list(self.positions), around=0)}."
+        return f"No component {name!r}. The names: {abridged(list(self.positions), around=0)}."
 
     def matching(self, pattern: str) -> list[tuple[int, int]]:
         """The stretches whose path, or else whose label, matches a pattern with `*` and `?`."""
@@ -170,23 +178,17 @@ def join(path: str, name: Name) -> str:
     return f"{path}.{name}" if path else name
 
 
-def require_alike(left: Layout, right: Layout) -> None:
-    """Raise, showing the first difference, unless the names, order and shapes are the same."""
-    if left.signature == right.signature:
-        return
-    sides = [
-        [_described(entry) for entry in layout.entries() if not entry.layout.children]
-        for layout in (left, right)
-    ]
-    pairs = enumerate(itertools.zip_longest(*sides, fillvalue="nothing"))
-    at, (one, other) = next((p for p in pairs if p[1][0] != p[1][1]), (0, (left, right)))
-    reordered = sorted(sides[0]) == sorted(sides[1])
-    remedy = "Reorder by name with `p.with_data(q)`" if reordered else "To ignore names use `.data`"
-    raise ValueError(
-        f"The layouts differ at component {at}: {one} against {other}.\n"
-        f"  {_abridged(sides[0], at)}, size {left.size}\n"
-        f"  {_abridged(sides[1], at)}, size {right.size}\n{remedy}."
-    )
+def label(path: str, index: Sequence[Any]) -> str:
+    """The path of one element of the array at `path`."""
+    return f"{path}[{','.join(map(str, index))}]" if index else path
+
+
+def steps(path: str) -> Steps:
+    """`layers[0].w` and `layers.0.w` alike as `("layers", "0", "w")`."""
+    dotted = re.sub(r"\[(-?[0-9]+(?:, ?[0-9]+)*)\]", lambda m: "." + m[1].replace(" ", ""), path)
+    if path.startswith("["):
+        dotted = dotted.removeprefix(".")
+    return tuple(dotted.split("."))
 
 
 def _signature(layout: Layout) -> str:
@@ -201,11 +203,13 @@ def _dotted(path: str) -> str:
     return path.replace("[", ".").replace("]", "").replace(", ", ",").removeprefix(".")
 
 
-def _described(entry: Entry) -> str:
-    return f"{entry.path}: {'{}' if entry.layout.is_group else entry.layout.shape}"
+def described(entry: Entry) -> str:
+    """A path and its shape, for a message."""
+    return f"{entry.path}: {entry.layout.shape}"
 
 
-def _abridged(items: Sequence[str], around: int, count: int = 8) -> str:
+def abridged(items: Sequence[str], around: int, count: int = 8) -> str:
+    """A few items near the one at `around`, for a message."""
     start = max(0, min(around - count // 2, len(items) - count))
     shown = ["..."] * (start > 0) + list(items[start : start + count])
     return f"({', '.join(shown + ['...'] * (start + count < len(items)))})"

@@ -1,15 +1,17 @@
 """A matrix with names on both axes."""
 
+import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonehot._components import indexing, storage
+from jaxonehot._components import indexing, labelled, paths, storage
 from jaxonehot._components.array import ComponentArray
 from jaxonehot._components.base import OPERANDS, Named
-from jaxonehot._components.layout import Layout, require_alike
+from jaxonehot._components.layout import Layout
+from jaxonehot._components.matching import require_alike
 from jaxonehot._components.printing import describe
 from jaxonehot._components.stretches import matmul, positions, unsharded
 
@@ -18,8 +20,8 @@ class ComponentMatrix(Named, rank=2):
     """What `jacobian` and `hessian` return: one matrix, `data`, with blocks by name.
 
     `J["out", "in"]` is a plain array with the output component's shape followed by the input
-    component's. A group, a list of names and `:` each count as one flat axis. Arithmetic, `.T`
-    and `@` keep the names, and `jnp` functions take it as they would `data`.
+    component's. A group, a list of names, a mask and `:` each count as one flat axis. Arithmetic,
+    `.T` and `@` keep the names, and `jnp` functions take it as they would `data`.
     """
 
     @property
@@ -47,7 +49,8 @@ class ComponentMatrix(Named, rank=2):
             _require_fit(columns, other._layout)
             return _vector(matmul(self._checked(), other._checked()[..., None])[..., 0], rows)
         if not isinstance(other, OPERANDS):
-            return NotImplemented
+            summed = labelled.axis_labels(other)[:1]
+            return self._handed_to(other, [(), *summed] if summed else (), operator.matmul)
         product = matmul(self._checked(), other)
         return _vector(product, rows) if np.ndim(other) == 1 else product
 
@@ -68,12 +71,17 @@ class ComponentMatrix(Named, rank=2):
 
 def _selected(layout: Layout, key: Any) -> tuple[Any, tuple[int, ...]]:
     """The flat positions that `key` picks along one axis, and the shape that they take."""
+    key = indexing.along_names(layout, key)
+    if layout.numbered and getattr(key, "shape", None) == ():
+        key = operator.index(key)  # As in a vector, one number is an item and no flat position.
     if indexing.is_name(layout, key):
-        entry = layout.entry(key)
-        return slice(entry.start, entry.stop), entry.layout.shape
+        found, stretches = paths.locate(layout, key)
+        if len(stretches) == 1:
+            return slice(stretches[0].start, stretches[0].stop), found.shape
+        return positions(stretches), found.shape
     if indexing.is_names(key):
-        subset, entries = layout.subset(key)
-        return positions(entries), subset.shape
+        found, stretches = paths.subset(layout, key)
+        return positions(stretches), found.shape
     if isinstance(key, slice) and key == slice(None):
         return key, layout.shape
     chosen = np.arange(layout.size)[key]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxonehot._components.ranges import require_common_range, require_no_wrap
 from jaxonehot._components.stretches import sharded_like, unsharded
 
 # More arrays than this are joined on the host: XLA compiles a concatenation in superlinear time.
@@ -31,7 +32,10 @@ def is_array_like(value: Any) -> bool:
 def as_numbers(value: Any, path: str) -> Any:
     """An array or a Python number as it is. Nested lists or an array-like become one array."""
     if isinstance(value, list | tuple):
-        on_device = any(isinstance(item, jax.Array) for item in jax.tree.leaves(value))
+        items = jax.tree.leaves(value)
+        on_device = any(isinstance(item, jax.Array) for item in items)
+        if on_device:
+            require_common_range(items, f"Component {path!r}")
         try:
             value = jnp.asarray(value) if on_device else np.asarray(value)
         except (TypeError, ValueError) as error:
@@ -44,6 +48,13 @@ def as_numbers(value: Any, path: str) -> Any:
     if not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
         raise TypeError(f"Component {path!r} has dtype {dtype}, not numbers. Keep it outside.")
     return value
+
+
+def as_jax_array(value: Any, subject: str) -> jax.Array:
+    """`jnp.asarray(value)`, but raises where JAX would wrap a 64-bit integer round."""
+    if is_array_like(value) and not isinstance(value, jax.Array):
+        require_no_wrap(np.asarray(value), subject)
+    return jnp.asarray(value)
 
 
 def pack(arrays: Sequence[Labelled]) -> jax.Array:

@@ -8,7 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import set_current_trace
+
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._jaxpr.tracers import in_trace_of
+
+# More stretches than this are gathered: XLA compiles a concatenation in superlinear time.
+_FEW = 32
 
 
 def stretch(data: Any, start: int, stop: int) -> Any:
@@ -24,6 +29,19 @@ def stretch(data: Any, start: int, stop: int) -> Any:
     )
 
 
+def joined(data: Any, stretches: Sequence[range]) -> Any:
+    """These stretches of `data`, one after another."""
+    runs: list[range] = []
+    for part in filter(None, stretches):
+        if runs and runs[-1].stop == part.start:
+            part = range(runs.pop().start, part.stop)
+        runs.append(part)
+    if len(runs) > _FEW:
+        return unsharded(data)[..., positions(runs)]
+    pieces = [stretch(data, run.start, run.stop) for run in runs or [range(0)]]
+    return pieces[0] if len(pieces) == 1 else jnp.concatenate(pieces, axis=-1)
+
+
 def can_share_split(data: Any) -> bool:
     """Whether `data` is traced, and is not just closed over by a `shard_map`."""
     if not isinstance(data, jax.core.Tracer):
@@ -36,16 +54,15 @@ def shared_split(data: Any, offsets: Sequence[int]) -> list[Any]:
     """All the stretches between `offsets`. Their gradient is one concatenation, not n paddings.
 
     They are cut in the trace that `data` belongs to, even if that is an outer one, as when the
-    body of a `scan` closes over it. They then live exactly as long as `data` does, and keeping
-    them beside it leaks nothing.
+    body of a `scan` closes over it, and so they can be kept beside it.
     """
     sizes = [stop - start for start, stop in itertools.pairwise(offsets)]
-    with set_current_trace(data._trace):
+    with in_trace_of(data):
         return list(lax.split(unsharded(data), sizes, axis=data.ndim - 1))
 
 
-def positions(stretches: Sequence[Any]) -> np.ndarray:
-    """The flat positions of objects with a `start` and a `stop`, one after another."""
+def positions(stretches: Sequence[range]) -> np.ndarray:
+    """The flat positions of the stretches, one after another."""
     return np.concatenate([np.arange(0), *(np.arange(s.start, s.stop) for s in stretches)])
 
 
@@ -84,7 +101,9 @@ def matmul(left: Any, right: Any) -> jax.Array:
     if not all(shapes) or shapes[0][-1] != shapes[1][-min(2, len(shapes[1]))]:
         raise ValueError(f"`@` cannot multiply shapes {shapes[0]} and {shapes[1]}.")
     if len(shapes[0]) == len(shapes[1]) == 1 and any(jax.typeof(left).sharding.spec):
-        return jnp.sum(left * right, dtype=jnp.result_type(left, right))
+        dtype = jnp.result_type(left, right)
+        wide = wide_dtype(dtype)  # As in a matmul, only the sum is rounded.
+        return jnp.sum(left.astype(wide) * right.astype(wide), dtype=wide).astype(dtype)
     return jnp.matmul(unsharded(left), unsharded(right, min(2, len(shapes[1]))))
 
 

@@ -32,15 +32,21 @@ class Container(NamedTuple):
         return instance
 
 
-def take_apart(tree: Any, may_be_array: Callable[[str], bool]) -> tuple[Layout, list[Labelled]]:
+def take_apart(
+    tree: Any,
+    may_be_array: Callable[[str], bool],
+    prepare: Callable[[Any, str], Any] = lambda node, path: node,
+) -> tuple[Layout, list[Labelled]]:
     """The layout of `tree`, and its arrays in flat order, each with its path.
 
     A list of scalars is one array at the paths that `may_be_array` accepts, and elsewhere a group.
+    Each node is first replaced by what `prepare` makes of it and its path.
     """
     arrays: list[Labelled] = []
     leaf = functools.cache(Layout)
 
     def visit(node: Any, path: str) -> Layout:
+        node = prepare(node, path)
         if isinstance(node, NamedVector):
             arrays.append((path, node._unbatched(f"Component {path!r}" if path else "The tree")))
             return node._layout
@@ -86,28 +92,6 @@ def one_level(node: Any, path: str = "") -> tuple[list[tuple[Name, Any]], Contai
             "it with None. For an Equinox model, pass the first half of `equinox.partition`."
         )
     return [(_name(keys[0]), child) for keys, child in children], Container(treedef, cls)
-
-
-def in_order_of(layout: Layout, source: Layout, path: str = "", start: int = 0) -> Iterator[range]:
-    """For each array of `layout`, where the array of the same name lies in `source`."""
-    if not layout.is_group or not source.is_group:
-        if layout.signature != source.signature:
-            want, got = ("a group" if x.is_group else f"shape {x.shape}" for x in (layout, source))
-            raise ValueError(f"Component {path!r} needs {want}, got {got}.")
-        yield range(start, start + source.size)
-        return
-    missing = [join(path, name) for name in layout.names if str(name) not in source.positions]
-    extra = [join(path, name) for name in source.names if str(name) not in layout.positions]
-    if missing or extra:
-        raise ValueError(
-            f"The names differ: {missing[:8]} missing, {extra[:8]} unexpected. "
-            "To write only some components use `.at[names].set`."
-        )
-    for name, child in zip(layout.names, layout.children, strict=True):
-        i = source.positions[str(name)]
-        yield from in_order_of(
-            child, source.children[i], join(path, name), start + source.offsets[i]
-        )
 
 
 def _below(node: Any) -> Callable[[Any], bool]:

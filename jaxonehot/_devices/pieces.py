@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxonehot._components.base import Named
-from jaxonehot._components.layout import require_alike
+from jaxonehot._components.matching import require_alike
+from jaxonehot._components.ranges import require_common_range, would_wrap
 from jaxonehot._core.arrays import padded
 from jaxonehot._core.ids import PAD, id_dtype
 from jaxonehot._core.sharding import partitioned
@@ -20,9 +21,11 @@ from jaxonehot._encoding.base import Encoding
 from jaxonehot._rowsparse import RowSparse
 
 
-def is_text(x: Any) -> bool:
-    """Whether `x` is a NumPy array of strings, dates or objects, which no device can hold."""
-    return isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "OSUTMm"
+def stays_on_host(x: Any) -> bool:
+    """Whether `x` is NumPy's and no device can hold it: text, dates, objects or large integers."""
+    if not isinstance(x, np.ndarray | np.generic):
+        return False
+    return x.dtype.kind in "OSUTMm" or would_wrap(x)
 
 
 def _slices(sizes: Sequence[int]) -> list[slice]:
@@ -72,7 +75,10 @@ def join(pieces: Sequence[Any], axis: int) -> Any:
 
 @singledispatch
 def _join(first: Any, pieces: Sequence[Any], axis: int) -> Any:
-    return (np if is_text(first) else jnp).concatenate(pieces, axis)
+    if any(map(stays_on_host, pieces)):
+        return np.concatenate(pieces, axis)
+    require_common_range(pieces, "A piece")
+    return jnp.concatenate(pieces, axis)
 
 
 @_join.register

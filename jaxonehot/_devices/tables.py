@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 
+from jaxonehot._components.ranges import require_no_wrap
 from jaxonehot._core.sharding import all_auto, check_height, device_count, spec_of
 from jaxonehot._devices.meshes import (
     AxisName,
@@ -73,6 +74,7 @@ def _padded_shape(table: Any, shards: int, pad: bool) -> tuple[int, ...]:
 
 def _block(table: np.ndarray, height: int, index: Any) -> np.ndarray:
     block = np.asarray(table[index])
+    require_no_wrap(block, "The table")
     missing = len(range(*index[0].indices(height))) - len(block)
     return _with_zeros(np, block, missing) if missing else block
 

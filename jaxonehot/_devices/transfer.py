@@ -21,7 +21,7 @@ from jaxonehot._devices.leaves import (
     named_leaves,
 )
 from jaxonehot._devices.meshes import placement_of
-from jaxonehot._devices.pieces import is_text, join, split
+from jaxonehot._devices.pieces import join, split, stays_on_host
 from jaxonehot._encoding.base import Encoding
 
 T = TypeVar("T")
@@ -33,6 +33,7 @@ def scatter(tree: T, devices: Iterable[Any] | Mesh, *, axis: int = 0) -> list[T]
     With fewer examples than devices there is one piece for each example, so that no device takes
     the mean of nothing. Scalars and leaves that are no arrays go to every piece. It can be
     differentiated. Inside `jax.jit` and `jax.shard_map` it splits, and the compiler places.
+    NumPy arrays of text, or of integers that JAX would wrap round, are split and stay on the host.
 
     Args:
         tree: Any pytree. A `OneHot`, `MultiHot`, `RowSparse` or `ComponentArray` splits as its
@@ -123,7 +124,7 @@ def _meeting_place(pieces: list[Any], device: Any) -> Any:
 
 def _moved(tree: Any, place: Any) -> Any:
     """`tree` with its arrays at `place`, unless a traced program's mesh settles that."""
-    arrays, restore = partition(tree, lambda x: is_array(x) and not is_text(x))
+    arrays, restore = partition(tree, lambda x: is_array(x) and not stays_on_host(x))
     mesh = jax.sharding.get_abstract_mesh()
     tracers = [x for x in arrays if isinstance(x, jax.core.Tracer)]
     # An Explicit mesh is part of a traced array's type, so the array cannot leave it.
@@ -160,7 +161,9 @@ def _kind(leaf: Any) -> Any:
 def _one_example(leaf: Any) -> Any:
     if isinstance(leaf, Named):
         return leaf._like(leaf._checked()[None])
-    return leaf[None] if is_structured(leaf) else (np if is_text(leaf) else jnp).asarray(leaf)[None]
+    if is_structured(leaf):
+        return leaf[None]
+    return (np if stays_on_host(leaf) else jnp).asarray(leaf)[None]
 
 
 def _require(column: Sequence[tuple[str, Any]], holds: Any, alike: str) -> None:

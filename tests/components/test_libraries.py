@@ -79,8 +79,8 @@ def test_a_mask_freezes_and_decays_by_name(p):
         lambda mask: optax.selective_transform(optax.sgd(0.1), freeze_mask=mask),
     ],
 )
-def test_a_mask_given_as_a_flag_for_each_leaf_is_told_what_to_do(p, masked):
-    with pytest.raises(ValueError, match=r"weight_decay=rate \* mask.data"):
+def test_a_mask_given_as_a_flag_for_each_leaf_is_refused(p, masked):
+    with pytest.raises(ValueError, match="truth value of an array"):
         masked(p.mask("rate")).init(p)
 
 

@@ -1,0 +1,200 @@
+"""Noticing that a transform has put a new axis behind a pytree's own.
+
+`jax.vmap(f, out_axes=1)` over 3 examples turns a leaf of shape `(3,)` into one of shape `(3, 3)`,
+and so does `out_axes=0`. The pytree is rebuilt around that leaf, and is not told which it was.
+The transform's local variables know, so each rule here reads those of one transform.
+
+To add a transform, write a rule and a probe, and list them in `_RULES` and `_PROBES`.
+"""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.api_util import flatten_axes
+
+from jaxonehot._jaxpr.frames import caller, package_of, self_check
+
+
+class Rebuilt(NamedTuple):
+    """A pytree node of one leaf, which is being rebuilt.
+
+    Attributes:
+        leaf: The array that it is to hold.
+        rank: How many of the leaf's last axes should be the node's own.
+        is_like: Whether another node is of the same kind.
+    """
+
+    leaf: Any
+    rank: int
+    is_like: Callable[[Any], bool]
+
+
+Locals = Mapping[str, Any]
+Rule = Callable[[Rebuilt, Locals, Locals], bool]
+"""Takes the variables of the function that rebuilds the node, then those of its caller."""
+
+
+_CONSEQUENCE = "`{}` may leave names on the wrong axis of a square result. Keep new axes in front."
+
+
+def caller_moved_axes(node: Rebuilt) -> bool:
+    """Whether the caller is a transform that has put a new axis among the node's own."""
+    frame = caller()
+    package = package_of(frame)
+    for name, (module, _) in _PROBES.items():
+        if module.partition(".")[0] == package and module in sys.modules:
+            self_check(sees, name, consequence=_CONSEQUENCE.format(name))
+    return _moved_axes(frame, node)
+
+
+def _moved_axes(frame: FrameType | None, node: Rebuilt) -> bool:
+    if frame is None or frame.f_back is None:
+        return False
+    rule = _RULES.get((package_of(frame), frame.f_code.co_name))
+    if rule is None:
+        return False
+    try:
+        return rule(node, frame.f_locals, frame.f_back.f_locals)
+    except KeyError:
+        # Another function called the same helper, or a variable is renamed and the probe warned.
+        return False
+
+
+def _is_among_own(node: Rebuilt, axis: Any) -> bool:
+    ndim = len(node.leaf.shape)
+    return type(axis) is int and axis % ndim >= ndim - node.rank
+
+
+def _by_identity(node: Rebuilt, leaves: Iterable[Any], axes: Iterable[Any]) -> bool:
+    """Find the node's leaf among a transform's results, and judge the axis that goes with it."""
+    for leaf, axis in zip(leaves, axes, strict=True):
+        if leaf is node.leaf:
+            return _is_among_own(node, axis)
+    return False
+
+
+def _vmap(node: Rebuilt, local: Locals, outer: Locals) -> bool:
+    axes = flatten_axes("vmap out_axes", local["out_tree"](), local["out_axes"])
+    return _by_identity(node, local["out_flat"], axes)
+
+
+def _pmap(node: Rebuilt, local: Locals, outer: Locals) -> bool:
+    return _by_identity(node, local["out_flat"], local["out_axes_flat"])
+
+
+def _jacobian(node: Rebuilt, local: Locals, outer: Locals) -> bool:
+    """The axes of a plain input come last, behind those of the output."""
+    outputs = jax.tree.leaves(local["y"], is_leaf=node.is_like)
+    inputs = jax.tree.leaves(local["example_args"], is_leaf=node.is_like)
+    plain = [x for x in inputs if getattr(x, "ndim", 0) and not node.is_like(x)]
+    ends_as_an_input = any(x.shape[-1] == node.leaf.shape[-1] for x in plain)
+    return ends_as_an_input and any(map(node.is_like, outputs))
+
+
+def _equinox(node: Rebuilt, local: Locals, outer: Locals) -> bool:
+    """Both filtered maps end by combining the mapped results with the others."""
+    if "pmapd" not in outer:
+        leaves = jax.tree.leaves(outer["vmapd"])
+        return _by_identity(node, leaves, jax.tree.leaves(outer["out_axes"]))
+    # `filter_pmap` has a tree for each axis, from the most negative to the most positive.
+    for axis, tree in enumerate(outer["pmapd"], start=-len(outer["pmapd"]) // 2):
+        if any(leaf is node.leaf for leaf in jax.tree.leaves(tree)):
+            return _is_among_own(node, axis)
+    return False
+
+
+def _linen_scan(node: Rebuilt, local: Locals, outer: Locals) -> bool:
+    return _is_among_own(node, local["ax"])
+
+
+def _nnx_graph_scan(node: Rebuilt, local: Locals, outer: Locals) -> bool:
+    is_scan = "scan_fn" in outer
+    return is_scan and _by_identity(node, local["leaves_out"], local["leaf_prefixes"])
+
+
+def _nnx_tree_scan(node: Rebuilt, local: Locals, outer: Locals) -> bool:
+    is_scan = "move_fn" in outer
+    return is_scan and _by_identity(node, local["out_leaves"], local["prefix_leaves"])
+
+
+_RULES: dict[tuple[str, str], Rule] = {
+    ("jax", "vmap_f"): _vmap,
+    ("jax", "_fun"): _pmap,
+    ("jax", "jacfun"): _jacobian,
+    ("equinox", "combine"): _equinox,
+    ("flax", "transpose_from_front"): _linen_scan,
+    ("flax", "from_tree"): _nnx_graph_scan,
+    ("flax", "broadcast_prefix_map"): _nnx_tree_scan,
+}
+
+
+@dataclasses.dataclass(eq=False)
+class _Witness:
+    saw_a_move: bool = False
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass
+class _Vector:
+    """A node with one axis of its own, which tells its witness when a rule sees that axis move."""
+
+    witness: _Witness
+    leaf: Any
+
+    def tree_flatten(self) -> tuple[tuple[Any], _Witness]:
+        return (self.leaf,), self.witness
+
+    @classmethod
+    def tree_unflatten(cls, witness: _Witness, children: Any) -> "_Vector":
+        (leaf,) = children
+        node = Rebuilt(leaf, 1, lambda other: isinstance(other, cls))
+        if len(getattr(leaf, "shape", ())) > 1 and _moved_axes(caller(), node):
+            witness.saw_a_move = True
+        return cls(witness, leaf)
+
+
+def _scanned(f: Callable[[Any], Any]) -> Callable[..., Any]:
+    return lambda carry, x: (carry, f(x))
+
+
+def _probe_linen(linen: Any, f: Callable[[Any], Any], x: Any) -> Any:
+    scan = linen.scan(lambda module, carry, x: _scanned(f)(carry, x), out_axes=1)
+    module = type("Empty", (linen.Module,), {})()
+    return linen.apply(lambda module: scan(module, 0, x), module)({})
+
+
+def _probe_nnx(nnx: Any, f: Callable[[Any], Any], x: Any, *, graph: bool) -> Any:
+    return nnx.scan(_scanned(f), out_axes=(nnx.Carry, 1), graph=graph)(0, x)
+
+
+def _probe_pmap(pmap: Callable[..., Any], f: Callable[[Any], Any], x: Any) -> Any:
+    return pmap(f, out_axes=1, devices=jax.local_devices()[:1])(x)
+
+
+# Each probe takes its module, a function and an array, and maps with the new axis last.
+_PROBES: dict[str, tuple[str, Callable[..., Any]]] = {
+    "jax.vmap": ("jax", lambda jax, f, x: jax.vmap(f, out_axes=1)(x)),
+    "jax.pmap": ("jax", lambda jax, f, x: _probe_pmap(jax.pmap, f, x)),
+    "jax.jacfwd": ("jax", lambda jax, f, x: jax.jacfwd(f)(x[0])),
+    "jax.jacrev": ("jax", lambda jax, f, x: jax.jacrev(f)(x[0])),
+    "equinox.filter_vmap": ("equinox", lambda eqx, f, x: eqx.filter_vmap(f, out_axes=1)(x)),
+    "equinox.filter_pmap": ("equinox", lambda eqx, f, x: _probe_pmap(eqx.filter_pmap, f, x)),
+    "linen.scan": ("flax.linen", _probe_linen),
+    "nnx.scan(graph=True)": ("flax.nnx", functools.partial(_probe_nnx, graph=True)),
+    "nnx.scan(graph=False)": ("flax.nnx", functools.partial(_probe_nnx, graph=False)),
+}
+
+
+def sees(name: str) -> bool:
+    """Whether a rule notices when the transform of this name moves an axis."""
+    module, probe = _PROBES[name]
+    witness = _Witness()
+    run = functools.partial(probe, sys.modules[module], lambda x: _Vector(witness, x))
+    jax.eval_shape(run, np.ones((1, 2), np.float32))
+    return witness.saw_a_move
