@@ -1,5 +1,6 @@
 """Interleaved timing, so that a drift in the machine's speed reaches every contender alike."""
 
+import functools
 import os
 import platform
 import statistics
@@ -8,8 +9,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import Protocol
 
 import jax
+
+
+class Queue(Protocol):
+    """Work that a device does in the background, in the order that it was started."""
+
+    def start(self) -> None: ...
+
+    def wait(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,10 @@ class Timing:
 
     def __str__(self) -> str:
         return f"{_ms(self.median)} ({_ms(self.low)} to {_ms(self.high)})"
+
+    def per(self, steps: int) -> "Timing":
+        """The time of one step, if each call made this many."""
+        return Timing(self.median / steps, self.low / steps, self.high / steps, self.first)
 
 
 def _ms(seconds: float) -> str:
@@ -54,13 +68,43 @@ def interleave(
     }
 
 
+def steps_per_wait(is_rehearsal: bool) -> int:
+    """A GPU's step can be shorter than the wait for it, so one wait is shared among many."""
+    if is_rehearsal:
+        return 2
+    return 1 if jax.default_backend() == "cpu" else 32
+
+
+def run(queue: Queue, steps: int = 1) -> None:
+    for _ in range(steps):
+        queue.start()
+    queue.wait()
+
+
+def interleave_queues(
+    queues: Mapping[str, Queue], steps: int, rounds: int = 7, calls: int = 5
+) -> dict[str, Timing]:
+    """The time of one step, from calls that start this many steps and then wait once."""
+    contenders = {name: functools.partial(run, queue, steps) for name, queue in queues.items()}
+    timings = interleave(contenders, rounds, calls)
+    return {name: timing.per(steps) for name, timing in timings.items()}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
 def machine(*packages: str) -> str:
-    """One line on the hardware, and on the versions of JAX and `packages`."""
+    """One line on the hardware, and on the versions of JAX and of those `packages` it has."""
     device = jax.devices()[0]
     cpu, cpuinfo = platform.processor() or platform.machine(), Path("/proc/cpuinfo")
     if cpuinfo.exists():
         models = [line for line in cpuinfo.read_text().splitlines() if "model name" in line]
         cpu = models[0].partition(":")[2].strip() if models else cpu
     accelerator = "no GPU" if device.platform == "cpu" else device.device_kind
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", *packages))
+    installed = filter(_version, ("jax", *packages))
+    versions = ", ".join(f"{name} {_version(name)}" for name in installed)
     return f"{cpu}, {os.cpu_count()} cores, {accelerator}; {versions}"

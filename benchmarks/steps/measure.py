@@ -1,18 +1,21 @@
 """Timing the contenders on one workload, and checking that they did the same work."""
 
 import dataclasses
+import functools
 import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from benchmarks.steps.contenders import Fbgemm, Jax, PyTorch
-from benchmarks.steps.workloads import WORKLOADS, Workload
-from benchmarks.timing import Timing, interleave
+from benchmarks.steps.contenders import Jax
+from benchmarks.steps.workloads import WORKLOADS, Batch, Workload
+from benchmarks.timing import Queue, Timing, interleave, interleave_queues, run
+from benchmarks.torch_peer import has_torch
 
 STEP, UPDATE, DENSE, PYTORCH, FBGEMM = "step", "update", "dense Optax", "PyTorch", "FBGEMM"
-ROUNDS, CALLS = 6, 5
+FORMS = {STEP: "step", UPDATE: "update", DENSE: "dense"}
+ROUNDS = 6
+CALLS = 5
 STEPS = 2 + ROUNDS * (CALLS + 1)
 """How many calls a contender gets, and so how many different batches there are."""
 
@@ -29,36 +32,46 @@ class Result:
         return self.timings[peer].median / self.timings[ours].median
 
 
-def compare(
-    work: Workload, names: tuple[str, ...] = (STEP, UPDATE, DENSE, PYTORCH, FBGEMM)
-) -> Result:
+def peers(work: Workload, batches: list[Batch]) -> dict[str, Any]:
+    """Those of PyTorch and FBGEMM that can run `work` here."""
+    if not has_torch():
+        return {}
+    from benchmarks.steps.peers import Fbgemm, PyTorch
+
+    contenders: dict[str, Any] = {PYTORCH: PyTorch(work, batches)}
+    if Fbgemm.supports(work):
+        contenders[FBGEMM] = Fbgemm(work, batches)
+    return contenders
+
+
+def compare(work: Workload, steps_per_wait: int = 1, only_dense: bool = False) -> Result:
     batches = work.batches(STEPS)
-    build: dict[str, Callable[[], Any]] = {
-        STEP: lambda: Jax(work, batches, "step"),
-        UPDATE: lambda: Jax(work, batches, "update"),
-        DENSE: lambda: Jax(work, batches, "dense"),
-        PYTORCH: lambda: PyTorch(work, batches),
-        FBGEMM: lambda: Fbgemm(work, batches),
-    }
-    contenders = {n: build[n]() for n in names if n != FBGEMM or Fbgemm.supports(work)}
+    forms = (STEP, DENSE) if only_dense else (STEP, UPDATE, DENSE)
+    contenders = {name: Jax(work, batches, FORMS[name]) for name in forms}
+    if not only_dense:
+        contenders |= peers(work, batches)
     first = {name: _seconds(contender) for name, contender in contenders.items()}
     after_one = _disagreement(work, contenders)
-    timings = interleave(contenders, ROUNDS, CALLS)
+    timings = interleave_queues(contenders, 1, ROUNDS, CALLS)
     # Dense Adam goes on moving rows that later batches do not touch, so only its first step agrees.
     alike = {n: c for n, c in contenders.items() if (n, work.optimizer) != (DENSE, "adam")}
+    after_all = _disagreement(work, alike)
+    if steps_per_wait > 1:
+        # These passes over the same batches come after the check, since rounding grows in them.
+        timings = interleave_queues(contenders, steps_per_wait, ROUNDS, CALLS)
     timings = {name: dataclasses.replace(t, first=first[name]) for name, t in timings.items()}
-    return Result(timings, max(after_one, _disagreement(work, alike)))
+    return Result(timings, max(after_one, after_all))
 
 
 def in_scan(work: Workload) -> Result:
     """Ours as one `lax.scan` over many samples, and PyTorch as a Python loop over the same."""
     batches = work.batches(SCAN_LENGTH)
-    pytorch = PyTorch(work, batches)
     ours = {name: Jax(work, batches, name, in_scan=True) for name in (STEP, UPDATE)}
-    timings = interleave({**ours, PYTORCH: lambda: [pytorch() for _ in batches]}, ROUNDS, 2)
-    each = lambda t: Timing(*(x / SCAN_LENGTH for x in (t.median, t.low, t.high)), t.first)
-    disagreement = _disagreement(work, {**ours, PYTORCH: pytorch})
-    return Result({name: each(timing) for name, timing in timings.items()}, disagreement)
+    others = peers(work, batches)
+    passes = {name: functools.partial(run, scan) for name, scan in ours.items()}
+    passes |= {name: functools.partial(run, loop, SCAN_LENGTH) for name, loop in others.items()}
+    timings = {name: t.per(SCAN_LENGTH) for name, t in interleave(passes, ROUNDS, 2).items()}
+    return Result(timings, _disagreement(work, ours | others))
 
 
 def growth(name: str) -> float:
@@ -66,19 +79,19 @@ def growth(name: str) -> float:
     small = WORKLOADS[name]
     large = dataclasses.replace(small, heights=(10 * small.heights[0],))
     pair = {str(work.heights): Jax(work, work.batches(STEPS), "step") for work in (small, large)}
-    before, after = interleave(pair, ROUNDS, CALLS).values()
+    before, after = interleave_queues(pair, 1, ROUNDS, CALLS).values()
     return after.median / before.median
 
 
 def crossover(heights: tuple[int, ...]) -> dict[int, float]:
     """For each height of table, dense Optax's time over ours, on the lookups workload."""
     works = {h: dataclasses.replace(WORKLOADS["lookups"], heights=(h,)) for h in heights}
-    return {height: compare(work, (STEP, DENSE)).ratio(DENSE) for height, work in works.items()}
+    return {height: compare(work, only_dense=True).ratio(DENSE) for height, work in works.items()}
 
 
-def _seconds(call: Callable[[], None]) -> float:
+def _seconds(contender: Queue) -> float:
     start = time.perf_counter()
-    call()
+    run(contender)
     return time.perf_counter() - start
 
 

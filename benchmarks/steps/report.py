@@ -1,15 +1,17 @@
 """The tables and the plot."""
 
 import re
+import sys
+import traceback
 from importlib import metadata
 from pathlib import Path
 
-from matplotlib.figure import Figure
+import jax
 
 from benchmarks.steps import measure
 from benchmarks.steps.measure import DENSE, FBGEMM, PYTORCH, STEP, UPDATE, Result
 from benchmarks.steps.workloads import WORKLOADS
-from benchmarks.timing import machine
+from benchmarks.timing import machine, steps_per_wait
 
 DOCS = Path(__file__).parents[2] / "docs"
 PEERS = DENSE, PYTORCH, FBGEMM
@@ -53,6 +55,8 @@ def time_table(results: dict[str, Result]) -> str:
 
 
 def plot(results: dict[str, Result], path: Path) -> None:
+    from matplotlib.figure import Figure  # Only a run that rewrites the page needs it.
+
     figure = Figure(figsize=(9, 0.6 * len(results) + 1.2), layout="constrained")
     axes = figure.subplots()
     for number, (name, color) in enumerate(COLORS.items()):
@@ -93,23 +97,59 @@ def scaling() -> str:
     )
 
 
-def main(names: list[str]) -> None:
-    results = {}
-    for name in names or WORKLOADS:
-        work = WORKLOADS[name]
-        print(f"Timing: {work.title}", flush=True)
-        results[work.title] = measure.compare(work)
-        if name == "sample":
-            results["The same, each sample of a scan over 1,000"] = measure.in_scan(work)
+def hardware() -> str:
     fbgemm = metadata.packages_distributions().get("fbgemm_gpu", [])
-    hardware = machine("optax", "torch", *fbgemm) + ("." if fbgemm else "; FBGEMM not installed.")
-    sections = {"machine": hardware, "ratios": ratio_table(results), "times": time_table(results)}
-    if not names:
-        sections["scaling"] = scaling()
-        plot(results, DOCS / "benchmarks.png")
-        page = (DOCS / "benchmarks.md").read_text()
-        for key, text in sections.items():
-            block = f"<!-- {key} -->\n\n{text}\n\n<!-- /{key} -->"
-            page = re.sub(f"<!-- {key} -->.*<!-- /{key} -->", block, page, flags=re.S)
-        (DOCS / "benchmarks.md").write_text(page)
-    print("", *sections.values(), sep="\n\n")
+    return machine("optax", "torch", *fbgemm) + ("." if fbgemm else "; FBGEMM not installed.")
+
+
+def rewrite_page(results: dict[str, Result]) -> None:
+    sections = {
+        "machine": hardware(),
+        "ratios": ratio_table(results),
+        "times": time_table(results),
+        "scaling": scaling(),
+    }
+    print(f"\n{sections['scaling']}")
+    plot(results, DOCS / "benchmarks.png")
+    page = (DOCS / "benchmarks.md").read_text()
+    for key, text in sections.items():
+        block = f"<!-- {key} -->\n\n{text}\n\n<!-- /{key} -->"
+        page = re.sub(f"<!-- {key} -->.*<!-- /{key} -->", block, page, flags=re.S)
+    (DOCS / "benchmarks.md").write_text(page)
+
+
+def time_workload(name: str, is_rehearsal: bool) -> dict[str, Result]:
+    work = WORKLOADS[name]
+    if is_rehearsal:
+        work = work.for_rehearsal()
+    results = {work.title: measure.compare(work, steps_per_wait(is_rehearsal))}
+    if name == "sample":
+        results["The same, each sample of a scan over 1,000"] = measure.in_scan(work)
+    return results
+
+
+def main(names: list[str], is_rehearsal: bool) -> None:
+    print(hardware())
+    print(f"Milliseconds a step. Steps between waits: {steps_per_wait(is_rehearsal)}.")
+    if is_rehearsal:
+        print("A rehearsal, at a fraction of the sizes in the titles.")
+
+    results: dict[str, Result] = {}
+    failed = []
+    for name in names or WORKLOADS:
+        try:
+            latest = time_workload(name, is_rehearsal)
+        except Exception:
+            # The time on a GPU is scarce, so one failure must not cost the other workloads.
+            traceback.print_exc()
+            failed.append(name)
+        else:
+            print(f"\n{time_table(latest)}", flush=True)
+            results |= latest
+    print(f"\nTimes faster, for step / update:\n\n{ratio_table(results)}")
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
+
+    # The page holds the figures of a whole run on a CPU.
+    if jax.default_backend() == "cpu" and not names and not is_rehearsal:
+        rewrite_page(results)

@@ -7,6 +7,8 @@ import numpy as np
 
 LEARNING_RATE = 0.01
 ZIPF_EXPONENT = 1.05
+# The libraries put epsilon in different places, so it is small enough not to matter.
+EPSILON = 1e-12
 
 
 class Batch(NamedTuple):
@@ -32,6 +34,11 @@ class Workload:
     ragged: bool = False
     weighted: bool = False
     dtype: str = "float32"
+
+    def for_rehearsal(self) -> "Workload":
+        """The same kind of step, on at most three small tables."""
+        heights = tuple(min(height, 2000) for height in self.heights[:3])
+        return dataclasses.replace(self, heights=heights, batch=min(self.batch, 64))
 
     def tables(self) -> list[np.ndarray]:
         rng = np.random.default_rng(0)
