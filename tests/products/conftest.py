@@ -4,7 +4,7 @@ import pytest
 from jaxonehot._products import rules
 
 
-@pytest.fixture(params=["cpu", "accelerator"])
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.cpu_only), "accelerator"])
 def form(request, monkeypatch):
     """Run a test with the CPU's algorithms, and again with those that a GPU gets."""
     if request.param == "cpu":

@@ -135,10 +135,16 @@ def test_joh_grad_of_looked_up_factors(ours, plain, x):
     assert_close(joh.todense(sparse), jax.jit(jax.grad(loss(plain)))(x))
 
 
-@pytest.mark.parametrize(
-    "fun",
-    [joh.prod, joh.cumprod, lambda x: joh.segment_prod(x, jnp.arange(len(x)) % 999, 999)],
-    ids=PAIRS,
-)
+def in_segments(x):
+    return joh.segment_prod(x, jnp.arange(len(x)) % 999, 999)
+
+
+@pytest.mark.parametrize("fun", [joh.prod, joh.cumprod, in_segments], ids=PAIRS)
 def test_memory_is_linear(fun):
-    assert temp_bytes(jax.grad(lambda x: fun(x).sum()), spec(2**13)) < 10 * 4 * 2**13
+    words_per_factor = 10
+    if fun is in_segments and jax.default_backend() != "cpu":
+        # A CPU adds logarithms into the segments. A GPU sorts and scans, so beside what `cumprod`
+        # needs it holds the order, the sorted factors and cotangents, and the segments' ends.
+        words_per_factor = 16
+    gradient = jax.grad(lambda x: fun(x).sum())
+    assert temp_bytes(gradient, spec(2**13)) < words_per_factor * 4 * 2**13
