@@ -76,6 +76,13 @@ def test_special_factors_follow_ieee(way, derivative):
 
 
 @each_way
+def test_a_zero_keeps_its_sign(way, form):
+    rows = np.float32(list(itertools.product([0.0, -0.0, -3.0], repeat=3)))
+    got = jax.jit(jax.vmap(way))(rows)
+    np.testing.assert_array_equal(np.signbit(got), np.signbit(rows.prod(1)))
+
+
+@each_way
 def test_subnormal_factors_count_as_zero(way):
     value, gradient = jax.jit(jax.value_and_grad(way))(np.float32([1e-40, 2.0**100, 3.0]))
     assert (value, gradient.tolist()) == (0, [3 * 2.0**100, 0, 0])
