@@ -19,6 +19,7 @@ nav:
       - Scaling: scaling.md
   - Examples: examples.md
   - Benchmarks: benchmarks.md
+  - GPUs and Colab: gpu.md
   - Limits: limits.md
   - Porting: porting.md
   - API: api.md
