@@ -1,7 +1,6 @@
 """What named vectors and named matrices share: one array, its attributes and its operators."""
 
 import copy
-import functools
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -39,8 +38,11 @@ def _fits_one_way(shape: tuple[int, ...], layouts: tuple[Layout, ...]) -> bool:
     return shape[-len(sizes) :] == sizes and all(n < 2 or shape.count(n) == 1 for n in sizes)
 
 
-def _is_like(layouts: tuple[Layout, ...], node: Any) -> bool:
-    return isinstance(node, Named) and node._layouts == layouts
+def _has_moved(data: Any, layouts: tuple[Layout, ...]) -> bool:
+    def is_like(node: Any) -> bool:
+        return isinstance(node, Named) and node._layouts == layouts
+
+    return caller_moved_axes(Rebuilt(data, len(layouts), is_like))
 
 
 def _binary(op: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
@@ -125,9 +127,7 @@ class Named:
         if type(shape) is tuple:
             if len(shape) <= len(layouts) or _fits_one_way(shape, layouts):
                 layouts = tuple(layouts)  # The shape alone shows whether the names fit.
-            elif caller_moved_axes(
-                Rebuilt(data, len(layouts), functools.partial(_is_like, layouts))
-            ):
+            elif _has_moved(data, layouts):
                 layouts = _Misplaced(layouts)
         return cls._wrap(data, layouts)
 

@@ -32,7 +32,9 @@ def pickled(named: Named) -> tuple[Any, ...]:
     """The arguments of `load`: Python and NumPy objects, and none of JAX's."""
     data = named._data
     on_device = isinstance(data, jax.Array)
-    if type(named._layouts) is not tuple:
+    sizes = tuple(layout.size for layout in named._layouts)
+    if type(named._layouts) is not tuple and np.shape(data)[-len(sizes) :] == sizes:
+        # A pickle cannot say that the axes have moved, and here the shape would not show it.
         named._checked()
     outlines = [_outline(layout) for layout in named._layouts]
     return load, (FORMAT, outlines, np.asarray(data) if on_device else data, on_device)

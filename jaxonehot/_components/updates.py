@@ -16,7 +16,7 @@ from jaxonehot._components.matching import require_alike
 from jaxonehot._components.packing import is_numeric
 from jaxonehot._components.ranges import require_range
 from jaxonehot._components.stretches import needs_jit, positions, sharded_like, unsharded
-from jaxonehot._components.values import lined_up
+from jaxonehot._components.values import for_part, lined_up
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.trees import is_tracer
 
@@ -151,32 +151,28 @@ class Selection:
 
     def _by_labels(self, value: Any, labels: list[Any]) -> Any:
         layout = self._p._layout
-        if self._target is None and not labelled.has_ours(layout, labels):
-            if isinstance(value, NamedVector):
-                require_alike(layout, value._layout)
-            return value
         if isinstance(self._key, NamedVector) and len(labels) == layout.size:
             return reordered(value, [labelled.order(layout, labels)])
-        # Labels may be those of the whole vector, or those of the component alone.
-        spellings = [paths.labels_at(layout, self._positions())]
-        if self._target is not None:
-            spellings.append(self._target.labels())
-        order = labelled.order_of_part(layout, labels, *spellings)
-        values = reordered(value, [order])
-        if self._target is None or (order is None and labels not in spellings):
-            return values
-        return values.reshape(values.shape[:-1] + self._target.shape)
-
-    def _positions(self) -> np.ndarray:
-        """The flat positions that lie along the last axis of the selection."""
-        index = self._index
-        if isinstance(self._key, NamedVector) and known_flags(self._key) is not None:
-            index = (..., known_flags(self._key))
-        if any(is_tracer(item) for item in index):
+        chosen = self._positions()
+        if chosen is None and labelled.has_ours(layout, labels):
             raise TypeError(
                 "This index is traced, so labels cannot be matched to it. Give a value for the "
                 "whole vector with a mask, or a plain array to go by position."
             )
+        values = None
+        if chosen is not None:
+            values = for_part(layout, chosen, self._target, value)
+        if values is None and isinstance(value, NamedVector):
+            require_alike(layout, value._layout)
+        return value if values is None else values
+
+    def _positions(self) -> np.ndarray | None:
+        """The flat positions along the last axis of the selection. None if they are traced."""
+        index = self._index
+        if isinstance(self._key, NamedVector) and known_flags(self._key) is not None:
+            index = (..., known_flags(self._key))
+        if any(is_tracer(item) for item in index):
+            return None
         everything = np.broadcast_to(np.arange(self._p._layout.size), self._p._data.shape)
         chosen = np.atleast_1d(everything[index])
         return chosen[(0,) * (chosen.ndim - 1)] if chosen.size else np.arange(0)
@@ -194,12 +190,11 @@ class Selection:
 
     def _cast(self, value: Any, dtype: np.dtype) -> jax.Array:
         """`value` in `dtype`, unless that would drop a fraction or wrap a known integer round."""
-        converted = jnp.asarray(value)
-        given = converted.dtype
-        if converted.size and _generality(given) > _generality(dtype):
+        given = jnp.asarray(value)
+        if given.size and _generality(given.dtype) > _generality(dtype):
             raise TypeError(
-                f"Cannot write {given} values into a ComponentArray of {self._p._data.dtype}. "
-                f"Convert it first, with `p.astype('{given}')`."
+                f"Cannot write {given.dtype} values into a ComponentArray of "
+                f"{self._p._data.dtype}. Convert it first, with `p.astype('{given.dtype}')`."
             )
         if jnp.issubdtype(dtype, jnp.integer):
             require_range(value, dtype, "The update")

@@ -55,7 +55,16 @@ def test_labels_count_inside_lists_trees_and_matrices(p, series):
 
 
 def test_a_group_takes_the_labels_that_its_parent_gave(p, series):
-    assert_close(p.layer.with_data(series.filter(like="layer")), p.layer)
+    part = series.filter(like="layer")
+    empty = 0 * p.layer
+    written = [empty.with_data(part), empty.at[:].set(part), empty.at[empty == 0].set(part)]
+    assert_close(written, [p.layer] * 3)
+
+
+def test_an_array_takes_labels_that_name_other_components_by_position(p):
+    bias = pd.Series({"rate": 6.0, "decay": 7.0})
+    assert_close(p.at["layer.bias"].set(bias), p)
+    assert_close(p.with_data(p.to_tree() | {"layer": {"weight": p.layer.weight, "bias": bias}}), p)
 
 
 @pytest.mark.parametrize(

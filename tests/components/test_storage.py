@@ -92,6 +92,13 @@ def test_pickle_keeps_the_dtype_and_the_tree(p):
     assert_close(through_pickle(vectors[-1]).to_tree(), module)
 
 
+def test_moved_axes_are_pickled_only_where_the_shape_shows_them(p):
+    mapped = jax.vmap(lambda s: s * p, out_axes=1)
+    assert_close(through_pickle(mapped(jnp.ones(3))).data, mapped(jnp.ones(3)).data)
+    with pytest.raises(ValueError, match="changed or moved"):
+        pickle.dumps(mapped(jnp.ones(8)))
+
+
 def test_copies_stay_on_their_device(p):
     placed = jax.device_put(p, jax.devices()[1])
     for clone in (copy.copy(placed), copy.deepcopy(placed)):

@@ -58,6 +58,15 @@ def test_building_writing_and_joining_have_no_loops(h100, p):
     assert h100.compile(rearrange, p).loops == 0
 
 
+def test_masks_labels_and_nested_subsets_have_no_loops(h100, p):
+    def rearrange(p):
+        others = ~p.mask("net.c1*")
+        subset = p[["net.c3", "net.c1", "net.c2[0,1]"]]
+        return p.at[others].set(subset.net.c1.sum() * p[others])
+
+    assert h100.compile(rearrange, joh.ComponentArray(net=p)).loops == 0
+
+
 @pytest.mark.parametrize("derivative", [joh.jacobian, joh.hessian])
 def test_named_derivatives_compile(h100, derivative):
     p = joh.ComponentArray(w=np.ones((4, 4)), x=np.ones(4))
