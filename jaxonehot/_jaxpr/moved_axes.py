@@ -61,8 +61,8 @@ def _moved_axes(frame: FrameType | None, node: Rebuilt) -> bool:
         return False
     try:
         return rule(node, frame.f_locals, frame.f_back.f_locals)
-    except KeyError:
-        # Another function called the same helper, or a variable is renamed and the probe warned.
+    except (AttributeError, KeyError, TypeError, ValueError):
+        # Another function called the same helper, or a variable has changed and the probe warned.
         return False
 
 
@@ -80,7 +80,10 @@ def _by_identity(node: Rebuilt, leaves: Iterable[Any], axes: Iterable[Any]) -> b
 
 
 def _vmap(node: Rebuilt, local: Locals, outer: Locals) -> bool:
-    axes = flatten_axes("vmap out_axes", local["out_tree"](), local["out_axes"])
+    structure = local["out_tree"]
+    if callable(structure):  # Before JAX 0.12.2 it is a thunk.
+        structure = structure()
+    axes = flatten_axes("vmap out_axes", structure, local["out_axes"])
     return _by_identity(node, local["out_flat"], axes)
 
 

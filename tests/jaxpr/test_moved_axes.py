@@ -63,7 +63,7 @@ def test_each_probe_passes_and_fails_without_the_rules(name, monkeypatch):
 def test_a_transform_that_is_not_recognised_warns(rule, transform, monkeypatch, request):
     frames.self_check.cache_clear()
     request.addfinalizer(frames.self_check.cache_clear)
-    monkeypatch.delitem(moved_axes._RULES, rule)
+    monkeypatch.setitem(moved_axes._RULES, rule, lambda node, local, outer: local["renamed"])
     p = ComponentArray(a=1.0, b=10.0)
     with pytest.warns(RuntimeWarning, match="may leave names on the wrong axis") as caught:
         MAPS[transform](lambda s: s * p, out_axes=1)(jnp.ones(2))
