@@ -15,7 +15,8 @@ PACKAGE = ROOT / "jaxonehot"
 # A part imports only from itself and from earlier lines.
 LEVELS = [
     ["_core"],
-    ["_jaxpr", "_kernels"],
+    ["_jaxpr"],
+    ["_kernels"],
     ["_components", "_encoding", "_products", "_rowsparse"],
     ["_concatenate", "_labels", "_layers", "_losses", "_optimizers", "_transforms"],
     ["_devices"],

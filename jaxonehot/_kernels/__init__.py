@@ -5,6 +5,7 @@ Callers use the names below. Each of them runs a kernel of some back end:
 - `backend.py` says what every kernel must compute.
 - `reference.py` computes it in plain JAX, and is what the other back ends are tested against.
 - `cpu/` and `gpu.py` replace the kernels that XLA runs badly on their platform.
+- `update.py` runs an optimizer's `RowProgram` on tables, by the strategies of `updating.py`.
 - `dispatch.py` picks the back end when a program is compiled.
 
 All ids here are rows of a table, or else equal to its height, which stands for no row.
@@ -12,8 +13,6 @@ All ids here are rows of a table, or else equal to its height, which stands for 
 
 from jaxonehot._kernels.backend import Merged
 from jaxonehot._kernels.contribution import Contribution, Entries, all_ids, all_rows
-from jaxonehot._kernels.cpu.bfloat16 import is_widened
-from jaxonehot._kernels.cpu.loops import CHUNK_ELEMENTS
 from jaxonehot._kernels.fence import fence
 from jaxonehot._kernels.interface import (
     add_rows,
@@ -26,29 +25,38 @@ from jaxonehot._kernels.interface import (
 )
 from jaxonehot._kernels.memory import memory_limit
 from jaxonehot._kernels.pooling import pool, pool_p, split_operands, unpool, unpool_p
-from jaxonehot._kernels.slots import FEW_IDS
+from jaxonehot._kernels.row_program import RowProgram, Write
+from jaxonehot._kernels.update import (
+    merge_for_update,
+    plan_update,
+    scatter_into_zeros,
+    update_rows,
+)
 
 __all__ = [
-    "CHUNK_ELEMENTS",
-    "FEW_IDS",
     "Contribution",
     "Entries",
     "Merged",
+    "RowProgram",
+    "Write",
     "add_rows",
     "add_to_table",
     "all_ids",
     "all_rows",
     "fence",
-    "is_widened",
     "memory_limit",
     "merge",
+    "merge_for_update",
     "merge_in_order",
+    "plan_update",
     "pool",
     "pool_p",
     "read_rows",
     "read_rows_clipped",
+    "scatter_into_zeros",
     "split_operands",
     "unpool",
     "unpool_p",
+    "update_rows",
     "write_rows",
 ]

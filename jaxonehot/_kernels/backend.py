@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from jax import Array
 
 from jaxonehot._kernels.contribution import Contribution, Entries
+from jaxonehot._kernels.table_update import TableUpdate, Updated
 
 
 class Merged(NamedTuple):
@@ -52,6 +53,9 @@ class Backend(NamedTuple):
 
     add_to_table: Callable[[Array, tuple[Contribution, ...]], Array]
     """A table plus a sparse gradient of its dtype."""
+
+    update_rows: Callable[[list[TableUpdate]], list[Updated]]
+    """For each table: merge its gradient, run its row program on those rows, and write them."""
 
     fence: Callable[[list[Array]], list[Array]]
     """The same arrays, all of which are computed before any is used."""

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxonehot._core.sharding import vary_like
-from jaxonehot._kernels import reference, slots
+from jaxonehot._kernels import reference, slots, updating
 from jaxonehot._kernels.backend import Merged
 from jaxonehot._kernels.contribution import Contribution, all_ids, all_rows
+from jaxonehot._kernels.table_update import TableUpdate, Updated
 
 
 def merge(parts: tuple[Contribution, ...], height: int, size: int, packed: bool) -> Merged:
@@ -36,4 +37,8 @@ def merge_by_sorting(parts: tuple[Contribution, ...], height: int, size: int) ->
     return Merged(reference.write_rows(jnp.full(size, height, ids.dtype), runs, ids), sums)
 
 
-BACKEND = reference.BACKEND._replace(merge=merge)
+def update_rows(updates: list[TableUpdate]) -> list[Updated]:
+    return updating.run_strategies(BACKEND, updates)
+
+
+BACKEND = reference.BACKEND._replace(merge=merge, update_rows=update_rows)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._kernels import updating
 from jaxonehot._kernels.backend import Backend, Merged
 from jaxonehot._kernels.contribution import (
     Contribution,
@@ -17,6 +18,7 @@ from jaxonehot._kernels.contribution import (
     row_per_id,
     weighted,
 )
+from jaxonehot._kernels.table_update import TableUpdate, Updated
 
 
 def read_rows(table: Array, ids: Array) -> Array:
@@ -74,6 +76,10 @@ def merge(parts: tuple[Contribution, ...], height: int, size: int, packed: bool)
     return Merged(distinct, jax.ops.segment_sum(all_rows(parts), places, size))
 
 
+def update_rows(updates: list[TableUpdate]) -> list[Updated]:
+    return updating.run_strategies(BACKEND, updates)
+
+
 BACKEND = Backend(
     pool=pool,
     unpool=unpool,
@@ -82,5 +88,6 @@ BACKEND = Backend(
     write_rows=write_rows,
     add_rows=add_rows,
     add_to_table=add_to_table,
+    update_rows=update_rows,
     fence=lax.optimization_barrier,
 )

@@ -1,4 +1,26 @@
-"""Optimizers that step only the rows that a gradient touches."""
+"""Optimizers that step only the rows that a gradient touches.
+
+`lazy` knows no optimizer. It traces the optimizer's own dense update at the tables' real shapes,
+and reads from that jaxpr what happens to one row. So the state is exactly the optimizer's, and what
+cannot be done on rows is found rather than listed. For SGD after clipping by norm:
+
+    the dense update                        where each line goes
+
+    squares = gradient * gradient           the program of a statistic
+    total = reduce_sum(squares)             a statistic: it needs only the touched rows
+    scale = -0.1 / max(sqrt(total), 1)      the prelude: it has no rows, and runs as it is
+    change = gradient * scale               the row program, to which `scale` is a shared value
+    new_table = table + change              a write, which adds `change` to the touched rows
+
+- `tracing.py` traces the dense update, and finds the input that each of its outputs replaces.
+- `row_rules.py` knows, for each primitive, along which axes it treats every row alone.
+- `ownership.py` follows those axes to find the values that are rows of each table, or refuses.
+- `reading.py` turns the update into a `Plan`, which is data: the prelude and the row programs.
+- `evaluation.py` runs a plan. The kernel `update_rows` reads and writes the rows.
+- `lazy.py` joins these. Around them, `checks.py` and `state_fit.py` check the arguments,
+  `widening.py` chooses the dtypes, `models.py` suits Equinox and `placement.py` suits meshes.
+- `accumulate.py` and `rules.py` are optimizers that stand on `lazy`.
+"""
 
 from jaxonehot._optimizers.accumulate import accumulate
 from jaxonehot._optimizers.lazy import LazyTransformation, lazy

@@ -6,16 +6,25 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.tree_util import keystr
 
 from jaxonehot._core.arrays import padded
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import PAD, id_dtype, past_the_end, static_count
 from jaxonehot._core.sharding import partitioned
+from jaxonehot._core.trees import is_array, is_tracer
 from jaxonehot._kernels import Contribution, merge
-from jaxonehot._optimizers.lazy import LazyTransformation, Update, run_lazily, with_extra_args
+from jaxonehot._optimizers import checks, models
+from jaxonehot._optimizers.lazy import LazyTransformation, Update, checked_update, run_lazily
 from jaxonehot._optimizers.placement import split_like
-from jaxonehot._optimizers.trees import map_to_many
-from jaxonehot._rowsparse import RowSparse, is_row_sparse
+from jaxonehot._optimizers.state_fit import state_error
+from jaxonehot._optimizers.tracing import Arguments
+from jaxonehot._optimizers.trees import Tree, is_none_or_row_sparse, map_to_many
+from jaxonehot._rowsparse import RowSparse
+
+Gradient = Array | RowSparse
+
+_OTHER_TREE = "it gathers gradients for another tree of parameters"
 
 
 class AccumulateState(NamedTuple):
@@ -23,21 +32,25 @@ class AccumulateState(NamedTuple):
 
     mini_step: Array
     gradient_step: Array
-    inner_opt_state: Any
-    totals: Any
+    inner_opt_state: Tree
+    totals: Tree
     """The sum of the dense gradients since the last step."""
-    ids: Any
+    ids: Tree
     """Of shape `(every, capacity)`: each micro-batch's distinct ids, filled up with `PAD`."""
-    rows: Any
+    rows: Tree
     """The row of each of `ids`."""
 
 
-class Pending(NamedTuple):
-    """One leaf's share of the state."""
+class Gathered(NamedTuple):
+    """One leaf's share of the state: its gradients since the last step."""
 
     total: Array
     ids: Array
     rows: Array
+
+    @property
+    def has_rows(self) -> bool:
+        return self.ids.ndim > 0
 
 
 def accumulate(
@@ -62,89 +75,172 @@ def accumulate(
     >>> table.tolist()
     [-0.5, -0.5, 0.0]
     """
-    inner = with_extra_args(tx)
+    inner_update = checked_update(tx)
     if static_count(every, "every") < 1:
         raise ValueError(f"every must be 1 or more, got {every}.")
 
-    def init(params: Any, grads: Any = None) -> AccumulateState:
-        pending = map_to_many(_nothing, 3, params)
+    def init(params: Tree, grads: Tree = None) -> AccumulateState:
+        params = models.trainable(params)
+        gathered = map_to_many(_nothing, 3, params)
         if grads is not None:
-            size = lambda grad, *held: _with_room(Pending(*held), grad, every)
-            pending = map_to_many(size, 3, grads, *pending)
-        inner_state = split_like(inner.init(params), params)
-        return AccumulateState(jnp.int32(0), jnp.int32(0), inner_state, *pending)
+            sized = lambda grad, *held: _with_room(Gathered(*held), grad, every)
+            gathered = map_to_many(sized, 3, grads, *gathered)
+        inner_state = split_like(tx.init(params), params)
+        return AccumulateState(jnp.int32(0), jnp.int32(0), inner_state, *gathered)
 
-    def gated(grads: Any, state: Any, params: Any, is_due: Array, extra: Any) -> tuple[Any, Any]:
-        updates, new_state = inner.update(grads, state, params, **extra)
-        keep = lambda new, old: jnp.where(is_due, new, old)
-        return jax.tree.map(lambda x: keep(x, 0), updates), jax.tree.map(keep, new_state, state)
+    def update_if_due(
+        grads: Tree, state: Tree, params: Tree, is_due: Array, extra: dict[str, Any]
+    ) -> tuple[Tree, Tree]:
+        updates, new_state = inner_update(grads, state, params, **extra)
+        updates = jax.tree.map(lambda update: jnp.where(is_due, update, 0), updates)
+        return updates, jax.tree.map(lambda new, old: jnp.where(is_due, new, old), new_state, state)
 
-    def run(grads: Any, state: AccumulateState, params: Any, extra: Any, apply: bool) -> Any:
-        turn, is_due = state.mini_step, state.mini_step == every - 1
+    def run(arguments: Arguments, apply: bool) -> tuple[Tree, AccumulateState]:
+        grads, state, params, extra = arguments
+        checks.check_sparse_gradients(grads, params)
+        _check_state(state, grads, every)
+        turn = state.mini_step
+        is_due = turn >= every - 1
 
-        def leaf(grad: Any, *held: Array) -> tuple[Any, ...]:
-            pending = _store(_with_room(Pending(*held), grad, every), grad, turn)
-            total = _total(pending, grad, is_due, every if use_grad_mean else 1)
-            return total, *_cleared(pending, is_due)
+        def gather(grad: Gradient | None, table: Gradient, *held: Array) -> tuple[Any, ...]:
+            if grad is None:
+                return None, *held
+            gathered = _with_room(Gathered(*held), grad, every)
+            gathered = _with_gradient(gathered, grad, turn)
+            total = _total(gathered, grad, is_due)
+            if use_grad_mean:
+                total = _mean(total, turn, every)
+            dtype = jnp.promote_types(jnp.result_type(grad), jnp.result_type(table))
+            return total.astype(dtype), *_cleared(gathered, is_due)
 
-        totals, *pending = map_to_many(leaf, 4, grads, state.totals, state.ids, state.rows)
-        extra = {"is_due": is_due, "extra": extra}
-        result, inner_state = run_lazily(gated, totals, state.inner_opt_state, params, extra, apply)
+        tables = grads if params is None else params
+        held = state.totals, state.ids, state.rows
+        totals, *gathered = map_to_many(gather, 4, grads, tables, *held)
+        inner = Arguments(totals, state.inner_opt_state, params, {"is_due": is_due, "extra": extra})
+        result, inner_state = run_lazily(update_if_due, inner, apply)
+
+        next_turn = jnp.where(is_due, 0, turn + 1)
         steps = jnp.where(is_due, optax.safe_increment(state.gradient_step), state.gradient_step)
-        return result, AccumulateState((turn + 1) % every, steps, inner_state, *pending)
+        return result, AccumulateState(next_turn, steps, inner_state, *gathered)
 
     return LazyTransformation(init, Update(run))
 
 
-def _nothing(param: Any) -> Pending:
-    dtype = wide_dtype(jnp.result_type(param))
-    return Pending(jnp.zeros((), dtype), jnp.full((), PAD, jnp.int32), jnp.zeros((), dtype))
+def _check_state(state: AccumulateState, grads: Tree, every: int) -> None:
+    """Raise if the gradients that `state` holds were gathered for another round or table."""
+    if not all(hasattr(state, field) for field in AccumulateState._fields):
+        raise state_error(f"it is a {type(state).__name__}, which accumulate did not make")
+
+    structure: Any
+    leaves, structure = jax.tree.flatten_with_path(grads, is_none_or_row_sparse)
+    try:
+        held = [structure.flatten_up_to(tree) for tree in (state.totals, state.ids, state.rows)]
+    except ValueError as error:
+        raise state_error(_OTHER_TREE) from error
+
+    for (path, grad), *arrays in zip(leaves, *held, strict=True):
+        if grad is not None:
+            _check_leaf(Gathered(*arrays), keystr(path), _shape(grad), every)
+    if _is_known_to_hold(state.mini_step >= every):
+        raise state_error(f"it is {state.mini_step} gradients into a round, but every is {every}")
 
 
-def _with_room(held: Pending, grad: Any, every: int) -> Pending:
-    """`held`, grown if need be to take `grad`."""
-    shape: Any = grad.shape if hasattr(grad, "shape") else ()
-    if not is_row_sparse(grad):
-        return (
-            held
-            if held.total.shape == shape
-            else held._replace(total=jnp.zeros(shape, held.total.dtype))
+def _check_leaf(held: Gathered, path: str, shape: tuple[int, ...], every: int) -> None:
+    if not all(map(is_array, held)):
+        raise state_error(_OTHER_TREE)
+    if held.total.shape not in ((), shape):
+        raise state_error(
+            f"state.totals{path} has shape {held.total.shape}, but the gradient has shape {shape}"
         )
-    room = max(min(sum(part.ids.size for part in grad._hidden), shape[0]), 1)
-    if not held.ids.ndim:
-        ids = jnp.full((every, room), PAD, id_dtype(shape[0]))
-        return held._replace(ids=ids, rows=jnp.zeros((every, room, *shape[1:]), held.rows.dtype))
+    if not held.has_rows:
+        return
+    if len(held.ids) != every:
+        raise state_error(f"it was made with every={len(held.ids)}, but every is {every}")
+    if held.rows.shape != held.ids.shape + shape[1:]:
+        raise state_error(
+            f"state.rows{path} has shape {held.rows.shape}, but state.ids{path} and the gradient "
+            f"need {held.ids.shape + shape[1:]}"
+        )
+    if _is_known_to_hold((held.ids >= shape[0]).any()):
+        raise state_error(
+            f"state.ids{path} holds id {held.ids.max()}, but the table has {shape[0]} rows"
+        )
+
+
+def _is_known_to_hold(condition: Array) -> bool:
+    return not is_tracer(condition) and bool(condition)
+
+
+def _shape(grad: Gradient | float) -> tuple[int, ...]:
+    return getattr(grad, "shape", ())
+
+
+def _nothing(param: Array | None) -> tuple[Array | None, ...]:
+    if param is None:
+        return None, None, None
+    dtype = wide_dtype(jnp.result_type(param))
+    return Gathered(jnp.zeros((), dtype), jnp.full((), PAD, jnp.int32), jnp.zeros((), dtype))
+
+
+def _with_room(held: Gathered, grad: Gradient | None, every: int) -> Gathered:
+    """`held`, grown if need be to take `grad`."""
+    if grad is None:
+        return held
+    if not isinstance(grad, RowSparse):
+        if held.total.shape == _shape(grad):
+            return held
+        return held._replace(total=jnp.zeros(_shape(grad), held.total.dtype))
+
+    height, *row_shape = grad.shape
+    num_ids = sum(part.ids.size for part in grad._hidden)
+    room = max(min(num_ids, height), 1)  # Orbax cannot save an empty array.
+    if not held.has_rows:
+        ids = jnp.full((every, room), PAD, id_dtype(height))
+        return held._replace(ids=ids, rows=jnp.zeros((every, room, *row_shape), held.rows.dtype))
     if room <= held.ids.shape[1]:
         return held
     return held._replace(ids=padded(held.ids, 1, room, PAD), rows=padded(held.rows, 1, room, 0))
 
 
-def _store(held: Pending, grad: Any, turn: Array) -> Pending:
-    if not is_row_sparse(grad):
+def _with_gradient(held: Gathered, grad: Gradient, turn: Array) -> Gathered:
+    if not isinstance(grad, RowSparse):
         return held._replace(total=held.total + jnp.asarray(grad, held.total.dtype))
+    ids, rows = partitioned(_stored, held.ids, held.rows, grad, turn, out_specs=jax.P)
+    return held._replace(ids=ids, rows=rows)
 
-    def store(all_ids: Array, all_rows: Array, grad: RowSparse, turn: Array) -> tuple[Array, Array]:
-        height, room = grad.shape[0], all_ids.shape[1]
-        ids, rows = merge(grad._parts, height)
-        ids = padded(jnp.where(ids < height, ids, PAD), 0, room, PAD)
-        rows = padded(rows, 0, room, 0).astype(all_rows.dtype)
-        return jnp.asarray(all_ids).at[turn].set(ids), jnp.asarray(all_rows).at[turn].set(rows)
 
-    return Pending(
-        held.total, *partitioned(store, held.ids, held.rows, grad, turn, out_specs=jax.P)
+def _stored(all_ids: Array, all_rows: Array, grad: RowSparse, turn: Array) -> tuple[Array, Array]:
+    """The ids and rows of the round, with those of `grad` at `turn`."""
+    height = grad.shape[0]
+    room = all_ids.shape[1]
+    ids, rows = merge(grad._parts, height)
+    # The stored format marks a spare place with `PAD`. `_total` turns it back into the height.
+    ids = padded(jnp.where(ids < height, ids, PAD), 0, room, PAD)
+    rows = padded(rows, 0, room, 0).astype(all_rows.dtype)
+    return jnp.asarray(all_ids).at[turn].set(ids), jnp.asarray(all_rows).at[turn].set(rows)
+
+
+def _total(held: Gathered, grad: Gradient, is_due: Array) -> Gradient:
+    """The sum of the round's gradients. Until it is due, it touches no row."""
+    if not held.has_rows:
+        return held.total
+    height = grad.shape[0]
+    ids = jnp.where(is_due, past_the_end(held.ids, height), height)
+    sparse_total = RowSparse._of([Contribution.of(ids, held.rows)], grad.shape, held.rows.dtype)
+    if held.total.ndim == 0:
+        return sparse_total
+    return held.total + sparse_total
+
+
+def _mean(total: Gradient, turn: Array, every: int) -> Gradient:
+    # Under `jit` no check can see that a round was begun with a larger `every`. It ends at once,
+    # on the mean of all that it holds. In any other round this factor is exactly 1.
+    shrinking = jnp.where(turn < every, 1.0, every / (turn + 1))
+    return total / every * shrinking.astype(total.dtype)
+
+
+def _cleared(held: Gathered, is_due: Array) -> Gathered:
+    """Rows need no clearing, since they count only beside an id."""
+    return held._replace(
+        total=jnp.where(is_due, 0, held.total), ids=jnp.where(is_due, PAD, held.ids)
     )
-
-
-def _total(held: Pending, grad: Any, is_due: Array, divisor: int) -> Any:
-    """The gradient to step on. Until it is due, it touches no row."""
-    dtype = grad.dtype if hasattr(grad, "dtype") else held.total.dtype
-    total: Any = held.total
-    if held.ids.ndim:
-        ids = past_the_end(jnp.where(is_due, held.ids, PAD), grad.shape[0])
-        rows = RowSparse._of([Contribution.of(ids, held.rows)], grad.shape, held.rows.dtype)
-        total = total + rows if total.ndim else rows
-    return (total / divisor).astype(dtype)
-
-
-def _cleared(held: Pending, is_due: Array) -> Pending:
-    return Pending(jnp.where(is_due, 0, held.total), jnp.where(is_due, PAD, held.ids), held.rows)

@@ -1,10 +1,5 @@
-"""Any Optax optimizer, on the touched rows only.
+"""Any Optax optimizer, on the touched rows only."""
 
-The optimizer's own dense update is traced at the tables' real shapes, and then run on rows. So the
-state is exactly the optimizer's, and what cannot be done on rows is found rather than listed.
-"""
-
-import contextvars
 import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -12,34 +7,46 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array, lax
 
 from jaxonehot._core.frameworks import holds_equinox_module
-from jaxonehot._core.sharding import partitioned, spec_of, vary_over, varying_axes
-from jaxonehot._jaxpr.interpreter import trace
-from jaxonehot._optimizers.checks import check_tables, table_name, warn_of_dense_table
-from jaxonehot._optimizers.evaluate import evaluate
-from jaxonehot._optimizers.graph import Graph, Node
-from jaxonehot._optimizers.ownership import Ownership
+from jaxonehot._core.sharding import partitioned, spec_of
+from jaxonehot._core.trees import is_tracer
+from jaxonehot._optimizers import checks, models
+from jaxonehot._optimizers.evaluation import evaluate
 from jaxonehot._optimizers.placement import split_like
-from jaxonehot._optimizers.trees import arrays_with_paths, map_with_nones, select_arrays
-from jaxonehot._rowsparse import is_row_sparse, todense
+from jaxonehot._optimizers.reading import read_update
+from jaxonehot._optimizers.state_fit import with_state_checked
+from jaxonehot._optimizers.tracing import Arguments, DenseUpdate, is_tracing, trace_update
+from jaxonehot._optimizers.trees import Tree, UpdateFunction, arrays_by_path, partition_arrays
+from jaxonehot._optimizers.widening import Widening
+from jaxonehot._rowsparse import RowSparse, is_row_sparse
 
-_is_tracing = contextvars.ContextVar("is_tracing", default=False)
-"""Whether an enclosing `lazy` is reading the update, which then sees its tables as dense."""
+Run = Callable[[Arguments, bool], tuple[Tree, Tree]]
+"""Gives the updates and the new state. If its flag is set, it applies the updates to the
+parameters, and gives those instead."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Update:
     """An Optax `update` function that can also apply what it computes."""
 
-    run: Callable[[Any, Any, Any, dict[str, Any], bool], tuple[Any, Any]]
-    """From the gradients, state, parameters, extra arguments, and whether to apply the updates."""
+    run: Run
 
     def __call__(
-        self, updates: Any, state: Any, params: Any = None, **extra_args: Any
-    ) -> tuple[Any, Any]:
-        updates, state = self.run(updates, state, params, extra_args, False)
-        return _for_equinox(updates), state
+        self, updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, Tree]:
+        if not holds_equinox_module(updates):
+            return self.run(Arguments(updates, state, params, extra_args), False)
+        if params is not None:
+            params = models.where_trained(updates, params)
+        updates, state = self.run(Arguments(updates, state, params, extra_args), False)
+        return models.as_arrays(updates), state
+
+    def step(self, arguments: Arguments) -> tuple[Tree, Tree]:
+        trained = models.where_trained(arguments.grads, arguments.params)
+        trained, state = self.run(arguments._replace(params=trained), True)
+        return models.with_the_rest(trained, arguments.params), state
 
 
 class LazyTransformation(optax.GradientTransformationExtraArgs):
@@ -59,9 +66,7 @@ class LazyTransformation(optax.GradientTransformationExtraArgs):
         A leaf of `params` whose gradient is None stays as it is.
         """
         assert isinstance(self.update, Update)
-        trained = map_with_nones(lambda grad, param: None if grad is None else param, grads, params)
-        trained, state = self.update.run(grads, state, trained, extra_args, True)
-        return map_with_nones(lambda new, old: old if new is None else new, trained, params), state
+        return self.update.step(Arguments(grads, state, params, extra_args))
 
 
 def lazy(tx: optax.GradientTransformation | optax.MultiSteps) -> LazyTransformation:
@@ -70,12 +75,14 @@ def lazy(tx: optax.GradientTransformation | optax.MultiSteps) -> LazyTransformat
     Duplicates merge, and each touched row gets the step that `tx` would give it. Other rows and
     their state stay bit for bit, under momentum and weight decay too. One step count serves all
     rows, and dense leaves get plain `tx`. The state is that of `tx`, so the two share checkpoints.
+    Each leaf is stepped in the widest dtype of its gradient, its state and its parameter.
 
     Put `lazy` outside any `optax.chain` or other wrapper of Optax's. Under `jax.jit`, donate the
     parameters and the state, or XLA must copy every table at every step.
 
     Raises:
-        ValueError: From the first update, if `tx` needs the whole table, as LAMB does.
+        ValueError: From the first update, if `tx` needs the whole table, as LAMB does, or if the
+            state was made by another optimizer or for other parameters.
 
     >>> tx, table = joh.lazy(optax.sgd(0.5, momentum=0.9)), jnp.ones(3)
     >>> table, state = tx.step(joh.RowSparse([2], jnp.ones(1), (3,)), tx.init(table), table)
@@ -84,97 +91,80 @@ def lazy(tx: optax.GradientTransformation | optax.MultiSteps) -> LazyTransformat
     """
     if isinstance(tx, LazyTransformation):
         return tx
-    update = with_extra_args(tx).update
-    init = lambda params: split_like(tx.init(params), params)
-    return LazyTransformation(init, Update(lambda *args: run_lazily(update, *args)))
+    update = checked_update(tx)
+
+    def init(params: Tree) -> Tree:
+        params = models.trainable(params)
+        return split_like(tx.init(params), params)
+
+    def run(arguments: Arguments, apply: bool) -> tuple[Tree, Tree]:
+        return run_lazily(update, arguments, apply)
+
+    return LazyTransformation(init, Update(run))
 
 
-def with_extra_args(tx: Any) -> optax.GradientTransformationExtraArgs:
+def checked_update(tx: optax.GradientTransformation | optax.MultiSteps) -> UpdateFunction:
+    """The `update` of `tx`. It takes any keywords, and says so if its state does not fit."""
     if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
         raise TypeError(f"Expected an Optax optimizer, such as optax.adam(1e-3), got {tx!r}.")
-    if isinstance(tx, optax.MultiSteps):
-        return optax.GradientTransformationExtraArgs(tx.init, tx.update)
-    return optax.with_extra_args_support(tx)
+    if not isinstance(tx, optax.MultiSteps):
+        tx = optax.with_extra_args_support(tx)
+    return models.on_trained_state(with_state_checked(tx.update, tx.init))
 
 
-def run_lazily(
-    update: Callable[..., Any],
-    grads: Any,
-    state: Any,
-    params: Any,
-    extra: dict[str, Any],
-    apply: bool,
-) -> tuple[Any, Any]:
+def run_lazily(update: UpdateFunction, arguments: Arguments, apply: bool) -> tuple[Tree, Tree]:
     """The updates, or if `apply` the new parameters, and the new state."""
+    grads, state, params, extra = arguments
+    widening = Widening(grads, state, params)
+    wide_update = widening.around(update)
+    arguments = Arguments(widening.widen(grads), state, params, extra)
 
-    def dense(grads: Any, state: Any, params: Any, extra: dict[str, Any]) -> tuple[Any, Any]:
-        updates, state = update(grads, state, params, **extra)
+    def dense_update(arguments: Arguments) -> tuple[Tree, Tree]:
+        grads, state, params, extra = arguments
+        updates, state = wide_update(grads, state, params, **extra)
         updates = jax.tree.map(_rounded, updates)
-        return (optax.apply_updates(params, updates) if apply else updates), state
+        if apply:
+            return optax.apply_updates(params, updates), state
+        return updates, state
 
-    if not any(map(is_row_sparse, select_arrays(grads)[0])):
-        if not _is_tracing.get():
-            warn_of_dense_table(grads)
-        return dense(grads, state, params, extra)
-    check_tables(grads, state, params)
-    arrays, restore = select_arrays((grads, state, params, extra))
-    restorers = []
+    if not any(map(is_row_sparse, arrays_by_path(grads).values())):
+        if not is_tracing.get():
+            checks.warn_of_dense_table(grads)
+        return dense_update(arguments)
 
-    def on_rows(*arrays: Any) -> list[Any]:
-        results, restore_results = select_arrays(_on_rows(dense, restore(arrays), apply))
-        restorers.append(restore_results)
-        return results
-
-    def specs() -> list[jax.P]:
-        replaced, _ = select_arrays((params if apply else grads, state))
-        return [jax.P() if is_row_sparse(x) else jax.P(*spec_of(x)) for x in replaced]
-
-    results = partitioned(on_rows, *arrays, out_specs=specs)
-    return restorers[-1](results)
+    checks.check_sparse_gradients(grads, params)
+    checks.check_no_step_is_postponed(grads, state)
+    result, state = _on_rows(dense_update, arguments, apply)
+    if apply:
+        return result, state
+    return widening.narrow(result), state
 
 
-def _rounded(update: Any) -> Any:
+def _rounded(update: Array) -> Array:
     """XLA may skip rounding to bfloat16 in a fusion, and `step` would then differ from `update`."""
-    is_narrow = isinstance(update, jax.core.Tracer) and update.dtype == jnp.bfloat16
-    return (
-        jax.lax.reduce_precision(update, exponent_bits=8, mantissa_bits=7) if is_narrow else update
-    )
+    if is_tracer(update) and update.dtype == jnp.bfloat16:
+        return lax.reduce_precision(update, exponent_bits=8, mantissa_bits=7)
+    return update
 
 
-def _on_rows(dense: Callable[..., Any], args: tuple[Any, ...], apply: bool) -> Any:
-    values, restore = select_arrays(args)
-    context = contextvars.copy_context()
-    context.run(_is_tracing.set, True)
-    abstract = map(_abstract, values)
-    program, restore_result = context.run(trace, lambda *xs: dense(*restore(xs)), *abstract)
-    graph = Graph(program, values, {x.shape[0] for x in values if is_row_sparse(x)})
-    # An input is known by its argument's position and its path in there.
-    places = [(path[0].idx, path[1:]) for path, _ in arrays_with_paths(args)]
-    inputs = dict(zip(places, graph.inputs, strict=True))
-    replaces = (2 if apply else 0), 1
-    outputs = jax.tree.leaves_with_path(restore_result(graph.outputs))
-    targets = [inputs.get((replaces[p[0].idx], p[1:])) for p, x in outputs if isinstance(x, Node)]
-    tables = {node: path for (_, path), node in inputs.items() if is_row_sparse(node.value)}
-    links = [(old, new) for old, new in zip(targets, graph.outputs, strict=True) if old]
-    links += [(node, inputs[2, path]) for node, path in tables.items() if (2, path) in inputs]
-    owners = Ownership(graph, {node: table_name(path) for node, path in tables.items()}, links)
-    for (position, path), node in inputs.items():
-        if position in (0, 2) and (table := owners.table(node)) and tables[table] != path:
-            owners.refuse(table, None, f"combines its rows with those of {table_name(path)}")
-    return restore_result(evaluate(graph, owners, tables, targets))
+def _on_rows(update: DenseUpdate, arguments: Arguments, apply: bool) -> tuple[Tree, Tree]:
+    """Trace the update, read its plan, and run that, on any mesh."""
+    arrays, combine_arguments = partition_arrays(arguments)
+    combine_results = None
 
+    def on_arrays(*arrays: Array | RowSparse) -> list[Array | RowSparse]:
+        nonlocal combine_results
+        traced = trace_update(update, combine_arguments(arrays), apply)
+        outputs = evaluate(read_update(traced), traced.inputs)
+        result_arrays, combine_results = partition_arrays(traced.combine_outputs(outputs))
+        return result_arrays
 
-def _abstract(value: Any) -> Any:
-    if not is_row_sparse(value):
-        return value
-    if axes := varying_axes(value):
-        return jax.typeof(vary_over(jnp.zeros((), value.dtype), axes)).update(shape=value.shape)
-    return jax.ShapeDtypeStruct(value.shape, value.dtype)
+    def out_specs() -> list[jax.P]:
+        """Each result is laid out as the argument that it replaces."""
+        first = arguments.params if apply else arguments.grads
+        replaced, _ = partition_arrays((first, arguments.state))
+        return [jax.P() if is_row_sparse(old) else jax.P(*spec_of(old)) for old in replaced]
 
-
-def _for_equinox(updates: Any) -> Any:
-    """`eqx.apply_updates` takes only arrays, so a module's updates are scatters into zeros.
-
-    XLA folds `table + scatter(zeros)` into one scatter on the table, so under `jit` none is built.
-    """
-    return todense(updates) if holds_equinox_module(updates) else updates
+    result_arrays = partitioned(on_arrays, *arrays, out_specs=out_specs)
+    assert combine_results is not None
+    return combine_results(result_arrays)

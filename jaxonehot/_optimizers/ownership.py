@@ -1,14 +1,28 @@
-"""Which values of an update are rows of which table, and whether it can be done on some rows alone.
+"""Which values of an update are rows of which table, and whether some rows can be done alone.
 
-The guarantee is that a touched row gets exactly its dense step. So each step on a table's values
-must treat every row alone, or be a statistic of the gradient, whose other rows are known: zero.
+The guarantee is that a touched row gets exactly its dense step. So each equation on a table's
+values must treat every row alone, or be a statistic of the gradient, whose other rows are zero.
+
+An equation that treats rows alone ties the row axes of its operands to that of its results. A table
+owns every axis that is tied to its gradient's axis 0. In
+
+    mask = iota >= 2
+    new_momentum = 0.9 * momentum + gradient * mask
+
+it owns `momentum`, both products and `new_momentum`. It does not own `mask`, which is free: no
+changing input goes into it, so any number of tables may take rows of it.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import NoReturn
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
-from jaxonehot._jaxpr import compat
-from jaxonehot._optimizers.graph import REDUCTIONS, Graph, Node
+from jax.extend.core import Literal, Var
+
+from jaxonehot._jaxpr.authors import functions_that_made
+from jaxonehot._jaxpr.compat import Eqn, Program
+from jaxonehot._jaxpr.interpreter import variables
+from jaxonehot._optimizers.row_rules import REDUCTIONS, RowWise, row_wise, shape_of
 
 _USED_BY = {
     "add_noise": "noisy_sgd",
@@ -23,104 +37,221 @@ _USED_BY = {
 """A chain does not record its name, so these say which optimizers hold each of Optax's parts."""
 
 
+class Rows(NamedTuple):
+    """A value of the update, seen as rows that lie along one of its axes."""
+
+    var: Var
+    axis: int
+
+
+class RowStep(NamedTuple):
+    """An equation that treats each row alone, with the rows of its results along `axis`."""
+
+    eqn: Eqn
+    axis: int
+    rule: RowWise
+
+    @property
+    def results(self) -> list[Rows]:
+        return [Rows(var, self.axis) for var in self.eqn.outvars]
+
+    @property
+    def operands(self) -> list[Any]:
+        """For each operand its `Rows`, or the variable or literal itself if all rows share it."""
+        pairs = zip(self.eqn.invars, self.rule.operand_axes, strict=True)
+        return [atom if axis is None else Rows(atom, axis) for atom, axis in pairs]
+
+    @property
+    def row_operands(self) -> list[Rows]:
+        return [operand for operand in self.operands if isinstance(operand, Rows)]
+
+
 class Ownership:
-    """Groups the nodes of `graph` that share a row axis with a sparse gradient.
+    """The table that owns each value of an update. A table is known by its gradient's variable.
 
     Args:
-        graph: The update.
-        names: Each sparse gradient's input, and what to call it in an error.
-        links: Pairs of nodes that share a row axis if their heights agree, such as a piece of
-            state before and after.
+        update: The dense update, with its calls inlined.
+        names: What to call each table in an error.
+        links: Pairs of values that share their axis 0, if their heights agree, such as a piece of
+            state before and after. The inputs among them are the ones that change.
+
+    Raises:
+        ValueError: If some equation needs rows that a gradient does not touch.
     """
 
     def __init__(
-        self, graph: Graph, names: Mapping[Node, str], links: Sequence[tuple[Node, Node]]
+        self, update: Program, names: Mapping[Var, str], links: Sequence[tuple[Var, Var]]
     ) -> None:
-        self._names, self._parent = names, {node: node for node in graph.nodes}
-        self._free: set[Node] = set()
-        """Constants, broadcasts and inputs that are only read: any table may take rows of them."""
-        linked = {*names, *(node for link in links if link[0] is not link[1] for node in link)}
-        changing = linked.intersection(graph.inputs)
-        for node in graph.nodes:
-            bound = [node.operands[i] for i in node.tall if node.operands[i] not in self._free]
-            if (node.on_rows and not bound) or not (node.compute or node in changing):
-                self._free.add(node)
-            for operand in bound:
-                self._join(node, operand)
+        self._names = names
+        self._heights = {shape_of(gradient)[0] for gradient in names}
+        self._steps: dict[Rows, RowStep] = {}
+        self._free: set[Rows] = set()
+        self._parents: dict[Rows, Rows] = {}
+        """A union-find forest, in which axes that are tied have the same root."""
+
+        changing = {*names, *(var for link in links for var in link)}
+        for var in [*update.constvars, *update.invars]:
+            if var not in changing:
+                self._free.update(self._possible_rows(var))
+        self._free.update(self._constant_vectors(update))
+        for eqn in update.eqns:
+            self._tie_operands_to_results(eqn)
         for first, second in links:
-            if second not in self._free and first.aval.shape[:1] == second.aval.shape[:1]:
-                self._join(first, second)
-        self._tables: dict[Node, Node] = {}
+            self._tie_link(Rows(first, 0), Rows(second, 0))
+
+        self._tables: dict[Rows, Var] = {}
         for gradient in names:
-            if self._tables.setdefault(self._root(gradient), gradient) is not gradient:
+            root = self._root(Rows(gradient, 0))
+            if root in self._tables:
                 self.refuse(gradient, None, "combines its rows with those of another table")
-        for node in graph.nodes:
-            self._check(node)
+            self._tables[root] = gradient
+        for eqn in update.eqns:
+            self._check(eqn)
 
-    def _root(self, node: Node) -> Node:
-        while self._parent[node] is not node:
-            self._parent[node] = self._parent[self._parent[node]]
-            node = self._parent[node]
-        return node
+    def owner(self, rows: Rows) -> Var | None:
+        return self._tables.get(self._root(rows))
 
-    def _join(self, first: Node, second: Node) -> None:
-        self._parent[self._root(first)] = self._root(second)
+    def owned_rows(self, atom: Any) -> list[Rows]:
+        """The axes of `atom` that some table owns. There is at most one, if nothing was refused."""
+        if isinstance(atom, Literal):
+            return []
+        return [rows for rows in self._possible_rows(atom) if self.owner(rows) is not None]
 
-    def table(self, node: Node) -> Node | None:
-        """The sparse gradient that `node` shares its rows with, if any."""
-        return self._tables.get(self._root(node))
+    def step_that_makes(self, rows: Rows) -> RowStep | None:
+        """None for an input or a constant, whose rows are read from an array."""
+        return self._steps.get(rows)
 
-    def statistic_of(self, node: Node) -> Node | None:
-        """The table over whose rows `node` is a reduction, if any."""
-        reduces = node.eqn is not None and node.eqn.primitive.name in REDUCTIONS
-        return self.table(node.operands[0]) if reduces and not node.on_rows else None
+    def reduced_rows(self, eqn: Eqn) -> Rows | None:
+        """The rows of a table that `eqn` reduces over, if it is such a statistic."""
+        if eqn.primitive.name not in REDUCTIONS:
+            return None
+        owned = self.owned_rows(eqn.invars[0])
+        return next((rows for rows in owned if rows.axis in eqn.params["axes"]), None)
 
-    def _check(self, node: Node) -> None:
-        if table := self.statistic_of(node):
-            if row_sources([node.operands[0]]) != [table]:
-                self.refuse(
-                    table, node, "takes a statistic of the whole table, its state or its update"
-                )
-            return
-        for position, operand in enumerate(node.operands):
-            if (table := self.table(operand)) and position not in node.tall:
-                self.refuse(table, node, "mixes different rows")
-        if (table := self.table(node)) and node.compute and not node.on_rows:
-            self.refuse(table, node, "computes something the size of the whole table")
+    def ancestry(self, results: Iterable[Rows]) -> tuple[list[RowStep], list[Rows]]:
+        """The steps that compute `results`, in order, and the rows that they start from."""
+        steps: list[RowStep] = []
+        sources: list[Rows] = []
+        done: set[Rows] = set()
+        stack = list(results)
+        while stack:
+            rows = stack[-1]
+            step = self.step_that_makes(rows)
+            if rows in done:
+                stack.pop()
+            elif step is None:
+                sources.append(rows)
+                done.add(rows)
+            elif waiting := [operand for operand in step.row_operands if operand not in done]:
+                stack += waiting
+            else:
+                steps.append(step)
+                done.update(step.results)
+        return steps, sources
 
-    def refuse(self, table: Node, node: Node | None, reason: str) -> NoReturn:
-        operation = f" (`{node.eqn.primitive.name}`)" if node and node.eqn else ""
+    def refuse(self, table: Var | None, eqn: Eqn | None, reason: str) -> NoReturn:
+        assert table is not None
+        if eqn is not None:
+            reason += f" (`{eqn.primitive.name}`)"
         raise ValueError(
-            f"lazy cannot run {_culprit(node)} on the touched rows of {self._names[table]} alone: "
-            f"it {reason}{operation}. Give the table a rule that treats each row alone, with "
+            f"lazy cannot run {_culprit(eqn)} on the touched rows of {self._names[table]} alone: "
+            f"it {reason}. Give the table a rule that treats each row alone, with "
             "optax.partition, and put any clipping by norm first in the chain. Or ask grad for a "
             "dense gradient, with sparse=False."
         )
 
+    def _possible_rows(self, var: Var) -> list[Rows]:
+        shape = shape_of(var)
+        return [Rows(var, axis) for axis, size in enumerate(shape) if size in self._heights]
 
-def row_order(results: Sequence[Node]) -> list[Node]:
-    """The nodes whose rows those of `results` are computed from, each after its operands."""
-    order: dict[Node, None] = {}
-    stack = list(results)
-    while stack:
-        node = stack[-1]
-        waiting = [node.operands[i] for i in node.tall if node.operands[i] not in order]
-        if waiting:
-            stack += waiting
-        else:
-            order[stack.pop()] = None
-    return list(order)
+    def _constant_vectors(self, update: Program) -> list[Rows]:
+        """What holds one number for each row and depends on no input, as a `linspace` does.
+
+        However it is computed, it is as good as a constant that the optimizer closes over.
+        """
+        varying = set(update.invars)
+        vectors = []
+        for eqn in update.eqns:
+            if not varying.isdisjoint(variables(eqn.invars)):
+                varying.update(eqn.outvars)
+                continue
+            for var in eqn.outvars:
+                shape = shape_of(var)
+                possible = self._possible_rows(var)
+                vectors += [rows for rows in possible if shape[rows.axis] == math.prod(shape)]
+        return vectors
+
+    def _tie_operands_to_results(self, eqn: Eqn) -> None:
+        if not eqn.outvars:
+            return
+        for _, axis in self._possible_rows(eqn.outvars[0]):
+            rule = row_wise(eqn, axis)
+            if rule is None:
+                continue
+            step = RowStep(eqn, axis, rule)
+            self._steps.update(dict.fromkeys(step.results, step))
+            tied = [operand for operand in step.row_operands if operand not in self._free]
+            if not tied:
+                self._free.update(step.results)
+            elif self._free.isdisjoint(step.results):
+                self._tie([*tied, *step.results])
+            else:
+                # A constant vector made from a larger constant. It is computed whole, and read.
+                for result in step.results:
+                    del self._steps[result]
+
+    def _tie_link(self, first: Rows, second: Rows) -> None:
+        has_same_height = shape_of(first.var)[:1] == shape_of(second.var)[:1]
+        if has_same_height and second not in self._free:
+            self._tie([first, second])
+
+    def _tie(self, all_rows: Collection[Rows]) -> None:
+        root, *others = map(self._root, all_rows)
+        for other in others:
+            if other != root:
+                self._parents[other] = root
+
+    def _root(self, rows: Rows) -> Rows:
+        path = []
+        while rows in self._parents:
+            path.append(rows)
+            rows = self._parents[rows]
+        self._parents.update(dict.fromkeys(path, rows))
+        return rows
+
+    def _check(self, eqn: Eqn) -> None:
+        if reduced := self.reduced_rows(eqn):
+            self._check_statistic(eqn, reduced)
+            return
+
+        results = [rows for var in eqn.outvars for rows in self.owned_rows(var)]
+        steps = [self.step_that_makes(rows) for rows in results]
+        step = next(iter(steps), None)
+        for position, atom in enumerate(eqn.invars):
+            for rows in self.owned_rows(atom):
+                if step is None or step.rule.operand_axes[position] != rows.axis:
+                    self.refuse(self.owner(rows), eqn, "mixes different rows")
+        for rows, its_step in zip(results, steps, strict=True):
+            if its_step is None:
+                self.refuse(self.owner(rows), eqn, "computes something the size of the whole table")
+            if its_step is not step:
+                self.refuse(self.owner(rows), eqn, "mixes different rows")
+
+    def _check_statistic(self, eqn: Eqn, reduced: Rows) -> None:
+        """All the rows that are not touched must give the same term, whatever their ids."""
+        table = self.owner(reduced)
+        steps, sources = self.ancestry([reduced])
+        if sources != [(table, 0)] or any(step.rule.needs_id for step in steps):
+            self.refuse(table, eqn, "takes a statistic of the whole table, its state or its update")
 
 
-def row_sources(results: Sequence[Node]) -> list[Node]:
-    """The inputs and constants that the rows of `results` are computed from."""
-    return [node for node in row_order(results) if not node.on_rows]
-
-
-def _culprit(node: Node | None) -> str:
-    frames = compat.callers(node.origin) if node and node.origin else []
-    names = [frame.function_name for frame in frames]
-    updates = [name for name in names if "<locals>" in name and "update" in name]
-    name = next(iter(updates or names), "this optimizer")
-    name = name.split(".<locals>")[0]
-    return f"{name} (a part of {_USED_BY[name]})" if name in _USED_BY else name
+def _culprit(eqn: Eqn | None) -> str:
+    """The part of the optimizer that made `eqn`."""
+    names = [] if eqn is None else functions_that_made(eqn)
+    # In Optax, each part is a function that returns a local function called `update_fn`.
+    update_functions = [name for name in names if "<locals>" in name and "update" in name]
+    name = next(iter(update_functions or names), "this optimizer")
+    part = name.split(".<locals>")[0]
+    if part in _USED_BY:
+        return f"{part} (a part of {_USED_BY[part]})"
+    return part

@@ -1,36 +1,43 @@
 """Splitting an optimizer's state between devices as its parameters are."""
 
-from typing import Any
-
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.experimental.shard_alike import shard_alike
+from jax.tree_util import KeyPath
 
-from jaxonehot._core.sharding import free_devices
+from jaxonehot._core.sharding import explicit_mesh, free_devices
+from jaxonehot._core.trees import is_array, is_tracer
+from jaxonehot._optimizers.trees import Tree, parameter_of
 
 
-def split_like(state: Any, params: Any) -> Any:
+def split_like(state: Tree, params: Tree) -> Tree:
     """`state`, with each array for a parameter, or for its rows, in that parameter's layout.
 
     Under `jit`, `zeros_like` forgets where its argument is, and every device would get all of a
     sharded table's state. Outside `jit` there is nothing to do.
     """
-    leaves = jax.tree.leaves_with_path(params)
-    traced = {p: x for p, x in leaves if isinstance(x, jax.core.Tracer) and free_devices(x) > 1}
+    on_a_mesh = {
+        path: param
+        for path, param in jax.tree.leaves_with_path(params)
+        if is_tracer(param) and free_devices(param) > 1 and param.size > 0
+    }
+    if not on_a_mesh:
+        return state
 
-    def place(path: tuple[Any, ...], leaf: Any) -> Any:
-        endings = (path[start:] for start in range(len(path) + 1))
-        param = next((traced[ending] for ending in endings if ending in traced), None)
-        shape = getattr(leaf, "shape", ())
-        if param is None or not (shape and param.size) or shape != param.shape[: len(shape)]:
+    def place(state_path: KeyPath, leaf: Array) -> Array:
+        if not is_array(leaf) or leaf.ndim == 0:
             return leaf
-        return _tied(leaf, param) if jnp.issubdtype(leaf.dtype, jnp.number) else leaf
+        path = parameter_of(state_path, leaf, on_a_mesh)
+        if path is None:
+            return leaf
+        return _split_like(leaf, on_a_mesh[path])
 
-    return jax.tree.map_with_path(place, state) if traced else state
+    return jax.tree.map_with_path(place, state)
 
 
-def _tied(leaf: Array, param: Array) -> Array:
-    """`leaf` as an elementwise function of `param`. Nothing equals NaN, which the barrier hides."""
-    nan = lax.optimization_barrier(jnp.array(jnp.nan, jnp.result_type(param, float)))
-    never = (param.astype(nan.dtype) == nan).any(tuple(range(leaf.ndim, param.ndim)))
-    return leaf + never.astype(leaf.dtype)
+def _split_like(leaf: Array, param: Array) -> Array:
+    # Only the shape and layout of this are used, so it is never computed.
+    model = param.any(axis=tuple(range(leaf.ndim, param.ndim)))
+    if explicit_mesh(param) is not None:
+        leaf = jax.sharding.reshard(leaf, jax.typeof(model).sharding)
+    return shard_alike(leaf, model)[0]

@@ -1,28 +1,31 @@
 """Update rules for large tables that Optax lacks, written densely and made lazy."""
 
 import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxonehot._core.arrays import expand
 from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.trees import is_tracer
 from jaxonehot._optimizers.lazy import LazyTransformation, lazy
-from jaxonehot._optimizers.trees import map_to_many
+from jaxonehot._optimizers.trees import Tree, map_to_many
 
 
 class RowwiseAdagradState(NamedTuple):
     count: Array  # type: ignore[assignment]
-    sum_of_squares: Any
+    sum_of_squares: Tree
 
 
 class FtrlState(NamedTuple):
     count: Array  # type: ignore[assignment]
-    sum_of_squares: Any
-    linear: Any
+    sum_of_squares: Tree
+    linear: Tree
 
 
 def rowwise_adagrad(
@@ -54,24 +57,33 @@ def rowwise_adagrad(
         weight_decay=weight_decay,
         decoupled_weight_decay=decoupled_weight_decay,
     )
-    decays = not all(_is_number(x) and x == 0 for x in (weight_decay, decoupled_weight_decay))
+    decays = not (_is_zero(weight_decay) and _is_zero(decoupled_weight_decay))
 
-    def init(params: Any) -> RowwiseAdagradState:
-        start = lambda w: _one_for_each_row(jnp.asarray(w), initial_accumulator_value)
+    def init(params: Tree) -> RowwiseAdagradState:
+        start = lambda weight: _one_for_each_row(jnp.asarray(weight), initial_accumulator_value)
         return RowwiseAdagradState(jnp.int32(0), jax.tree.map(start, params))
 
-    def update(grads: Any, state: RowwiseAdagradState, params: Any = None) -> tuple[Any, Any]:
+    def update(
+        grads: Tree, state: RowwiseAdagradState, params: Tree = None
+    ) -> tuple[Tree, RowwiseAdagradState]:
         rate = _rate(learning_rate, state.count)
 
-        def leaf(grad: Array, squares: Array, weight: Array) -> tuple[Array, Array]:
-            g, w = _widened(grad), _widened(weight)
-            g = g + weight_decay * w if decays else g
-            squares += jnp.mean(jnp.abs(g) ** 2, axis=tuple(range(1, g.ndim))).astype(squares.dtype)
+        def leaf(grad: Array | None, squares: Array, weight: Array) -> tuple[Array | None, Array]:
+            if grad is None:
+                return None, squares
+            g = _widened(grad)
+            if decays:
+                g = g + weight_decay * _widened(weight)
+            within_a_row = tuple(range(1, g.ndim))
+            squares += jnp.mean(jnp.abs(g) ** 2, axis=within_a_row).astype(squares.dtype)
             step = g * expand(-rate / (jnp.sqrt(squares) + eps), g.ndim)
-            step = step - rate * decoupled_weight_decay * w if decays else step
+            if decays:
+                step = step - rate * decoupled_weight_decay * _widened(weight)
             return step.astype(jnp.result_type(grad)), squares
 
-        weights = _required(params, "rowwise_adagrad with weight decay") if decays else grads
+        if decays:
+            _require_params(params, "rowwise_adagrad with weight decay")
+        weights = params if decays else grads
         updates, squares = map_to_many(leaf, 2, grads, state.sum_of_squares, weights)
         return updates, RowwiseAdagradState(optax.safe_increment(state.count), squares)
 
@@ -121,64 +133,81 @@ def ftrl(
         beta=beta,
     )
 
-    def init(params: Any) -> FtrlState:
-        full = lambda x: jax.tree.map(lambda w: jnp.full_like(w, x, _wide(w)), params)
+    def init(params: Tree) -> FtrlState:
+        def full(value: float) -> Tree:
+            return jax.tree.map(lambda w: jnp.full_like(w, value, _wide_dtype_of(w)), params)
+
         return FtrlState(jnp.int32(0), full(initial_accumulator_value), full(0))
 
-    def update(grads: Any, state: FtrlState, params: Any = None) -> tuple[Any, Any]:
-        rate, power = _rate(learning_rate, state.count), -learning_rate_power
+    def update(grads: Tree, state: FtrlState, params: Tree = None) -> tuple[Tree, FtrlState]:
+        _require_params(params, "ftrl")
+        rate = _rate(learning_rate, state.count)
+        power = -learning_rate_power
 
-        def leaf(grad: Array, n: Array, z: Array, weight: Array) -> tuple[Array, Array, Array]:
-            g, w = _widened(grad), _widened(weight)
+        def unless_idle(new: Array, old: Array) -> Array:
+            """A schedule's rate of 0 would put NaN in `z` for good, so that step is skipped."""
+            return jnp.where(rate == 0, old, new).astype(old.dtype)
+
+        def leaf(grad: Array | None, n: Array, z: Array, weight: Array) -> tuple[Array | None, ...]:
+            if grad is None:
+                return None, n, z
+            g = _widened(grad)
+            w = _widened(weight)
             new_n = n + g**2
             new_z = z + g + 2 * l2_shrinkage * w - (new_n**power - n**power) * w / rate
             curvature = (new_n**power + beta) / rate + 2 * l2
             solved = jnp.where(jnp.abs(new_z) <= l1, 0, (jnp.sign(new_z) * l1 - new_z) / curvature)
-            # A schedule's rate of 0 would put NaN in `z` for good, so that step is skipped.
-            pairs = (solved - w, jnp.zeros_like(w)), (new_n, n), (new_z, z)
-            step, n, z = (jnp.where(rate == 0, old, new).astype(old.dtype) for new, old in pairs)
-            return step, n, z
+            step = unless_idle(solved - w, jnp.zeros_like(w))
+            return step, unless_idle(new_n, n), unless_idle(new_z, z)
 
-        trees = grads, state.sum_of_squares, state.linear, _required(params, "ftrl")
-        updates, *moments = map_to_many(leaf, 3, *trees)
-        return updates, FtrlState(optax.safe_increment(state.count), *moments)
+        updates, n, z = map_to_many(leaf, 3, grads, state.sum_of_squares, state.linear, params)
+        return updates, FtrlState(optax.safe_increment(state.count), n, z)
 
     return lazy(optax.GradientTransformation(init, update))
 
 
-def _wide(x: Any) -> Any:
-    return wide_dtype(jnp.result_type(x))
+def _wide_dtype_of(value: ArrayLike) -> np.dtype:
+    return wide_dtype(jnp.result_type(value))
 
 
-def _widened(x: Any) -> Array:
-    return jnp.asarray(x, _wide(x))
+def _widened(value: ArrayLike) -> Array:
+    return jnp.asarray(value, _wide_dtype_of(value))
 
 
 def _one_for_each_row(weight: Array, value: float) -> Array:
-    """A vector that is split over devices as the rows of `weight` are."""
-    sharding = None if isinstance(weight, jax.core.Tracer) else weight.sharding
-    if isinstance(sharding, jax.NamedSharding):
-        sharding = sharding.update(spec=jax.P(*tuple(sharding.spec)[:1]))
-    elif sharding is None or len(sharding.device_set) > 1:
-        # The empty sum reads nothing, and passes the rows' placement on under a trace.
-        nothing = weight[:, :0].sum(tuple(range(1, weight.ndim))) if weight.ndim > 1 else weight
-        return jnp.full_like(nothing, value, jnp.finfo(_wide(weight)).dtype)
-    else:
-        sharding = sharding if weight.committed else None
-    return jnp.full(weight.shape[:1], value, jnp.finfo(_wide(weight)).dtype, device=sharding)
+    """A real vector of `value` that is split over devices as the rows of `weight` are."""
+    dtype = jnp.finfo(wide_dtype(jnp.result_type(weight, float))).dtype
+    if not is_tracer(weight):
+        sharding = weight.sharding
+        if isinstance(sharding, jax.NamedSharding):
+            of_rows = sharding.update(spec=jax.P(*tuple(sharding.spec)[:1]))
+            return jnp.full(weight.shape[:1], value, dtype, device=of_rows)
+        if len(sharding.device_set) == 1:
+            device = sharding if weight.committed else None
+            return jnp.full(weight.shape[:1], value, dtype, device=device)
+
+    if weight.ndim > 1:
+        # An empty sum reads nothing, and passes the placement of the rows on.
+        weight = weight[:, :0].sum(axis=tuple(range(1, weight.ndim)))
+    return jnp.full_like(weight, value, dtype)
 
 
-def _rate(learning_rate: optax.ScalarOrSchedule, count: Array) -> Any:
-    return learning_rate(count) if callable(learning_rate) else learning_rate
+def _rate(learning_rate: optax.ScalarOrSchedule, count: Array) -> Array | float:
+    if callable(learning_rate):
+        return learning_rate(count)
+    return learning_rate
 
 
-def _required(params: Any, name: str) -> Any:
+def _require_params(params: Tree, name: str) -> None:
     if params is None:
         raise ValueError(f"{name} needs the parameters. Call update(grads, state, params).")
-    return params
 
 
-def _is_number(value: Any) -> bool:
+def _is_zero(value: float) -> bool:
+    return _is_number(value) and value == 0
+
+
+def _is_number(value: object) -> bool:
     """`optax.inject_hyperparams` passes arrays, which may be traced and so cannot be checked."""
     return isinstance(value, numbers.Real)
 

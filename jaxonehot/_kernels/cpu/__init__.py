@@ -5,12 +5,19 @@ scatter before it adds it. It also sorts slowly. These kernels avoid all three.
 """
 
 from jaxonehot._kernels import reference
-from jaxonehot._kernels.cpu import adding, fencing, merging, pooling
+from jaxonehot._kernels.cpu import adding, fencing, merging, pooling, updating
+from jaxonehot._kernels.table_update import TableUpdate, Updated
+
+
+def update_rows(updates: list[TableUpdate]) -> list[Updated]:
+    return updating.update_rows(BACKEND, updates)
+
 
 BACKEND = reference.BACKEND._replace(
     pool=pooling.pool,
     unpool=adding.unpool,
     merge=merging.merge,
     add_to_table=adding.add_to_table,
+    update_rows=update_rows,
     fence=fencing.fence,
 )

@@ -1,0 +1,95 @@
+"""An optimizer's rule for one row of a table, as data.
+
+This is momentum on rows of width 4, as `tx.step` runs it. The tables are the momentum and the
+weights, in that order:
+
+    jaxpr:   id:i32[] gradient:f32[4] old:f32[4]
+                 decayed = mul 0.9 old
+                 momentum = add gradient decayed
+                 change = mul -0.1 momentum
+             -> momentum, change
+    reads:   (0,)
+    writes:  (Write(table=0, adds=False), Write(table=1, adds=True))
+
+The jaxpr is flat: it has no calls and no control flow.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.sharding import vary_like
+from jaxonehot._jaxpr.compat import Eqn, Program, program_of
+from jaxonehot._jaxpr.interpreter import interpret, plain_step, variables
+
+
+class Write(NamedTuple):
+    """Where one new row of a row program goes."""
+
+    table: int
+    adds: bool
+    """Whether it is added to the old row, which then need not be read, or replaces it."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RowProgram:
+    """A jaxpr on one row, and the tables that its operands come from and its new rows go to."""
+
+    jaxpr: Program
+    """It takes a row's id, its gradient, an old row for each of `reads`, and then the values that
+    all rows share, such as a rate. It gives a row for each of `writes`, and then perhaps one
+    result for the caller. For `update_rows`, that has the shape and dtype of the gradient."""
+    reads: tuple[int, ...] = ()
+    writes: tuple[Write, ...] = ()
+
+    @classmethod
+    def trace(
+        cls,
+        on_one_row: Callable[..., list[Array]],
+        operands: Sequence[Any],
+        reads: Sequence[int] = (),
+        writes: Sequence[Write] = (),
+    ) -> "RowProgram":
+        """The program of a function. Only the shapes and dtypes of `operands` matter."""
+        types = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
+        jaxpr = program_of(jax.make_jaxpr(on_one_row)(*types))
+        return cls(jaxpr, tuple(reads), tuple(writes))
+
+    @property
+    def has_result(self) -> bool:
+        return len(self.jaxpr.outvars) > len(self.writes)
+
+    def on_one_row(self, *operands: Array) -> list[Array]:
+        return interpret(self.jaxpr, operands, _step)
+
+    def on_rows(
+        self, ids: Array, gradient: Array, old: Sequence[Array], shared: Sequence[Array]
+    ) -> list[Array]:
+        """The results for many rows. All but the `shared` operands have a leading axis of rows."""
+        return jax.vmap(lambda *row: self.on_one_row(*row, *shared))(ids, gradient, *old)
+
+    @functools.cached_property
+    def is_linear(self) -> bool:
+        """Whether it only scales the gradient, so that repeated ids may be stepped one by one."""
+        if self.reads or not all(write.adds for write in self.writes):
+            return False
+        scaled = {self.jaxpr.invars[1]}
+        for eqn in self.jaxpr.eqns:
+            if eqn.primitive.name not in ("mul", "neg"):
+                return False
+            if sum(operand in scaled for operand in variables(eqn.invars)) != 1:
+                return False
+            scaled.update(eqn.outvars)
+        # A 16-bit row must be rounded once, however often its id repeats.
+        is_wide = all(var.aval.dtype == wide_dtype(var.aval.dtype) for var in scaled)
+        return is_wide and scaled.issuperset(variables(self.jaxpr.outvars))
+
+
+def _step(eqn: Eqn, operands: list[Any]) -> list[Array]:
+    """Inside `shard_map`, the operands of a primitive must differ between the same devices."""
+    return plain_step(eqn, vary_like(operands, operands))

@@ -1,0 +1,51 @@
+"""What the `update_rows` kernel takes and gives, for each table."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+from jax import Array
+
+from jaxonehot._kernels.contribution import Contribution
+from jaxonehot._kernels.row_program import RowProgram
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TableUpdate:
+    """A row program, and all that it needs to run on the rows that one gradient touches.
+
+    `plan_update` makes one. Its last three fields bind every back end, so that the results of all
+    of them have the same shapes.
+    """
+
+    program: RowProgram = dataclasses.field(metadata=_STATIC)
+    height: int = dataclasses.field(metadata=_STATIC)
+    gradient: tuple[Contribution, ...]
+    """It is not merged, so that a back end can merge it and run the program in one pass."""
+    tables: list[Array]
+    """Each array of `height` rows that the program reads or writes: the weights and their state."""
+    shared: list[Array]
+    """The last operands of the program, which are the same for all rows."""
+    merged: tuple[Array, Array] | None
+    """What `merge_for_update` gave, if the caller needed that anyway."""
+
+    skips_merge: bool = dataclasses.field(metadata=_STATIC)
+    """Whether the copies of an id are stepped one by one."""
+    places: int = dataclasses.field(metadata=_STATIC)
+    """How many places the merged gradient has."""
+    chunk: int = dataclasses.field(metadata=_STATIC)
+    """Unless it is 0, `places` is a multiple of it and the spare ones come last."""
+
+
+class Updated(NamedTuple):
+    """The result of a `TableUpdate`."""
+
+    written: list[Array]
+    """The new table for each of the program's `writes`."""
+    ids: Array
+    """The rows that were stepped. They are distinct, unless the update `skips_merge`."""
+    result: Array | None
+    """The program's result for each of `ids`, if it has one. A spare row may hold anything."""

@@ -1,0 +1,154 @@
+"""Running row programs on tables, on whichever platform the program runs."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
+
+from jaxonehot._core.sharding import vary_like
+from jaxonehot._core.trees import partition
+from jaxonehot._jaxpr.compat import is_staged
+from jaxonehot._kernels import reference, updating
+from jaxonehot._kernels.backend import Merged
+from jaxonehot._kernels.contribution import Contribution, all_ids, all_rows
+from jaxonehot._kernels.cpu.bfloat16 import warn_if_widened
+from jaxonehot._kernels.cpu.updating import chunk_length
+from jaxonehot._kernels.dispatch import dispatch
+from jaxonehot._kernels.fence import fence
+from jaxonehot._kernels.interface import add_rows, merge
+from jaxonehot._kernels.row_program import RowProgram
+from jaxonehot._kernels.slots import FEW_IDS
+from jaxonehot._kernels.table_update import TableUpdate, Updated
+
+
+def plan_update(
+    program: RowProgram,
+    gradient: tuple[Contribution, ...],
+    height: int,
+    tables: Sequence[Array],
+    shared: Sequence[Array],
+    merged: Merged | None = None,
+) -> TableUpdate:
+    """One table's share of a call to `update_rows`. See `TableUpdate` for the arguments."""
+    gradient = vary_like(gradient, gradient)
+    tables = list(tables)
+    for write in program.writes:
+        warn_if_widened(tables[write.table])
+        tables[write.table] = vary_like(tables[write.table], gradient)
+
+    # For a few ids, merging would be most of the step, and a linear rule does not need it.
+    skips_merge = _num_ids(gradient) <= FEW_IDS and program.is_linear
+    places = min(_num_ids(gradient), height)
+    chunk = _chunk_length(gradient, height, tables)
+    if chunk:
+        places += -places % chunk
+    return TableUpdate(
+        program, height, gradient, tables, list(shared), merged, skips_merge, places, chunk
+    )
+
+
+def merge_for_update(gradient: tuple[Contribution, ...], height: int) -> Merged:
+    """`merge`, laid out so that `update_rows` need not merge the same gradient again."""
+    return merge(gradient, height, _chunk_length(gradient, height, []))
+
+
+def update_rows(updates: Sequence[TableUpdate]) -> list[Updated]:
+    """For each update: merge the gradient, run the program on its rows, and write them in place."""
+    needed, combine = partition(list(updates), _has_work, _is_update)
+    done = _on_platform(needed) if needed else []
+    return [_unchanged(each) if _is_update(each) else each for each in combine(done)]
+
+
+def scatter_into_zeros(ids: Array, rows: Array, height: int, dtype: DTypeLike) -> Array:
+    """A table of zeros with `rows` at the distinct `ids`, which costs nothing to add to a table.
+
+    XLA folds `table + scatter(zeros)` into one scatter on the table, if no cast lies between them.
+    """
+    zeros = jnp.zeros((height, *rows.shape[1:]), dtype)
+    warn_if_widened(zeros)
+    return add_rows(zeros, ids, rows.astype(dtype))
+
+
+def _num_ids(gradient: tuple[Contribution, ...]) -> int:
+    return sum(part.ids.size for part in gradient)
+
+
+def _chunk_length(gradient: tuple[Contribution, ...], height: int, tables: Sequence[Array]) -> int:
+    most_rows = min(_num_ids(gradient), height)
+    return chunk_length(most_rows, gradient[0].rows.shape[1:], tables)
+
+
+def _is_update(value: object) -> bool:
+    return isinstance(value, TableUpdate)
+
+
+def _has_work(update: TableUpdate) -> bool:
+    return update.places > 0 and len(update.program.jaxpr.outvars) > 0
+
+
+def _unchanged(update: TableUpdate) -> Updated:
+    written = [update.tables[write.table] for write in update.program.writes]
+    no_ids = all_ids(update.gradient)[:0]
+    if update.program.has_result:
+        return Updated(written, no_ids, all_rows(update.gradient)[:0])
+    return Updated(written, no_ids, None)
+
+
+def _kernel_by_kernel(updates: list[TableUpdate]) -> list[Updated]:
+    """The same results, by steps that can each be differentiated and run outside `jit`."""
+    backend = reference.BACKEND._replace(merge=_merge_on_platform, fence=fence)
+    return updating.run_strategies(backend, updates)
+
+
+def _merge_on_platform(
+    parts: tuple[Contribution, ...], height: int, size: int, packed: bool
+) -> Merged:
+    return dispatch("merge", parts, height=height, size=size, packed=packed)
+
+
+@jax.custom_jvp
+def _on_platform(updates: list[TableUpdate]) -> list[Updated]:
+    if not is_staged():
+        return _kernel_by_kernel(updates)  # Outside `jit`, a dispatch is compiled at every call.
+    return dispatch("update_rows", updates)
+
+
+def _on_platform_jvp(
+    primals: tuple[list[TableUpdate]], tangents: tuple[list[TableUpdate]]
+) -> tuple[list[Updated], list[Updated]]:
+    """A back end may use a loop whose length is not known, which reverse mode cannot go through."""
+    # Leaving out what is not perturbed spares its tangent, and spares 0 * inf.
+    all_tangents = jax.tree.leaves(tangents)
+    is_perturbed = [not isinstance(tangent, SymbolicZero) for tangent in all_tangents]
+    perturbed, combine = partition(primals[0], is_perturbed)
+    perturbations, _ = partition(all_tangents, is_perturbed)
+
+    def update(values: list[Array]) -> list[Updated]:
+        return _kernel_by_kernel([_with_constant_spare_places(each) for each in combine(values)])
+
+    return jax.jvp(update, (perturbed,), (perturbations,))
+
+
+_on_platform.defjvp(_on_platform_jvp, symbolic_zeros=True)
+
+
+def _with_constant_spare_places(update: TableUpdate) -> TableUpdate:
+    """The same update, with no derivative through the spare places of the merged gradient.
+
+    They hold zeros, where a square root has an infinite slope. Its product with their zero
+    cotangent is NaN, which would reach the rate and the last row of each table.
+    """
+    program = update.program
+
+    def on_one_row(row_id: Array, *operands: Array) -> list[Array]:
+        is_row = row_id < update.height
+        held = [jnp.where(is_row, operand, lax.stop_gradient(operand)) for operand in operands]
+        return program.on_one_row(row_id, *held)
+
+    operands = [var.aval for var in program.jaxpr.invars]
+    guarded = RowProgram.trace(on_one_row, operands, program.reads, program.writes)
+    return dataclasses.replace(update, program=guarded)

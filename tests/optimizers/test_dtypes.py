@@ -1,0 +1,96 @@
+"""A rule runs in the widest of its gradient, its state and its table."""
+
+import itertools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import jaxonehot as joh
+from tests.helpers import assert_close
+from tests.optimizers.training import stepper
+
+F16, BF16, F32 = jnp.float16, jnp.bfloat16, jnp.float32
+
+
+def gradient(value, dtype, ids=(0,)):
+    return joh.RowSparse(list(ids), jnp.full((len(ids), 1), value, dtype), (2, 1))
+
+
+def dtypes(tree):
+    return jax.tree.map(lambda leaf: leaf.dtype, tree)
+
+
+@pytest.mark.parametrize("with_params", [True, False])
+@pytest.mark.parametrize("wrap", [joh.lazy, lambda tx: joh.accumulate(tx, 1)])
+def test_narrow_gradient_does_not_narrow_an_equinox_update(wrap, with_params):
+    model = eqx.nn.Embedding(weight=jnp.zeros((2, 1)))
+    grads = eqx.tree_at(lambda model: model.weight, model, gradient(1, F16))
+    tx = wrap(optax.adam(1e-8))
+    updates, _ = tx.update(grads, tx.init(model), model if with_params else None)
+    assert_close(eqx.apply_updates(model, updates).weight, jnp.array([[-1e-8], [0]]), atol=0)
+
+
+@pytest.mark.parametrize("with_params", [True, False])
+def test_wide_moment_does_not_widen_an_equinox_table(with_params):
+    model = eqx.nn.Embedding(weight=jnp.ones((2, 1), F16))
+    grads = eqx.tree_at(lambda model: model.weight, model, gradient(2**-10, F16))
+    tx = joh.lazy(optax.adam(0.125, eps=2**-14, mu_dtype=F32))
+    updates, _ = tx.update(grads, tx.init(model), model if with_params else None)
+    expected = jnp.array([[1 - 0.125 * 16 / 17], [1]], F16)
+    assert_close(eqx.apply_updates(model, updates).weight, expected)
+
+
+@pytest.mark.parametrize("convert", [lambda grad: grad, joh.todense], ids=["sparse", "dense"])
+@pytest.mark.parametrize("guard", [lambda tx: tx, lambda tx: optax.apply_if_finite(tx, 1)])
+def test_gradient_is_squared_in_the_dtype_of_the_state(convert, guard):
+    tx = joh.lazy(guard(optax.adam(0.125)))
+    table = jnp.ones((2, 1), F16)
+    state = tx.init(table.astype(F32))
+    grad = convert(gradient(2**-10, F16))
+    for step in tx.step, stepper(tx):
+        new_table, new_state = jax.jit(step)(grad, state, table)
+        assert_close(new_table, jnp.array([[0.875], [1]], F16))
+        assert dtypes(new_state) == dtypes(state)
+
+
+def test_duplicates_merge_in_the_widest_dtype():
+    tx = joh.lazy(optax.sgd(1.0))
+    table = jnp.zeros((2, 1))
+    table, _ = tx.step(gradient(60_000, F16, [0, 0]), tx.init(table), table)
+    assert table.tolist() == [[-120_000], [0]]
+
+
+def test_table_decays_in_the_widest_dtype():
+    tx = joh.lazy(optax.add_decayed_weights(2.0**-20))
+    table = jnp.full((2, 1), 2**-10, F16)
+    updates, _ = tx.update(gradient(0, F32), tx.init(table), table)
+    assert updates.todense().tolist() == [[2**-30], [0]]
+
+
+def test_dense_sum_of_a_round_is_not_narrowed():
+    tx = joh.accumulate(optax.sgd(1.0), 2, use_grad_mean=False)
+    table = jnp.zeros(1)
+    state = tx.init(table)
+    for _ in range(2):
+        table, state = tx.step(jnp.full(1, 60_000, F16), state, table)
+    assert table.tolist() == [-120_000]
+
+
+MIXED = [mix for mix in itertools.product([F16, F32], repeat=3) if F32 in mix] + [(BF16, F32, BF16)]
+
+
+@pytest.mark.parametrize("grad_dtype, state_dtype, table_dtype", MIXED)
+def test_mixed_step_is_exact_and_keeps_optax_dtypes(grad_dtype, state_dtype, table_dtype):
+    rule = optax.adamw(0.125, eps=2**-10, weight_decay=0.5)
+    params = dict.fromkeys(["sparse", "dense"], jnp.ones((2, 1), table_dtype))
+    grads = {"sparse": gradient(2**-10, grad_dtype, [0, 1])}
+    grads["dense"] = grads["sparse"].todense()
+    state = rule.init(optax.tree.cast(params, state_dtype))
+    new_params, new_state = jax.jit(joh.lazy(rule).step)(grads, state, params)
+
+    assert_close(new_params, jax.tree.map(lambda x: jnp.full_like(x, 0.875), params), 1e-4)
+    _, plain_state = jax.eval_shape(rule.update, joh.todense(grads), state, params)
+    assert dtypes(new_state) == dtypes(plain_state)
