@@ -12,6 +12,7 @@ import jaxonehot as joh
 from tests.helpers import assert_close
 from tests.optimizers.training import make_grads, make_params, stepper
 
+FORMAT_1 = Path(__file__).parent.resolve() / "format_1"
 OPTIMIZERS = {
     "lazy": joh.lazy(optax.adam(0.1)),
     "accumulate": joh.accumulate(optax.adam(0.1), 2),
@@ -69,11 +70,38 @@ def test_dense_and_lazy_runs_share_checkpoints(tmp_path):
     assert_close(step(state), step(step(step(dense.init(params)))))
 
 
+def by_row(run):
+    """`run`, with pending gradients as tables, since each platform has its own order of ids."""
+    state = run["state"]
+    if not hasattr(state, "ids"):
+        return run
+
+    def pending(ids, rows, table):
+        return joh.RowSparse(ids, rows, table.shape).todense() if ids.ndim else rows
+
+    rows = jax.tree.map(pending, state.ids, state.rows, run["params"])
+    ids = jax.tree.map(lambda ids: np.sort(np.atleast_1d(ids)), state.ids)
+    return {**run, "state": state._replace(ids=ids, rows=rows)}
+
+
 def test_format_1_opens():
     target = jax.tree.map(np.asarray, {name: fresh(name) for name in OPTIMIZERS})
     with ocp.StandardCheckpointer() as checkpointer:
-        restored = checkpointer.restore(Path(__file__).parent.resolve() / "format_1", target)
+        restored = checkpointer.restore(FORMAT_1, target)
+    assert set(restored) == set(OPTIMIZERS)
     for name, run in restored.items():
-        assert run["state"].__class__ is halfway(name)["state"].__class__
-        ours, expected = finish(name, run), finish(name, halfway(name))
-        assert_close(ours["params"], expected["params"], atol=1e-5)
+        assert_close(by_row(run), by_row(halfway(name)), atol=1e-5)
+        assert_close(by_row(finish(name, run)), by_row(finish(name, halfway(name))), atol=1e-5)
+
+
+def test_format_1_has_the_layout_that_is_saved_today(tmp_path):
+    def layout(path):
+        # Read without a target, a checkpoint shows its own names, shapes and dtypes.
+        with ocp.StandardCheckpointer() as checkpointer:
+            tree = checkpointer.metadata(path).item_metadata.tree
+        return {keys: (x.shape, x.dtype) for keys, x in jax.tree.leaves_with_path(tree)}
+
+    today = {name: jax.tree.map(np.asarray, halfway(name)) for name in OPTIMIZERS}
+    round_trip(tmp_path / "today", today, today)
+    assert len(layout(FORMAT_1)) == len(jax.tree.leaves(today))
+    assert layout(tmp_path / "today") == layout(FORMAT_1)

@@ -137,8 +137,8 @@ def test_16_bit_tables_are_not_copied_unless_a_warning_says_so(dtype, fused):
     assert dtype == jnp.bfloat16 or not is_copied
 
 
-def headline_step(height=10**6):
-    tx, table = joh.lazy(optax.adam(1e-3)), spec(height, 64)
+def headline_step(height=10**6, width=64):
+    tx, table = joh.lazy(optax.adam(1e-3)), spec(height, width)
 
     def step(table, state, ids):
         loss, grads = joh.value_and_grad(lambda W: (W[ids] ** 2).mean())(table)
@@ -147,9 +147,16 @@ def headline_step(height=10**6):
     return step, table, jax.eval_shape(tx.init, table), spec(4096, dtype=jnp.int32)
 
 
-def test_adam_step_costs_its_batch_and_has_no_sort_or_callback_on_cpu():
-    sizes = [temp_bytes(*headline_step(n), donate_argnums=(0, 1)) for n in (10**6, 10**8)]
-    assert sizes[0] == sizes[1] < 16 * MB
+# At width 64 the taller table and its moments take 77 GB, which is over XLA's limit for an H100. It
+# then recomputes values to save memory, and so compiles another program. At width 48 they fit.
+@pytest.mark.parametrize("width", [48, pytest.param(64, marks=pytest.mark.cpu_only)])
+def test_adam_step_costs_its_batch(width):
+    steps = [headline_step(height, width) for height in (10**6, 10**8)]
+    small, large = (temp_bytes(*step, donate_argnums=(0, 1)) for step in steps)
+    assert small == large < width * MB / 4
+
+
+def test_adam_step_has_no_sort_or_callback_on_cpu():
     step, *args = headline_step()
     text = jax.jit(step).trace(*args).lower(lowering_platforms=("cpu",)).as_text()
     assert "stablehlo.sort" not in text and "callback" not in text

@@ -1,7 +1,9 @@
 """Each optimizer and wrapper works under `lazy` or is refused. There is no third outcome."""
 
 import inspect
+import re
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +31,17 @@ REFUSED = {
     "lbfgs": "whole table|mixes different rows",
     "noisy_sgd": "size of the whole table",
     "sm3": "whole table",
+}
+REFUSED_CONTRIB = {
+    "dadapt_adamw": "dadapt_adamw.*mixes different rows",
+    "dog": "dog.*statistic of the whole table",
+    "dowg": "dowg.*statistic of the whole table",
+    "galore": "galore.*mixes different rows",
+    "momo": "momo.*mixes different rows",
+    "momo_adam": "momo_adam.*mixes different rows",
+    "muon": "muon.*statistic of the whole table",
+    "prodigy": "prodigy.*mixes different rows",
+    "sophia": "hutchinson.*size of the whole table",
 }
 
 
@@ -82,12 +95,22 @@ def test_walk_finds_the_optimizers():
 
 
 @pytest.mark.parametrize("name", sorted(set(optimizers(optax.contrib)) - {"schedule_free"}))
-def test_contributed_optimizer_works_or_is_refused(name):
+def test_contributed_optimizer_works_or_is_refused_by_name(name):
+    tx = optax.with_extra_args_support(build(optax.contrib, name))
     extra = {"value": 1.0, "obj_fn": lambda params: optax.tree.norm(params)}
-    try:
-        check_works(optax.with_extra_args_support(build(optax.contrib, name)), **extra)
-    except ValueError as error:
-        assert str(error).startswith("lazy cannot run")
+    if name in REFUSED_CONTRIB:
+        check_refused(tx, REFUSED_CONTRIB[name], **extra)
+    else:
+        check_works(tx, **extra)
+
+
+def test_guide_lists_as_refused_exactly_those_that_are():
+    guide = (Path(__file__).parents[2] / "docs" / "optimizers.md").read_text("utf-8")
+    lines = [line for line in guide.splitlines() if line.startswith("| Refused")]
+    listed = set(re.findall(r"`([\w.]+)`", "".join(lines)))
+    contributed = lambda names: {f"contrib.{name}" for name in names}
+    known = {*optimizers(optax), *contributed(optimizers(optax.contrib))}
+    assert listed & known == {*REFUSED, *contributed(REFUSED_CONTRIB)}
 
 
 def test_gradients_for_each_example_are_refused():
@@ -193,14 +216,29 @@ def test_what_needs_other_rows_or_later_steps_is_refused(tx, match):
     check_refused(tx, match, value=1.0, grad=make_grads(EVERY_ROW), value_fn=value_fn)
 
 
-@pytest.mark.parametrize("name", [*optimizers(optax), *WRAPPERS, "MultiSteps"])
-def test_bare_optimizer_is_right_or_points_to_lazy(name):
+@pytest.mark.parametrize(
+    "name", [*optimizers(optax), *sorted(set(WRAPPERS) - {"ours, injected"}), "MultiSteps"]
+)
+def test_bare_optimizer_raises_and_points_to_lazy(name):
     known = {**WRAPPERS, "MultiSteps": optax.MultiSteps(joh.lazy(ADAM), 2)}
-    tx, grads, params = known.get(name) or build(optax, name), make_grads(SOME_ROWS), make_params()
-    step = lambda grads, tx=tx: stepper(tx)(grads, tx.init(params), params)[0]
-    try:
-        jax.eval_shape(step, grads)
-    except (TypeError, ValueError, NotImplementedError) as error:
-        assert "jaxonehot.lazy" in str(error)
-    else:
-        assert_close(step(grads), step(grads, joh.lazy(tx)))
+    tx, params = known.get(name) or build(optax, name), make_params()
+    step = lambda grads: stepper(tx)(grads, tx.init(params), params)
+    with pytest.raises((TypeError, ValueError, NotImplementedError), match=r"jaxonehot\.lazy"):
+        jax.eval_shape(step, make_grads(SOME_ROWS))
+
+
+PASS_GRADIENTS_ON = {
+    "identity": optax.identity(),
+    "injected": WRAPPERS["ours, injected"],
+    "chain": optax.chain(joh.lazy(optax.clip(0.5)), joh.lazy(optax.adagrad(0.1))),
+    "named chain": optax.named_chain(("rows", joh.rowwise_adagrad(0.1))),
+    "extra arguments": optax.with_extra_args_support(joh.ftrl(0.1)),
+}
+
+
+@pytest.mark.parametrize("name", PASS_GRADIENTS_ON)
+def test_bare_wrapper_that_only_passes_gradients_on_is_right(name):
+    tx, params = PASS_GRADIENTS_ON[name], make_params()
+    step = jax.jit(lambda grads: stepper(tx)(grads, tx.init(params), params))
+    grads = make_grads(EVERY_ROW)
+    assert_close(step(grads), step(joh.todense(grads)))
