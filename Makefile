@@ -29,8 +29,8 @@ INSTALL = $(BIN)/uv pip install --quiet --python
 JAX_PACKAGE := 'jax$(if $(GPU),[$(JAX_EXTRA)])$(if $(JAX),==$(JAX))'
 # JAX and PyTorch, or several test workers, must be able to share one GPU.
 export XLA_PYTHON_CLIENT_PREALLOCATE := false
-export UV_CONSTRAINT := $(abspath .ci/constraints.txt)
-REQUIREMENTS := pyproject.toml .ci/constraints.txt
+export UV_CONSTRAINT := .ci/constraints.txt
+REQUIREMENTS := pyproject.toml $(UV_CONSTRAINT)
 
 .PHONY: demo gpu test test-cuda test-gpu-host test-gpu-bench test-notebooks test-colab test-package
 .PHONY: lint bench bench-all docs clean
@@ -71,7 +71,7 @@ test-notebooks: $(VENV)/.notebooks
 test-colab: $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(COLAB)
 	$(INSTALL) $(COLAB) --requirement .ci/colab.txt nbclient
-	PIP_CONSTRAINT="$(UV_CONSTRAINT)" \
+	PIP_CONSTRAINT="$(abspath $(UV_CONSTRAINT))" \
 		$(COLAB)/bin/python .ci/run_notebooks.py --colab notebooks/1_flights.ipynb
 
 test-package: $(BIN)/uv
