@@ -1,11 +1,11 @@
 """Splitting an optimizer's state between devices as its parameters are."""
 
 import jax
+import jax.numpy as jnp
 from jax import Array
-from jax.experimental.shard_alike import shard_alike
 from jax.tree_util import KeyPath
 
-from jaxonehot._core.sharding import explicit_mesh, free_devices
+from jaxonehot._core.sharding import free_devices
 from jaxonehot._core.trees import is_array, is_tracer
 from jaxonehot._optimizers.trees import Tree, parameter_of
 
@@ -25,7 +25,7 @@ def split_like(state: Tree, params: Tree) -> Tree:
         return state
 
     def place(state_path: KeyPath, leaf: Array) -> Array:
-        if not is_array(leaf) or leaf.ndim == 0:
+        if not (is_array(leaf) and leaf.ndim > 0 and jnp.issubdtype(leaf.dtype, jnp.number)):
             return leaf
         path = parameter_of(state_path, leaf, on_a_mesh)
         if path is None:
@@ -36,8 +36,10 @@ def split_like(state: Tree, params: Tree) -> Tree:
 
 
 def _split_like(leaf: Array, param: Array) -> Array:
-    # Only the shape and layout of this are used, so it is never computed.
-    model = param.any(axis=tuple(range(leaf.ndim, param.ndim)))
-    if explicit_mesh(param) is not None:
-        leaf = jax.sharding.reshard(leaf, jax.typeof(model).sharding)
-    return shard_alike(leaf, model)[0]
+    """`leaf`, as a choice between itself and `param` that never falls on `param`.
+
+    XLA lays out the operands of a choice alike, and only afterwards sees that it need not be made.
+    JAX had a function for this, `shard_alike`, only up to version 0.10.
+    """
+    like_param = param.any(axis=tuple(range(leaf.ndim, param.ndim)))
+    return jnp.where(False, like_param, leaf)
