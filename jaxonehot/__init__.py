@@ -10,11 +10,12 @@ from jaxonehot._losses import cross_entropy
 from jaxonehot._optimizers import LazyTransformation, accumulate, ftrl, lazy, rowwise_adagrad
 from jaxonehot._products import cumprod, prod, segment_prod
 from jaxonehot._rowsparse import RowSparse, todense
-from jaxonehot._transforms import grad, sparsify, value_and_grad
+from jaxonehot._transforms import DenseGradientWarning, grad, sparsify, value_and_grad
 
 __all__ = [
     "PAD",
     "ComponentArray",
+    "DenseGradientWarning",
     "LazyTransformation",
     "MultiHot",
     "OneHot",

@@ -29,12 +29,16 @@ ELEMENTWISE = (
     *("pow", "integer_pow", "square", "one_minus_square", "sqrt", "rsqrt", "cbrt"),
     *("exp", "exp2", "expm1", "log", "log1p", "logistic", "erf", "erf_inv", "erfc"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "lgamma", "digamma"),
+    *("polygamma", "igamma", "igammac", "zeta", "bessel_i0e", "bessel_i1e"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "complex", "conj", "real", "imag"),
     *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "and", "or", "xor", "not", "select_n"),
     *("ceil", "floor", "round", "nextafter", "reduce_precision", "convert_element_type"),
     *("copy", "name", "stop_gradient"),
 )
 """Their operands are scalars, or have the result's rank with axes of its size or of size 1."""
+
+ONE_TO_ONE = ("device_put", "optimization_barrier")
+"""Primitives with a result for each operand, which depends on that operand alone."""
 
 _JAX_DIRECTORY = os.path.dirname(jax.__file__) + os.sep
 _OUR_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -56,7 +60,8 @@ def is_staged() -> bool:
 
 
 def program_of(jaxpr: Any) -> Program:
-    inner, consts = getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+    inner = getattr(jaxpr, "jaxpr", jaxpr)
+    consts = getattr(jaxpr, "consts", ())
     return Program(inner.constvars, consts, inner.invars, inner.eqns, inner.outvars)
 
 
@@ -82,27 +87,29 @@ def scan_counts(eqn: Eqn) -> tuple[int, int]:
 
 
 def scan_like(eqn: Eqn, body: Callable[..., Any], carry: Any, xs: Any) -> Any:
+    """A `scan` of another body, with the settings of `eqn`."""
     return lax.scan(body, carry, xs, **{k: eqn.params[k] for k in ("length", "reverse", "unroll")})
 
 
 def switch_like(eqn: Eqn, index: Any, branches: Sequence[Callable[[], Any]]) -> Any:
+    """A `cond` of other branches. If `eqn` chooses by platform, so does it."""
     platforms = eqn.params.get("branches_platforms")
     if platforms is None:
         return lax.switch(index, branches)
-    pairs = zip(platforms, branches, strict=True)
-    return lax.platform_dependent(**{p: f for names, f in pairs for p in names or ("default",)})
+    by_platform = {}
+    for names, branch in zip(platforms, branches, strict=True):
+        by_platform.update(dict.fromkeys(names or ["default"], branch))
+    return lax.platform_dependent(**by_platform)
 
 
-def shard_map_like(
-    eqn: Eqn, body: Callable[..., Any], args: Sequence[Any], out_specs: Any = None
-) -> Any:
-    """`body` returns one pytree for each result of `eqn`."""
+def shard_map_like(eqn: Eqn, body: Callable[..., Any], args: Sequence[Any], out_specs: Any) -> Any:
+    """A `shard_map` of another body, which returns one pytree for each result of `eqn`."""
     params = eqn.params
     return jax.shard_map(
         lambda *args: tuple(body(*args)),
         mesh=params["mesh"],
         in_specs=tuple(params["in_specs"]),
-        out_specs=tuple(out_specs or params["out_specs"]),
+        out_specs=tuple(out_specs),
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
     )(*args)

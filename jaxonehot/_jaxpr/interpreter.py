@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from jaxonehot._core.sharding import vary_over
-from jaxonehot._core.trees import partition
+from jaxonehot._core.trees import Combine, partition
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 
@@ -22,8 +22,18 @@ Step = Callable[[Eqn, list[Any]], Sequence[Any]]
 class Symbolic(abc.ABC):
     """An array that is known by its structure. Building it is always right, only slower."""
 
+    is_sum: ClassVar[bool] = False
+    """Whether it is a sum of terms, which can leave a body without being built."""
+
+    slicer: Callable[[Array], Any] | None = None
+    """If it is set, it gives one entry of axis 0, and a `scan` over the array need not build it."""
+
     @abc.abstractmethod
     def build(self) -> Array: ...
+
+    def on_device(self, block: Array) -> Any:
+        """What stands for one `block` of the built array, inside a `shard_map`."""
+        return block
 
 
 def built(value: Any) -> Any:
@@ -42,7 +52,8 @@ def plain_step(eqn: Eqn, args: Sequence[Any]) -> list[Any]:
 
 def live_eqns(program: Program) -> list[Eqn]:
     """The equations that have an effect or lead to a result."""
-    needed, live = set(variables(program.outvars)), []
+    needed = set(variables(program.outvars))
+    live = []
     for eqn in reversed(program.eqns):
         if eqn.effects or not needed.isdisjoint(eqn.outvars):
             needed.update(variables(eqn.invars))
@@ -51,6 +62,7 @@ def live_eqns(program: Program) -> list[Eqn]:
 
 
 def variables(atoms: Iterable[Any]) -> list[Any]:
+    """`atoms` without the literals."""
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
@@ -76,27 +88,28 @@ def interpret(program: Program, args: Sequence[Any], step: Step = plain_step) ->
     return [read(atom) for atom in program.outvars]
 
 
-def trace(fun: Callable[..., Any], *args: Any) -> tuple[Program, Callable[[Sequence[Any]], Any]]:
+def trace(fun: Callable[..., Any], *args: Any) -> tuple[Program, Combine]:
     """The program of `fun`, and a function that makes its result from the program's.
 
     The result may hold things that are no arrays; they are passed on as they are.
     """
-    restorers = []
+    combiners = []
 
     def arrays_of(*args: Any) -> list[Any]:
-        arrays, restore = partition(fun(*args), lambda leaf: isinstance(leaf, jax.Array))
-        restorers.append(restore)
+        arrays, combine = partition(fun(*args), lambda leaf: isinstance(leaf, jax.Array))
+        combiners.append(combine)
         return arrays
 
-    return compat.program_of(jax.make_jaxpr(arrays_of)(*args)), restorers[0]
+    program = compat.program_of(jax.make_jaxpr(arrays_of)(*args))
+    return program, combiners[0]
 
 
 def conform(x: Array, aval: Any) -> Array:
     """`x` with the dtype and placement of `aval`, as the equations after it expect."""
     x = jnp.asarray(x)
-    x = vary_over(
-        x if x.dtype == aval.dtype else x.astype(aval.dtype), aval.manual_axis_type.varying
-    )
+    if x.dtype != aval.dtype:
+        x = x.astype(aval.dtype)
+    x = vary_over(x, aval.manual_axis_type.varying)
     if aval.sharding.mesh.explicit_axes and jax.typeof(x).sharding != aval.sharding:
         x = jax.sharding.reshard(x, aval.sharding)
     return x

@@ -7,7 +7,7 @@ but JAX cannot transpose one, and linear solvers need that.
 The operands of either primitive are the dense array, and then the arrays of an `Entries`.
 The parameters are:
 
-- `weighted`: whether there are weights.
+- `has_weights`: whether the entries have weights.
 - `num_bags`: how many ragged bags there are, or None if they are padded.
 - `mapped`: how many leading axes `vmap` gave to all operands, one table for each place on them.
 - `height`, for `unpool` alone: the number of rows of the result.
@@ -27,9 +27,9 @@ from jax.interpreters import ad, batching
 
 from jaxonehot._core.sharding import vary_like
 from jaxonehot._kernels.backend import Backend
-from jaxonehot._kernels.contribution import Entries, row_per_id
+from jaxonehot._kernels.contribution import Entries, row_per_id, weighted
 from jaxonehot._kernels.dispatch import implement
-from jaxonehot._kernels.reference import pooled_dtype
+from jaxonehot._kernels.reference import pooled_dtype, sum_by_bag
 
 pool_p = Primitive("jaxonehot_pool")
 unpool_p = Primitive("jaxonehot_unpool")
@@ -51,14 +51,14 @@ def unpool(rows: Array, entries: Entries, height: int, mapped: int = 0) -> Array
 
 def _bind(primitive: Primitive, dense: Array, entries: Entries, **params: Any) -> Array:
     operands = [dense, *jax.tree.leaves(entries)]
-    weighted = entries.weights is not None
-    return primitive.bind(*vary_like(operands, operands), weighted=weighted, **params)
+    has_weights = entries.weights is not None
+    return primitive.bind(*vary_like(operands, operands), has_weights=has_weights, **params)
 
 
 def split_operands(operands: Sequence[Any], params: dict[str, Any]) -> tuple[Any, Entries]:
     """The dense operand and the entries, from one item for each operand of either primitive."""
     dense, ids, *others = operands
-    weights = others.pop(0) if params["weighted"] else None
+    weights = others.pop(0) if params["has_weights"] else None
     segments = None if params["num_bags"] is None else others.pop(0)
     return dense, Entries(ids, weights, segments)
 
@@ -118,14 +118,41 @@ def _jvp(
 ) -> tuple[Array, Any]:
     """The product rule: one term for the dense operand, and one for the weights."""
     result = primitive.bind(*operands, **params)
+    dense, entries = split_operands(operands, params)
+    dense_tangent, entry_tangents = split_operands(tangents, params)
     terms = []
-    for position, tangent in enumerate(tangents):
-        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0:
-            varied = [*operands[:position], tangent, *operands[position + 1 :]]
-            terms.append(primitive.bind(*varied, **params))
+    if _is_perturbed(dense_tangent):
+        terms.append(primitive.bind(dense_tangent, *operands[1:], **params))
+    if _is_perturbed(entry_tangents.weights):
+        varied = entries._replace(weights=entry_tangents.weights)
+        if primitive is pool_p:
+            terms.append(_pool_saved_rows(dense, varied, params["num_bags"], params["mapped"]))
+        else:
+            terms.append(unpool(dense, varied, params["height"], params["mapped"]))
     if not terms:
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     return result, functools.reduce(jnp.add, terms)
+
+
+def _is_perturbed(tangent: Any) -> bool:
+    if tangent is None or isinstance(tangent, ad.Zero):
+        return False
+    return tangent.dtype != jax.dtypes.float0
+
+
+def _pool_saved_rows(table: Array, entries: Entries, num_bags: int | None, mapped: int) -> Array:
+    """`pool`, in two steps. The backward pass then saves the rows that were read, not the table.
+
+    Some versions of JAX copy whatever a branch of a `cond` saves.
+    """
+    assert entries.weights is not None
+    rows = _row_of_each_id(table, entries.ids, mapped).astype(entries.weights.dtype)
+    add_up = _for_each_table(functools.partial(sum_by_bag, num_bags=num_bags), mapped)
+    return add_up(weighted(rows, entries.weights), entries._replace(weights=None))
+
+
+def _row_of_each_id(table: Array, ids: Array, mapped: int) -> Array:
+    return pool(table, Entries(ids[..., None]), mapped=mapped)
 
 
 def _transpose_pool(cotangent: Any, *operands: Any, **params: Any) -> list[Array | None]:
@@ -164,7 +191,7 @@ def _cast_cotangent(cotangent: Array, dtype: np.dtype) -> Array:
 def _cotangent_of_weights(table: Array, bag_rows: Array, entries: Entries, mapped: int) -> Array:
     """For each id, the dot product of its row of the table with its bag's row."""
     ids = entries.ids
-    table_rows = pool(table, Entries(ids[..., None]), mapped=mapped).astype(bag_rows.dtype)
+    table_rows = _row_of_each_id(table, ids, mapped).astype(bag_rows.dtype)
     repeated = _for_each_table(row_per_id, mapped)(bag_rows, entries._replace(weights=None))
     products = table_rows * repeated
     return products.sum(tuple(range(ids.ndim, products.ndim)))

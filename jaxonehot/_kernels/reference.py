@@ -57,7 +57,11 @@ def read_weighted(table: Array, ids: Array, weights: Array | None) -> Array:
 
 
 def pool(table: Array, entries: Entries, num_bags: int | None) -> Array:
-    rows = read_weighted(table, entries.ids, entries.weights)
+    return sum_by_bag(read_weighted(table, entries.ids, entries.weights), entries, num_bags)
+
+
+def sum_by_bag(rows: Array, entries: Entries, num_bags: int | None) -> Array:
+    """From one row for each id, the sum of each bag's rows."""
     if entries.segments is None:
         return rows.sum(entries.ids.ndim - 1, dtype=rows.dtype)
     return jax.ops.segment_sum(rows, entries.segments, num_bags, indices_are_sorted=True)

@@ -9,16 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxonehot._encoding.tag import watch_tags
-from jaxonehot._jaxpr.compat import Program
-from jaxonehot._jaxpr.interpreter import all_built, interpret, trace
+from jaxonehot._jaxpr.interpreter import all_built, trace
 from jaxonehot._kernels import fence
 from jaxonehot._rowsparse import is_row_sparse
-from jaxonehot._transforms import cotangents, eager, nnx_state, onehots, tables
-from jaxonehot._transforms.facts import Fact, Facts
-from jaxonehot._transforms.leaves import Leaves
-from jaxonehot._transforms.rows import Sparse
-from jaxonehot._transforms.uses import Use, input_uses
+from jaxonehot._transforms import nnx_state
+from jaxonehot._transforms.differentiate import differentiate
+from jaxonehot._transforms.forward import onehots
+from jaxonehot._transforms.leaves import Differentiated
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -41,9 +38,9 @@ def sparsify(fun: Callable[P, T]) -> Callable[P, T]:
 
     @_wraps(fun)
     def sparsified(*args: P.args, **kwargs: P.kwargs) -> T:
-        call = fun, args, kwargs
-        program, restore = trace(lambda: nnx_state.run_on_copy(_call, call))
-        result, changes = restore(all_built(onehots.rewrite(program, [])))
+        call = (fun, args, kwargs)
+        program, combine = trace(lambda: nnx_state.run_on_copy(_call, call))
+        result, changes = combine(all_built(onehots.rewrite(program, [])))
         nnx_state.write_back(call, changes)
         return result
 
@@ -68,7 +65,7 @@ def value_and_grad(
 
     @_wraps(fun)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:
-        value, aux, grads = _differentiate(fun, args, kwargs, argnums, has_aux, sparse)
+        value, aux, grads = _value_aux_and_gradients(fun, args, kwargs, argnums, has_aux, sparse)
         value, aux, grads = _before_any_write((value, aux, grads))
         return ((value, aux) if has_aux else value), grads
 
@@ -92,9 +89,10 @@ def grad(
         fun: Returns a real scalar, or with `has_aux` a pair that starts with one.
         argnums: Which positional arguments to differentiate.
         has_aux: Whether `fun` returns a pair. The result is then `(gradient, aux)`.
-        sparse: None gives a `RowSparse` wherever that is possible. True also raises if a leaf that
-            is looked up would get a dense gradient, and says why. False gives arrays. A pytree
-            of these, a prefix of the gradient, chooses leaf by leaf.
+        sparse: None gives a `RowSparse` wherever that is possible, and a `DenseGradientWarning`
+            for each large leaf that is looked up and goes dense. True is a guarantee: such a leaf
+            of any size gets an error or that warning, with the line that made it dense. False
+            gives arrays. A pytree of these, a prefix of the gradient, chooses leaf by leaf.
 
     >>> g = joh.grad(lambda table: table[jnp.array([7, 3])].sum())(jnp.ones((1000, 2)))
     >>> g.indices.tolist(), g.rows.tolist()
@@ -103,115 +101,66 @@ def grad(
 
     @_wraps(fun)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> Any:
-        _, aux, grads = _differentiate(fun, args, kwargs, argnums, has_aux, sparse)
+        _, aux, grads = _value_aux_and_gradients(fun, args, kwargs, argnums, has_aux, sparse)
         aux, grads = _before_any_write((aux, grads))
         return (grads, aux) if has_aux else grads
 
     return wrapped
 
 
-def _call(call: Any) -> Any:
+def _call(call: tuple[Callable[..., T], Sequence[Any], dict[str, Any]]) -> T:
     fun, args, kwargs = call
     return fun(*args, **kwargs)
 
 
-def _differentiate(
-    fun: Callable[..., Any], args: Any, kwargs: Any, argnums: Any, has_aux: bool, sparse: Any
+def _value_aux_and_gradients(
+    fun: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    argnums: int | Sequence[int],
+    has_aux: bool,
+    sparse: Any,
 ) -> tuple[Array, Any, Any]:
-    leaves = Leaves(fun, args, argnums)
-    share = nnx_state.sharing_of(leaves.trees)
+    differentiated = Differentiated(fun, args, argnums)
+    share = nnx_state.sharing_of(differentiated.trees)
 
     def loss(*values: Array) -> tuple[Array, Any]:
-        given = dict(zip(leaves.positions, share(leaves.with_values(values, True)), strict=True))
-        call = fun, tuple(given.get(i, arg) for i, arg in enumerate(args)), kwargs
-        result, changes = nnx_state.run_on_copy(_call, call)
+        new_args = list(args)
+        trees = share(differentiated.with_values(values))
+        for position, tree in zip(differentiated.positions, trees, strict=True):
+            new_args[position] = tree
+        result, changes = nnx_state.run_on_copy(_call, (fun, tuple(new_args), kwargs))
         value, aux = _value_and_aux(result, has_aux)
         return value, (aux, changes)
 
-    value, pullback, (aux, changes), uses = _forward(loss, leaves.values)
-    grads = _backward(
-        pullback, jnp.ones_like(value), lambda facts: leaves.choose(sparse, facts, uses)
-    )
+    outcome = differentiate(loss, differentiated.values, differentiated.leaves(sparse))
+    for warning in outcome.warnings:
+        warnings.warn(warning, stacklevel=3)
+    aux, changes = outcome.aux
     nnx_state.write_back((fun, args, kwargs), changes)
-    return value, aux, leaves.as_result(share(leaves.with_values(grads, False)))
+    gradients = share(differentiated.gradients(outcome.gradients))
+    return outcome.value, aux, differentiated.as_result(gradients)
 
 
 def _value_and_aux(result: Any, has_aux: bool) -> tuple[Array, Any]:
-    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+    if not has_aux:
+        return _real_scalar(result), None
+    if not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(f"With has_aux=True the function must return (loss, aux), got {result!r}.")
-    value, aux = result if has_aux else (result, None)
-    is_number = isinstance(value, float) or hasattr(value, "dtype")
-    if not (
-        is_number
-        and jnp.shape(value) == ()
-        and jnp.issubdtype(jnp.result_type(value), jnp.floating)
-    ):
-        got = jax.typeof(value).str_short() if is_number else f"a {type(value).__name__}"
-        raise TypeError(
-            f"grad needs a function that returns a real scalar, got {got}. "
-            "Take a sum or a mean, or pass has_aux=True for a (loss, aux) pair."
-        )
-    return jnp.asarray(value), aux
+    return _real_scalar(result[0]), result[1]
 
 
-def _forward(loss: Callable[..., Any], values: list[Any]) -> tuple[Array, Any, Any, list[Use]]:
-    """The results of `jax.vjp`, and how `loss` uses each of `values`."""
-    try:
-        with watch_tags() as shapes:
-            forward, uses = _with_cheap_lookups(loss, values)
-        return *jax.vjp(forward, *values, has_aux=True), uses
-    except (TypeError, IndexError):
-        # Outside `jit`, `jax.grad` lets a function branch on its values. A real fault recurs.
-        untraced = functools.partial(_untraced, loss, shapes)
-    return *jax.vjp(untraced, *values, has_aux=True), [Use()] * len(values)
-
-
-def _backward(pullback: Any, one: Array, choose: Callable[[list[Fact]], list[bool]]) -> list[Any]:
-    try:
-        program, restore = trace(lambda one: [jnp.asarray(g) for g in pullback(one)], one)
-    except jax.errors.JAXTypeError:
-        # So may a custom rule. What it returns is dense, which is an error if `choose` insists.
-        grads = list(pullback(one))
-        choose([Fact()] * len(grads))
-        return grads
-    grads = restore(cotangents.replay(program, [one], choose(Facts(program).results)))
-    return [g.finished() if isinstance(g, Sparse) else g for g in grads]
-
-
-def _with_cheap_lookups(
-    loss: Callable[..., Any], values: list[Any]
-) -> tuple[Callable[..., Any], list[Use]]:
-    """`loss` after the two forward passes, and how it uses each of `values`."""
-    program, restore = trace(loss, *values)
-    if onehots.has_one_hots(program):
-        program = _without_one_hots(program, values)
-    uses = input_uses(program)
-    deferred = [use.only_looked_up and use.transformed for use in uses]
-
-    def forward(*values: Array) -> Any:
-        if not any(deferred):
-            return restore(interpret(program, values, eager.forward_step))
-        marked = [tables.Table(x) if flag else x for x, flag in zip(values, deferred, strict=True)]
-        return restore(all_built(tables.rewrite(program, marked)))
-
-    return forward, uses
-
-
-def _without_one_hots(program: Program, values: list[Any]) -> Program:
-    arrays = lambda *values: list(map(jnp.asarray, all_built(onehots.rewrite(program, values))))
-    return trace(arrays, *values)[0]
-
-
-def _untraced(loss: Callable[..., Any], seen: list[tuple[int, ...]], *values: Array) -> Any:
-    with watch_tags() as found:
-        result = loss(*values)
-    if shapes := seen + found:
-        warnings.warn(
-            f"A dense one-hot matrix of shape {shapes[0]} was built, because this function "
-            "branches on array values and so cannot be traced. Write x @ table, or use lax.cond.",
-            stacklevel=2,
-        )
-    return result
+def _real_scalar(value: Any) -> Array:
+    if isinstance(value, float) or hasattr(value, "dtype"):
+        if jnp.shape(value) == () and jnp.issubdtype(jnp.result_type(value), jnp.floating):
+            return jnp.asarray(value)
+        got = jax.typeof(value).str_short()
+    else:
+        got = f"a {type(value).__name__}"
+    raise TypeError(
+        f"grad needs a function that returns a real scalar, got {got}. "
+        "Take a sum or a mean, or pass has_aux=True for a (loss, aux) pair."
+    )
 
 
 def _before_any_write(results: T) -> T:

@@ -1,6 +1,10 @@
-"""Every way in which a jaxpr reads or adds to part of a table, in one form: windows at indices."""
+"""Every way in which a jaxpr reads or adds to part of a table, in one form: windows at indices.
 
-from collections.abc import Sequence
+`table[ids]` reads windows of one row. `table[2:5]` reads one window of three rows, at index 2. The
+gradient of each adds to the same windows, with a scatter or a pad.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -8,6 +12,8 @@ from jax import Array, lax
 
 from jaxonehot._core.ids import id_dtype
 from jaxonehot._jaxpr.compat import Eqn
+
+READS = ("gather", "dynamic_slice", "slice")
 
 _CLIP = lax.GatherScatterMode.CLIP
 
@@ -23,21 +29,29 @@ class Windows(NamedTuple):
     mode: lax.GatherScatterMode
 
     @property
-    def axis(self) -> int:
-        """The row axis: the first that `vmap` did not add."""
+    def row_axis(self) -> int:
+        """The first axis that `vmap` did not add."""
         return len(self.numbers.operand_batching_dims)
+
+    @property
+    def picked_axes(self) -> list[int]:
+        """The axes along which the indices have a choice."""
+        indexed = self.numbers.start_index_map
+        return [axis for axis in indexed if self.sizes[axis] < self.shape[axis]]
 
     @property
     def picks_rows(self) -> bool:
         """Whether the indices choose among the rows."""
-        numbers, axis = self.numbers, self.axis
-        if tuple(numbers.operand_batching_dims) != tuple(range(axis)) or 0 in self.shape:
+        row_axis = self.row_axis
+        if tuple(self.numbers.operand_batching_dims) != tuple(range(row_axis)):
             return False
+        if 0 in self.shape or row_axis not in self.numbers.start_index_map:
+            return False
+        height = self.shape[row_axis]
         # In `stack[feature, id]` the rows are on the longer axis, and a "row" of axis 0 is a table.
-        picked = [a for a in numbers.start_index_map if self.sizes[a] < self.shape[a]]
-        if any(a > axis and self.shape[a] > self.shape[axis] for a in picked):
+        if any(axis > row_axis and self.shape[axis] > height for axis in self.picked_axes):
             return False
-        return axis in numbers.start_index_map and self.sizes[axis] < max(self.shape[axis], 2)
+        return height == 1 or row_axis in self.picked_axes
 
     def starts(self, indices: Array) -> tuple[list[Array], Array]:
         """The columns of `indices` clipped into the table, and which windows count.
@@ -45,42 +59,52 @@ class Windows(NamedTuple):
         JAX clips a window that is out of bounds when reading, and unless its mode is to clip
         gives it no gradient.
         """
-        columns, counts = [], jnp.ones(indices.shape[:-1], bool)
-        for column, axis in zip(
-            jnp.unstack(indices, axis=-1), self.numbers.start_index_map, strict=True
-        ):
-            last = min(self.shape[axis] - self.sizes[axis], jnp.iinfo(column.dtype).max)
-            clipped = jnp.clip(column, 0, column.dtype.type(last))
-            counts = counts if self.mode == _CLIP else counts & (clipped == column)
-            columns.append(clipped.astype(id_dtype(self.shape[self.axis])))
+        columns = []
+        counts = jnp.ones(indices.shape[:-1], bool)
+        indexed = self.numbers.start_index_map
+        for column, axis in zip(jnp.unstack(indices, axis=-1), indexed, strict=True):
+            last_start = min(self.shape[axis] - self.sizes[axis], jnp.iinfo(column.dtype).max)
+            clipped = jnp.clip(column, 0, column.dtype.type(last_start))
+            if self.mode != _CLIP:
+                counts &= clipped == column
+            columns.append(clipped.astype(id_dtype(self.shape[self.row_axis])))
         return columns, counts
 
-    def rows(self, columns: list[Array]) -> Array:
-        """The rows under each window, along a last axis."""
-        first = columns[self.numbers.start_index_map.index(self.axis)]
-        shape = (1,) * first.ndim + (self.sizes[self.axis],)
+    def ids(self, columns: list[Array]) -> Array:
+        """The ids of the rows under each window, along a last axis."""
+        first = columns[self.numbers.start_index_map.index(self.row_axis)]
+        shape = (1,) * first.ndim + (self.sizes[self.row_axis],)
         return first[..., None] + lax.broadcasted_iota(first.dtype, shape, first.ndim)
 
     def in_own_rows(self, columns: list[Array], counts: Array | None) -> Array:
-        """The same windows, as indices into a table of just their `rows`, one after another."""
-        count, size, dtype = columns[0].size, self.sizes[self.axis], columns[0].dtype
-        first = size * jnp.arange(count, dtype=dtype).reshape(columns[0].shape)
-        first = first if counts is None else jnp.where(counts, first, count * size)
-        pairs = zip(columns, self.numbers.start_index_map, strict=True)
-        return jnp.stack([first if axis == self.axis else c for c, axis in pairs], axis=-1)
+        """The same windows, as indices into a table of just their rows, one after another."""
+        num_windows = columns[0].size
+        rows_per_window = self.sizes[self.row_axis]
+        numbers = jnp.arange(num_windows, dtype=columns[0].dtype).reshape(columns[0].shape)
+        if counts is not None:
+            numbers = jnp.where(counts, numbers, num_windows)
+        columns = list(columns)
+        columns[self.numbers.start_index_map.index(self.row_axis)] = numbers * rows_per_window
+        return jnp.stack(columns, axis=-1)
 
 
-def windows_of(eqn: Eqn) -> Windows | None:
-    """The windows that `eqn` reads or writes, if they pick rows of its table."""
+def any_windows(eqn: Eqn) -> Windows | None:
+    """The windows that `eqn` reads or writes, along whichever axes."""
     describe = _DESCRIBE.get(eqn.primitive.name)
-    windows = describe(eqn) if describe else None
-    return windows if windows is not None and windows.picks_rows else None
+    return describe(eqn) if describe else None
+
+
+def row_windows(eqn: Eqn) -> Windows | None:
+    """The windows that `eqn` reads or writes, if they pick rows of its table."""
+    windows = any_windows(eqn)
+    return windows if windows and windows.picks_rows else None
 
 
 def is_lookup(eqn: Eqn, windows: Windows) -> bool:
     """A fixed range of rows, or a fixed entry of a vector, is a slice and not a lookup."""
-    fixed = eqn.primitive.name in ("slice", "pad")
-    return not fixed or (windows.sizes[0] == 1 and len(windows.shape) > 1)
+    if eqn.primitive.name in ("slice", "pad"):
+        return windows.sizes[0] == 1 and len(windows.shape) > 1
+    return True
 
 
 def indices_of(eqn: Eqn, args: Sequence[Any]) -> Array:
@@ -108,14 +132,14 @@ def _gather(eqn: Eqn) -> Windows:
 
 def _scatter(eqn: Eqn) -> Windows | None:
     table, _, updates = (var.aval for var in eqn.invars)
-    given = eqn.params["dimension_numbers"]
-    if given.operand_batching_dims:
+    numbers = eqn.params["dimension_numbers"]
+    if numbers.operand_batching_dims:
         return None
-    extents = (updates.shape[axis] for axis in given.update_window_dims)
-    sizes = [1 if a in given.inserted_window_dims else next(extents) for a in range(table.ndim)]
-    return Windows(
-        table.shape, tuple(sizes), lax.GatherDimensionNumbers(*given), eqn.params["mode"]
-    )
+    sizes = [updates.shape[axis] for axis in numbers.update_window_dims]
+    for axis in sorted(numbers.inserted_window_dims):
+        sizes.insert(axis, 1)
+    as_gather = lax.GatherDimensionNumbers(*numbers)
+    return Windows(table.shape, tuple(sizes), as_gather, eqn.params["mode"])
 
 
 def _slice(eqn: Eqn) -> Windows | None:
@@ -124,19 +148,21 @@ def _slice(eqn: Eqn) -> Windows | None:
     return _one_window(eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape)
 
 
+def _update_slice(eqn: Eqn) -> Windows:
+    return _one_window(eqn.invars[0].aval.shape, eqn.invars[1].aval.shape)
+
+
 def _pad(eqn: Eqn) -> Windows | None:
     if any(low < 0 or high < 0 or inner for low, high, inner in eqn.params["padding_config"]):
         return None
     return _one_window(eqn.outvars[0].aval.shape, eqn.invars[0].aval.shape)
 
 
-_DESCRIBE = {
+_DESCRIBE: dict[str, Callable[[Eqn], Windows | None]] = {
     "gather": _gather,
     "dynamic_slice": _slice,
     "slice": _slice,
     "scatter-add": _scatter,
-    "dynamic_update_slice": lambda eqn: _one_window(*(v.aval.shape for v in eqn.invars[:2])),
+    "dynamic_update_slice": _update_slice,
     "pad": _pad,
 }
-
-READS = ("gather", "dynamic_slice", "slice")

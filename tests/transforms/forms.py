@@ -34,6 +34,30 @@ def _their_jvp(table, ids):
 _their_jvp.defjvp(lambda primals, tangents: (_their_jvp(*primals), 2 * tangents[0][primals[1]]))
 
 
+@jax.custom_vjp
+def _rounded_straight_through(x):
+    return jnp.round(4 * x).astype(jnp.int8) / jnp.float32(4)
+
+
+_rounded_straight_through.defvjp(
+    lambda x: (_rounded_straight_through(x), x), lambda x, g: (jnp.where(abs(x) < 1, g, 0),)
+)
+
+
+@jax.custom_vjp
+def _clipped_gradient(x):
+    return x
+
+
+_clipped_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.5, 0.5),))
+
+
+def ragged(ids, height):
+    ids = ids.ravel()
+    offsets = jnp.array([0, 1, 1, len(ids) - 1])
+    return joh.MultiHot.from_offsets(ids - 1, offsets, height, ids / 3)
+
+
 def scanned(lookup, W, ids):
     def step(h, i):
         h = jnp.tanh(h + lookup(W, i).reshape(-1, W.shape[1]).sum(0))
@@ -59,6 +83,12 @@ SPARSE = {
     "uint8 ids": lambda W, ids: W[ids.astype(jnp.uint8)],
     "one-hot": lambda W, ids: joh.OneHot(ids, len(W)) @ W,
     "multi-hot": lambda W, ids: joh.MultiHot(ids - 1, len(W), ids / 3) @ W,
+    "ragged bags": lambda W, ids: ragged(ids, len(W)) @ W,
+    "ragged bags in scan": lambda W, ids: scanned(lambda W, i: ragged(i, len(W)) @ W, W, ids),
+    "ragged bags in cond": lambda W, ids: lax.cond(
+        ids[0, 0] > 2, lambda: ragged(ids, len(W)) @ W, lambda: ragged(ids[0], len(W)) @ W
+    ),
+    "vmap of ragged bags": jax.vmap(lambda W, ids: ragged(ids, len(W)) @ W, (None, 0)),
     "summed bags": lambda W, ids: W[ids].sum(1),
     "summed over the batch": lambda W, ids: W[ids].mean(0),
     "weighted bags": lambda W, ids: (W[ids] * (ids / 7)[..., None]).sum(1),
@@ -81,6 +111,12 @@ SPARSE = {
     "fori_loop": lambda W, ids: lax.fori_loop(0, 3, lambda t, h: h * W[ids[0, t]], W[ids[1, 0]]),
     "carried table": lambda W, ids: lax.scan(lambda W, i: (W, W[i]), W, ids)[1],
     "cond": lambda W, ids: lax.cond(ids[0, 0] > 2, lambda: W[ids].sum(0), lambda: W[ids[1]]),
+    "learned weights in cond": lambda W, ids: lax.cond(
+        ids[0, 0] > 2, lambda: joh.MultiHot(ids, len(W), W[ids, 0]) @ W, lambda: W[ids[:, 0]]
+    ),
+    "cond in checkpoint": jax.checkpoint(
+        lambda W, ids: lax.cond(ids[0, 0] > 2, lambda: jnp.sin(W[ids[0]]), lambda: W[ids[1]])
+    ),
     "cond, one side": lambda W, ids: lax.cond(ids[0, 0] > 2, lambda: W[ids].sum(), lambda: 1.0),
     "switch": lambda W, ids: lax.switch(
         ids[0, 0] % 3, [lambda W, k=k: k * W[ids[:k]].sum((0, 1)) for k in (1, 2, 3)], W
@@ -93,6 +129,20 @@ SPARSE = {
     "custom_jvp lookup": _their_jvp,
     "custom_vjp on the table": lambda W, ids: _halved_gradient(W)[ids],
     "custom_jvp on the table": lambda W, ids: jax.nn.relu(W)[ids],
+    "softplus": lambda W, ids: W[ids] + jax.nn.softplus(W)[ids],
+    "softplus, in scan": lambda W, ids: scanned(index, jax.nn.softplus(W), ids),
+    "softplus, inside scan": lambda W, ids: scanned(lambda W, i: jax.nn.softplus(W)[i], W, ids),
+    "softplus, pooled": lambda W, ids: ragged(ids, len(W)) @ jax.nn.softplus(W),
+    "activations, in scan": lambda W, ids: scanned(
+        index, jax.nn.log_sigmoid(jax.nn.gelu(W) + jax.nn.elu(W) * jax.nn.relu6(W)), ids
+    ),
+    "checkpointed function, in scan": lambda W, ids: scanned(
+        index, jax.checkpoint(jnp.tanh)(W), ids
+    ),
+    "straight through, in scan": lambda W, ids: scanned(index, _rounded_straight_through(W), ids),
+    "scaled, vmap of cond of one-hots": lambda W, ids: jax.vmap(
+        lambda i: lax.cond(i % 2, lambda W: joh.OneHot(i, len(W)) @ W, lambda W: W[i], 2 * W)
+    )(ids.ravel()),
     "scaled": lambda W, ids: (-W * 8 / 3)[ids],
     "scaled, out of range": lambda W, ids: (W * 8)[5 * ids - 30],
     "scaled, filled": lambda W, ids: jnp.take(W * 8, 3 * ids - 20, axis=0, fill_value=0.5),
@@ -112,6 +162,7 @@ DENSE = {
     "L2 term": lambda W, ids: W[ids].sum() + (W**2).sum(),
     "tied softmax": lambda W, ids: jax.nn.log_softmax(W[ids] @ W.T),
     "columns": lambda W, ids: W[:, ids % 2],
+    "gradient clipped after its rows are added": lambda W, ids: _clipped_gradient(W)[ids],
     "no rule": lambda W, ids: jnp.cumsum(W, 0)[ids],
     "normalised": lambda W, ids: (W / jnp.linalg.norm(W))[ids],
     "dense in one branch": lambda W, ids: lax.cond(ids[0, 0] > 2, lambda: W[ids].sum(), W.sum),

@@ -78,6 +78,19 @@ def test_frozen_table_touches_no_row():
     np.testing.assert_array_equal(tx.step(grads, tx.init(W), W)[0], W)
 
 
+def test_frozen_table_behind_a_custom_rule_gets_an_array_of_zeros():
+    grads = joh.grad(lambda W: lax.stop_gradient(jax.nn.softplus(W))[IDS].sum())(W)
+    assert_close(grads, np.zeros_like(W))
+
+
+@pytest.mark.parametrize("function", [jax.nn.softplus, jax.nn.relu])
+def test_function_that_is_moved_behind_a_lookup_keeps_its_own_derivatives(function):
+    """At 0 the derivative of either function's body is not that of its rule."""
+    f = lambda W: jnp.sin(function(W)[IDS]).sum()
+    hessian = lambda grad: jax.jit(jax.jacfwd(lambda W: joh.todense(grad(f)(W))))(W)
+    assert_close(hessian(joh.grad), hessian(jax.grad))
+
+
 def test_branch_that_is_not_taken_touches_no_row():
     either = lambda W, flag: lax.cond(flag, lambda: W[IDS[0]].sum(), lambda: W[IDS[2]].sum())
     assert set(joh.grad(either)(W, True).indices.tolist()) == {4, 1, joh.PAD}

@@ -1,0 +1,199 @@
+"""Rebuilding a call, a branch, a loop or a `shard_map` around rewritten bodies.
+
+Symbolic operands go into a body unbuilt wherever it can close over them. Results come out built,
+except for those that a pass keeps as sums of terms. Those cross as their terms:
+
+- out of a `cond`, each branch gives the terms of all branches, with nothing in those of the others;
+- out of a `scan`, an accumulator's terms are stacked, where JAX would add each turn's into it;
+- out of a `shard_map`, the terms of all devices are joined.
+"""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxonehot._jaxpr import compat
+from jaxonehot._jaxpr.compat import Eqn, Program
+from jaxonehot._jaxpr.control_flow import Crossing, Nest, has_bodies, nest_of
+from jaxonehot._jaxpr.interpreter import Symbolic, all_built, built, interpret, trace
+
+Terms = tuple[Any, ...]
+"""Each term is a pytree of arrays."""
+
+Run = Callable[[int, Program, list[Any]], list[Any]]
+"""Interprets a body by the rules of a pass: from the body's number, the body and its inputs."""
+
+
+class Sums(abc.ABC):
+    """How a pass represents the results that it keeps as sums. `aval` is a result's type."""
+
+    @abc.abstractmethod
+    def terms(self, value: Any) -> Terms:
+        """The terms of a kept value."""
+
+    @abc.abstractmethod
+    def value(self, terms: Terms, aval: Any) -> Any:
+        """The inverse of `terms`."""
+
+    @abc.abstractmethod
+    def nothing(self, layout: Terms, aval: Any) -> Terms:
+        """Terms that add up to zero. `layout` gives the type of each of their arrays."""
+
+    @abc.abstractmethod
+    def of_stack(self, stacked: Terms) -> Terms:
+        """The terms of all turns of a loop, from arrays with one more leading axis."""
+
+    @abc.abstractmethod
+    def of_block(self, value: Any, axes: Any) -> Terms:
+        """The terms of one device's block of rows, ready to be joined along the mesh `axes`."""
+
+    @abc.abstractmethod
+    def on_every_device(self, terms: Terms) -> Terms:
+        """The same terms, no longer split between devices."""
+
+
+def can_rebuild(eqn: Eqn) -> bool:
+    """Whether `eqn` has bodies that may be rewritten. A custom derivative rule would be lost."""
+    return has_bodies(eqn) and eqn.primitive.name not in compat.CUSTOM_CALLS
+
+
+def rebuild(eqn: Eqn, args: list[Any], run: Run, sums: dict[int, Sums] | None = None) -> list[Any]:
+    """The results of `eqn`. `sums` has an entry for the position of each that is kept as a sum."""
+    nest = nest_of(eqn)
+    assert nest is not None
+    return _REBUILD[eqn.primitive.name](nest, args, run, sums or {})
+
+
+def _leaving(results: list[Any], sums: dict[int, Sums]) -> list[Any]:
+    """The results of a body as pytrees of arrays."""
+    return [sums[i].terms(x) if i in sums else built(x) for i, x in enumerate(results)]
+
+
+def _arrived(nest: Nest, results: Sequence[Any], sums: dict[int, Sums]) -> list[Any]:
+    """The inverse of `_leaving`, outside the body."""
+    results = list(results)
+    for position, kind in sums.items():
+        results[position] = kind.value(results[position], nest.eqn.outvars[position].aval)
+    return results
+
+
+def _call(nest: Nest, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
+    return run(0, nest.bodies[0], args)
+
+
+def _checkpoint(nest: Nest, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
+    params = nest.eqn.params
+    prevent_cse = any(jax.tree.leaves(params["prevent_cse"]))
+    if not sums:
+        body = lambda: all_built(_call(nest, args, run, sums))
+        return jax.checkpoint(body, policy=params["policy"], prevent_cse=prevent_cse)()
+
+    # Sums arise in a backward pass, where all that is left of a checkpoint is its barrier. That
+    # keeps XLA from sharing the recomputation with the forward pass.
+    if params["differentiated"] and prevent_cse:
+        held = [i for i, x in enumerate(args) if not (isinstance(x, Symbolic) and x.is_sum)]
+        args = list(args)
+        for i, x in zip(
+            held, lax.optimization_barrier([built(args[i]) for i in held]), strict=True
+        ):
+            args[i] = x
+    return _call(nest, args, run, sums)
+
+
+def _cond(nest: Nest, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
+    index, *inputs = args
+    traced = []
+    layouts = []
+    for number, body in enumerate(nest.bodies):
+        program, combine = trace(lambda n=number, b=body: _leaving(run(n, b, inputs), sums))
+        traced.append((program, combine))
+        layouts.append(combine([var.aval for var in program.outvars]))
+
+    def branch(taken: int) -> list[Any]:
+        program, combine = traced[taken]
+        results = combine(interpret(program, []))
+        for position, kind in sums.items():
+            aval = nest.eqn.outvars[position].aval
+            terms: Terms = ()
+            for number, layout in enumerate(layouts):
+                if number == taken:
+                    terms += results[position]
+                else:
+                    terms += kind.nothing(layout[position], aval)
+            results[position] = terms
+        return results
+
+    branches = [lambda number=number: branch(number) for number in range(len(traced))]
+    return _arrived(nest, compat.switch_like(nest.eqn, built(index), branches), sums)
+
+
+def _scan(nest: Nest, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
+    eqn = nest.eqn
+    carried = {output: input_ for input_, output in nest.carries if output not in sums}
+    summed = {output: input_ for input_, output in nest.carries if output in sums}
+
+    # A value that can give its own entries is indexed by the turn's number, and so stays unbuilt.
+    xs = {}
+    slicers = {}
+    for position, x in enumerate(args):
+        if nest.inputs[position] is not Crossing.STACKED:
+            continue
+        if isinstance(x, Symbolic) and x.slicer:
+            slicers[position] = x.slicer
+            xs[position] = jnp.arange(eqn.params["length"])
+        else:
+            xs[position] = built(x)
+
+    def turn(carry: dict[int, Any], entries: dict[int, Any]) -> tuple[Any, Any]:
+        inputs = list(args)
+        for position, entry in entries.items():
+            inputs[position] = slicers[position](entry) if position in slicers else entry
+        for output, position in carried.items():
+            inputs[position] = carry[output]
+        for output, position in summed.items():
+            inputs[position] = sums[output].value((), eqn.outvars[output].aval)
+        outputs = dict(enumerate(_leaving(run(0, nest.bodies[0], inputs), sums)))
+        return {output: outputs.pop(output) for output in carried}, outputs
+
+    start = {output: built(args[position]) for output, position in carried.items()}
+    carry, stacked = compat.scan_like(eqn, turn, start, xs)
+    results = carry | stacked
+    for output, position in summed.items():
+        kind = sums[output]
+        results[output] = kind.terms(args[position]) + kind.of_stack(stacked[output])
+    return _arrived(nest, [results[output] for output in range(len(eqn.outvars))], sums)
+
+
+def _shard_map(nest: Nest, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
+    out_specs = list(nest.eqn.params["out_specs"])
+    row_axes = {position: next(iter(out_specs[position]), None) for position in sums}
+    for position, axes in row_axes.items():
+        out_specs[position] = jax.P(axes) if axes else jax.P()
+
+    def body(*blocks: Any) -> list[Any]:
+        pairs = zip(args, blocks, strict=True)
+        inputs = [x.on_device(block) if isinstance(x, Symbolic) else block for x, block in pairs]
+        results = run(0, nest.bodies[0], inputs)
+        outputs = _leaving(results, sums)
+        for position, axes in row_axes.items():
+            if axes:
+                outputs[position] = sums[position].of_block(results[position], axes)
+        return outputs
+
+    results = list(compat.shard_map_like(nest.eqn, body, all_built(args), out_specs))
+    for position, kind in sums.items():
+        results[position] = kind.on_every_device(results[position])
+    return _arrived(nest, results, sums)
+
+
+_REBUILD: dict[str, Callable[[Nest, list[Any], Run, dict[int, Sums]], list[Any]]] = {
+    **dict.fromkeys(compat.CALLS, _call),
+    **dict.fromkeys(compat.CHECKPOINTS, _checkpoint),
+    "cond": _cond,
+    "scan": _scan,
+    "shard_map": _shard_map,
+}

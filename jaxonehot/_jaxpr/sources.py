@@ -1,0 +1,59 @@
+"""Which line of a user's code made an equation, or raised an error."""
+
+import linecache
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxonehot._jaxpr.compat import Eqn, callers
+
+_FRAMEWORKS = ("jax", "jaxonehot", "optax", "flax", "equinox", "haiku", "keras")
+
+
+def _directories(packages: Sequence[str]) -> tuple[str, ...]:
+    """Where those of `packages` that are loaded have their files."""
+    paths = [path for name in packages for path in getattr(sys.modules.get(name), "__path__", ())]
+    return tuple(path + os.sep for path in paths)
+
+
+class Site(NamedTuple):
+    """An operation, and the equation whose traceback leads to the user's line."""
+
+    operation: Eqn
+    located_by: Eqn
+
+    @classmethod
+    def of(cls, eqn: Eqn) -> "Site":
+        return cls(eqn, eqn)
+
+    def seen_from(self, call: Eqn) -> "Site":
+        """This site, which is in the body of `call`.
+
+        A jitted function is traced once. So the tracebacks inside one of JAX's own lead to its
+        first caller, who may be someone else.
+        """
+        if call.primitive.name != "jit":
+            return self
+        file_name = call.params["jaxpr"].jaxpr.debug_info.func_filename or ""
+        if file_name.startswith(_directories(_FRAMEWORKS)):
+            return self._replace(located_by=call)
+        return self
+
+    def __str__(self) -> str:
+        text = f"`{self.operation.primitive.name}`"
+        frameworks = _directories(_FRAMEWORKS)
+        for frame in callers(self.located_by):
+            if not frame.file_name.startswith(frameworks):
+                text += f" at {frame.file_name}:{frame.line_num}"
+                line = linecache.getline(frame.file_name, frame.line_num).strip()
+                return f"{text} (`{line}`)" if line else text
+        return text
+
+
+def is_raised_by_us(error: BaseException) -> bool:
+    """Whether the last code to run before `error`, other than JAX's, was this package's."""
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    outside_jax = [name for name in files if not name.startswith(_directories(["jax"]))]
+    return outside_jax[-1].startswith(_directories(["jaxonehot"]))

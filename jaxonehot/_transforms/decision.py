@@ -1,0 +1,132 @@
+"""Whether a leaf's gradient is a `RowSparse`, and what a user is told when it is not."""
+
+import math
+from typing import NamedTuple
+
+from jaxonehot._jaxpr.sources import Site
+from jaxonehot._transforms.backward.forms import Form, Kind
+from jaxonehot._transforms.forward.uses import Blame, Span, Use
+from jaxonehot._transforms.leaves import Leaf
+
+LARGE_LEAF = 2**20
+"""From this many elements on, a dense gradient is worth a warning that nobody asked for."""
+
+_STAY_SPARSE = (
+    "Use only rows that you look up on axis 0, with table[ids] or x @ table for a OneHot or "
+    "MultiHot x, and transform them afterwards (for an L2 term, use the optimizer's weight decay; "
+    "for stacked tables, one table with offset ids)."
+)
+
+
+class DenseGradientWarning(UserWarning):
+    """A leaf that is looked up gets a dense gradient, so each step costs all of it.
+
+    The message gives the leaf, the line and the way out. With `sparse=True` it is given for any
+    leaf, and by default only for one of 2**20 elements or more.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     g = joh.grad(lambda W: W[1:][jnp.array([0, 2])].sum(), sparse=True)(jnp.ones((5, 2)))
+    >>> caught[0].category.__name__
+    'DenseGradientWarning'
+    """
+
+
+class Decision(NamedTuple):
+    is_sparse: bool
+    warning: DenseGradientWarning | None = None
+
+
+def decide(leaf: Leaf, use: Use, form: Form) -> Decision:
+    """What `leaf` gets, given how the loss uses it and the `form` of its gradient.
+
+    Raises:
+        ValueError: If it was asked to be sparse, and a lookup of all of it is not.
+    """
+    if leaf.request is False:
+        return Decision(is_sparse=False)
+
+    is_demanded = bool(leaf.request) and leaf.is_singled_out
+    # A frozen table has no rows to show for its lookups. Behind a call it is left an array.
+    is_plainly_looked_up = use.reads.are_only_lookups and not use.reads.passes_a_call
+    is_table = form.kind is Kind.ROWS or is_plainly_looked_up
+    could_be_table = bool(leaf.shape) and not leaf.is_in_named_vector
+    if could_be_table and form.is_sparse and not use.gradient.unstacked_by:
+        if is_table or is_demanded:
+            return Decision(True, _if_it_holds_most_rows(leaf, use))
+    elif is_demanded or (leaf.request and _must_be_sparse(leaf, use, is_table)):
+        raise ValueError(
+            f"A sparse gradient was asked for, but that of {leaf.name} {_cause(use, form)}. "
+            f"{_STAY_SPARSE} Or accept a dense gradient, with sparse=None or with False for this "
+            "leaf."
+        )
+
+    if not use.gradient.picks:
+        return Decision(is_sparse=False)
+    if leaf.is_in_named_vector:
+        problem = "is dense, as that of a ComponentArray always is. Keep the table outside it."
+    else:
+        problem = f"{_cause(use, form)}. {_STAY_SPARSE}"
+    return Decision(False, _warning(leaf, problem))
+
+
+def _must_be_sparse(leaf: Leaf, use: Use, is_table: bool) -> bool:
+    """Whether a dense gradient is an error under `sparse=True`, rather than worth a warning."""
+    if leaf.is_in_named_vector or 0 in leaf.shape:
+        return False
+    return is_table or any(pick.is_direct for pick in use.gradient.picks)
+
+
+def _if_it_holds_most_rows(leaf: Leaf, use: Use) -> DenseGradientWarning | None:
+    """A `RowSparse` costs what a dense gradient does, if fixed ranges cover most of the table."""
+    spans = use.gradient.spans
+    count = _rows_covered(spans)
+    height = leaf.shape[0]
+    if height == 1 or 2 * count <= height:
+        return None
+    problem = f"holds {count:,} of its {height:,} rows at every step, for {_longest(spans).site}."
+    return _warning(leaf, f"{problem} {_STAY_SPARSE}")
+
+
+def _rows_covered(spans: frozenset[Span]) -> int:
+    count = 0
+    end = 0
+    for span in sorted(spans, key=lambda span: span.rows.start):
+        count += max(span.rows.stop - max(span.rows.start, end), 0)
+        end = max(end, span.rows.stop)
+    return count
+
+
+def _longest(spans: frozenset[Span]) -> Span:
+    return max(spans, key=lambda span: (len(span.rows), -span.rows.start))
+
+
+def _warning(leaf: Leaf, problem: str) -> DenseGradientWarning | None:
+    size = math.prod(leaf.shape)
+    if not size or not (leaf.request or size >= LARGE_LEAF):
+        return None
+    return DenseGradientWarning(
+        f"{leaf.name}, of shape {leaf.shape}, is looked up, but its gradient {problem} Or accept "
+        "a dense gradient, with False for this leaf in sparse=."
+    )
+
+
+def _cause(use: Use, form: Form) -> str:
+    site = _culprit(use, form)
+    if site is None:
+        return "is not a table that is looked up by rows"
+    return f"is made dense by {site}"
+
+
+def _culprit(use: Use, form: Form) -> Site | None:
+    """The operation that is most likely to be what made a gradient dense."""
+    full_read = use.reads.in_full
+    if use.gradient.unstacked_by:
+        return use.gradient.unstacked_by
+    if form.is_sparse and use.gradient.spans:
+        return _longest(use.gradient.spans).site  # The rows are looked up in a slice.
+    if full_read and full_read.blame is Blame.LIKELY:
+        return full_read.site
+    if form.made_dense_by:
+        return Site.of(form.made_dense_by)
+    return full_read.site if full_read else None

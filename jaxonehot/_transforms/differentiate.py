@@ -1,0 +1,144 @@
+"""Running the passes, from a loss and its inputs to the value and the gradients."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxonehot._core.trees import Combine
+from jaxonehot._encoding.tag import watch_tags
+from jaxonehot._jaxpr.compat import Program
+from jaxonehot._jaxpr.interpreter import all_built, interpret, trace
+from jaxonehot._jaxpr.sources import is_raised_by_us
+from jaxonehot._transforms.backward.forms import DENSE, Form
+from jaxonehot._transforms.backward.replay import replay
+from jaxonehot._transforms.backward.sparsity import forms_in
+from jaxonehot._transforms.backward.values import SumOfRows
+from jaxonehot._transforms.decision import decide
+from jaxonehot._transforms.forward import onehots, postponing
+from jaxonehot._transforms.forward.eager import eager_step
+from jaxonehot._transforms.forward.lookups import uses_of_inputs
+from jaxonehot._transforms.forward.spellings import has_one_hots
+from jaxonehot._transforms.forward.uses import Use
+from jaxonehot._transforms.leaves import Leaf
+
+Loss = Callable[..., tuple[Array, Any]]
+"""From the differentiated arrays, a scalar and anything else."""
+
+_NEEDS_A_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+"""What JAX raises when Python code asks a traced array for its value."""
+
+
+class Outcome(NamedTuple):
+    value: Array
+    aux: Any
+    gradients: list[Any]
+    warnings: list[Warning]
+
+
+class _Forward(NamedTuple):
+    """The results of `jax.vjp`, and how the loss uses each input."""
+
+    value: Array
+    pullback: Callable[[Array], Any]
+    aux: Any
+    uses: list[Use]
+
+
+def differentiate(loss: Loss, values: list[Any], leaves: list[Leaf]) -> Outcome:
+    """The gradient of `loss` for each of `values`, which `leaves` describe."""
+    with watch_tags() as dense_shapes:
+        forward = _traced_forward(loss, values)
+        is_traced = forward is not None
+        if forward is None:
+            forward = _untraced_forward(loss, values)
+
+    to_warn_of: list[Warning] = []
+    if dense_shapes and not is_traced:
+        to_warn_of.append(
+            UserWarning(
+                f"A dense one-hot matrix of shape {dense_shapes[0]} was built, because this "
+                "function branches on array values and so cannot be traced. Write x @ table, or "
+                "use lax.cond."
+            )
+        )
+
+    def choose(forms: list[Form]) -> list[bool]:
+        decisions = list(map(decide, leaves, forward.uses, forms))
+        to_warn_of.extend(decision.warning for decision in decisions if decision.warning)
+        return [decision.is_sparse for decision in decisions]
+
+    gradients = _backward(forward, choose)
+    return Outcome(forward.value, forward.aux, gradients, to_warn_of)
+
+
+def _traced_forward(loss: Loss, values: list[Any]) -> _Forward | None:
+    """The forward pass with cheap lookups, or None if the user's code needs array values.
+
+    Outside `jit`, `jax.grad` lets a function and its custom rules branch on their values.
+    """
+    try:
+        program, combine = trace(loss, *values)
+    except (TypeError, IndexError):
+        # Only the user's function has run. A traced shape or slice bound raises one of these plain
+        # errors, and a real fault recurs when the function is run on its values.
+        return None
+
+    if has_one_hots(program):
+        program = _without_one_hots(program, values)
+    uses = uses_of_inputs(program)
+    try:
+        value, pullback, aux = jax.vjp(_rewritten(program, combine, uses), *values, has_aux=True)
+    except _NEEDS_A_VALUE as error:
+        if is_raised_by_us(error):
+            raise
+        return None
+    return _Forward(value, pullback, aux, uses)
+
+
+def _without_one_hots(program: Program, values: list[Any]) -> Program:
+    def rewritten(*values: Array) -> list[Array]:
+        return [jnp.asarray(result) for result in all_built(onehots.rewrite(program, values))]
+
+    return trace(rewritten, *values)[0]
+
+
+def _rewritten(program: Program, combine: Combine, uses: list[Use]) -> Loss:
+    """The loss, with elementwise functions of tables moved behind their lookups."""
+    postpones = [use.reads.are_only_lookups and use.reads.is_transformed for use in uses]
+
+    def loss(*values: Array) -> tuple[Array, Any]:
+        if not any(postpones):
+            return combine(interpret(program, values, eager_step))
+        pairs = zip(values, postpones, strict=True)
+        marked = [postponing.OnlyLookedUp(value) if flag else value for value, flag in pairs]
+        return combine(all_built(postponing.rewrite(program, marked)))
+
+    return loss
+
+
+def _untraced_forward(loss: Loss, values: list[Any]) -> _Forward:
+    """Run the loss on its values. Its derivative is a program all the same, and shows its uses."""
+    value, linear, aux = jax.linearize(loss, *values, has_aux=True)
+    program, _ = trace(lambda *tangents: jnp.asarray(linear(*tangents)), *values)
+    uses = uses_of_inputs(program, judges_constants=True)
+    return _Forward(value, jax.linear_transpose(linear, *values), aux, uses)
+
+
+def _backward(forward: _Forward, choose: Callable[[list[Form]], list[bool]]) -> list[Any]:
+    """The gradients. From their forms, `choose` says which are to be sparse."""
+    one = jnp.ones_like(forward.value)
+    try:
+        program, combine = trace(lambda one: list(map(jnp.asarray, forward.pullback(one))), one)
+    except _NEEDS_A_VALUE as error:
+        if is_raised_by_us(error):
+            raise
+        # A custom backward rule branches on its values, so all gradients are arrays.
+        choose([DENSE] * len(forward.uses))
+        return list(forward.pullback(one))
+
+    forms = forms_in(program)
+    gradients = combine(replay(forms, [one], choose(forms.results)))
+    return [g.as_row_sparse() if isinstance(g, SumOfRows) else g for g in gradients]

@@ -1,0 +1,1 @@
+"""The passes over the program of the loss itself."""
