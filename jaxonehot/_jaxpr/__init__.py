@@ -1,1 +1,4 @@
-"""Reading and replaying jaxprs: the one interpreter, and what differs between JAX versions."""
+"""Reading, analysing and replaying jaxprs, and all else that knows JAX's versions or its insides.
+
+Whatever a new release of JAX can break is here, and has a test in `tests/jaxpr/` that then fails.
+"""

@@ -11,8 +11,9 @@ Callers use the names below. Each of them runs a kernel of some back end:
 All ids here are rows of a table, or else equal to its height, which stands for no row.
 """
 
-from jaxonehot._kernels.backend import Merged
+from jaxonehot._kernels.backend import Backend, Merged
 from jaxonehot._kernels.contribution import Contribution, Entries, all_ids, all_rows
+from jaxonehot._kernels.dispatch import register_lowering
 from jaxonehot._kernels.fence import fence
 from jaxonehot._kernels.interface import (
     add_rows,
@@ -34,6 +35,7 @@ from jaxonehot._kernels.update import (
 )
 
 __all__ = [
+    "Backend",
     "Contribution",
     "Entries",
     "Merged",
@@ -53,6 +55,7 @@ __all__ = [
     "pool_p",
     "read_rows",
     "read_rows_clipped",
+    "register_lowering",
     "scatter_into_zeros",
     "split_operands",
     "unpool",

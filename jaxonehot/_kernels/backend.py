@@ -59,3 +59,7 @@ class Backend(NamedTuple):
 
     fence: Callable[[list[Array]], list[Array]]
     """The same arrays, all of which are computed before any is used."""
+
+    is_sequential: bool = False
+    """Whether the platform runs one step after another, so that loops and colliding scatters are
+    cheap there, and sorting is not. The products choose their algorithms by it."""

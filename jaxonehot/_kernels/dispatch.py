@@ -25,19 +25,33 @@ def dispatch(kernel: str, *operands: Any, **settings: Any) -> Any:
     return lax.platform_dependent(*operands, **branches)
 
 
-def implement(primitive: Primitive, compute: Callable[..., Array]) -> None:
-    """Have `primitive` run as `compute(backend, *operands, **params)`, under `jit` and outside."""
+def register_lowering(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """Lower `primitive` by `rule(backend, context, *operands, **params)` on every platform."""
 
-    def lower(platform: str, context: Any, *operands: Any, **params: Any) -> Any:
-        on_platform = functools.partial(compute, BACKENDS[platform], **params)
-        # The operands may have been traced under `jax.enable_x64`, which has ended by now.
-        has_64_bits = any(aval.dtype.itemsize >= 8 for aval in context.avals_in)
-        with jax.enable_x64(has_64_bits):
-            return mlir.lower_fun(on_platform, multiple_results=False)(context, *operands)
+    def lower(platform: str, *args: Any, **params: Any) -> Any:
+        return rule(BACKENDS[platform], *args, **params)
 
     for platform in BACKENDS:
         only_on = None if platform == "default" else platform
         mlir.register_lowering(primitive, functools.partial(lower, platform), only_on)
+    _compile_when_run_alone(primitive)
+
+
+def implement(primitive: Primitive, compute: Callable[..., Array]) -> None:
+    """Have `primitive` run as `compute(backend, *operands, **params)`."""
+
+    def lower(backend: Backend, context: Any, *operands: Any, **params: Any) -> Any:
+        on_backend = functools.partial(compute, backend, **params)
+        # The operands may have been traced under `jax.enable_x64`, which has ended by now.
+        has_64_bits = any(aval.dtype.itemsize >= 8 for aval in context.avals_in)
+        with jax.enable_x64(has_64_bits):
+            return mlir.lower_fun(on_backend, multiple_results=False)(context, *operands)
+
+    register_lowering(primitive, lower)
+
+
+def _compile_when_run_alone(primitive: Primitive) -> None:
+    """Outside `jit`, a primitive runs as a compiled program of itself."""
 
     @functools.partial(jax.jit, static_argnums=0)
     def compiled(params: tuple[tuple[str, Any], ...], *operands: Array) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxonehot._core.containers import to_numpy
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import PAD, canonical_ids, past_the_end
 from jaxonehot._core.sharding import partitioned, spec_of, vary_like
@@ -72,7 +73,7 @@ def cross_entropy(
 def _as_target(target: Any, shape: tuple[int, ...], padding: int, check: bool) -> tuple[Any, bool]:
     """Bags or probabilities, and whether they hold one class for each example."""
     if not isinstance(target, Encoding | jax.Array | np.ndarray):
-        target = np.asarray(target) if is_concrete(target) else jnp.asarray(target)
+        target = to_numpy(target) if is_concrete(target) else jnp.asarray(target)
     is_float = jnp.issubdtype(target.dtype, jnp.floating)
     if not isinstance(target, Encoding) and target.shape == shape[:-1]:
         if not target.size:

@@ -23,7 +23,8 @@ class Request(NamedTuple):
     ids: Any
     tangents: list[Array]
     cotangent: Array | None
-    on_cpu: bool
+    is_sequential: bool
+    """Whether one device runs it, step after step, as a CPU does."""
 
     @property
     def is_plain(self) -> bool:
@@ -34,14 +35,14 @@ class Request(NamedTuple):
     @property
     def can_widen(self) -> bool:
         large = self.x.size >= _LARGE
-        return self.is_plain and self.on_cpu and self.x.dtype == np.float32 and large
+        return self.is_plain and self.is_sequential and self.x.dtype == np.float32 and large
 
     def scan(self, arrange: Any, cotangent: Array | None, ends: Array | None = None) -> Array:
         """The same request of running products, once `arrange` has put the factors on axis 0."""
         x, *tangents = map(arrange, (self.x, *self.tangents))
         if cotangent is None:
-            return running.push(x, tangents, ends, self.on_cpu)
-        return running.pull(x, tangents, cotangent, ends, self.on_cpu)
+            return running.push(x, tangents, ends, self.is_sequential)
+        return running.pull(x, tangents, cotangent, ends, self.is_sequential)
 
 
 @dataclass(frozen=True)
@@ -138,9 +139,9 @@ class SegmentProd:
         return self._filled(x, 1).at[ids].multiply(x, mode="drop")
 
     def of_floats(self, request: Request) -> Array:
-        x, ids, tangents, cotangent, on_cpu = request
+        x, ids, tangents, cotangent, is_sequential = request
         # Sorting is slow on a CPU, and scatter-adds that collide are slow on a GPU.
-        if not (on_cpu and request.is_plain and x.dtype == np.float32 and len(x) < 2**31):
+        if not (is_sequential and request.is_plain and x.dtype == np.float32 and len(x) < 2**31):
             return self._by_sort(request)
         total = tally.over_segments(x, ids, self.count)
         if cotangent is None and not tangents:

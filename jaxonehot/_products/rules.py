@@ -20,6 +20,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxonehot._core.derivatives import with_forward_mode
 from jaxonehot._jaxpr.lowering import is_partitioned
+from jaxonehot._kernels import Backend, register_lowering
 from jaxonehot._products.kinds import Cumprod, Kind, Request, SegmentProd
 
 product_p = Primitive("jaxonehot_product")
@@ -94,7 +95,7 @@ def _result_type(x: Any, *_: Any, kind: Kind, pull: bool, batch: int) -> Any:
     return x.update(shape=tuple(shape), sharding=sharding, weak_type=False)
 
 
-def _compute(kind: Kind, pull: bool, on_cpu: bool, x: Array, *rest: Array) -> Array:
+def _compute(kind: Kind, pull: bool, is_sequential: bool, x: Array, *rest: Array) -> Array:
     ids = rest[0] if isinstance(kind, SegmentProd) else None
     vectors = list(rest[_first_vector(kind) - 1 :])
     shape = [kind.resized_axes().get(axis, size) for axis, size in enumerate(x.shape)]
@@ -103,24 +104,24 @@ def _compute(kind: Kind, pull: bool, on_cpu: bool, x: Array, *rest: Array) -> Ar
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         return kind.of_integers(x, ids)  # type: ignore[arg-type]
     cotangent = vectors.pop() if pull else None
-    return kind.of_floats(Request(x, ids, vectors, cotangent, on_cpu))
+    return kind.of_floats(Request(x, ids, vectors, cotangent, is_sequential))
 
 
-def _needs_64_bits(avals: Sequence[Any], kind: Kind, batch: int, on_cpu: bool) -> bool:
+def _needs_64_bits(avals: Sequence[Any], kind: Kind, batch: int, is_sequential: bool) -> bool:
     x = avals[0]
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         return jax.config.jax_enable_x64  # type: ignore[attr-defined]
     info = jnp.finfo(x.dtype)
     # Sums of exponents must stay clear of the values that mark a zero or an absent weight.
     large = kind.length(x.shape[batch:]) * info.maxexp > 2**29 or x.size >= 2**31
-    segments = isinstance(kind, SegmentProd) and (on_cpu or kind.count >= 2**31)
+    segments = isinstance(kind, SegmentProd) and (is_sequential or kind.count >= 2**31)
     return large or segments or info.bits == 64
 
 
-def _lower(ctx: Any, *operands: Any, kind: Kind, pull: bool, batch: int, cpu: bool) -> Any:
+def _lower(backend: Backend, ctx: Any, *operands: Any, kind: Kind, pull: bool, batch: int) -> Any:
     # The partitioner would gather a sharded array at each step of a loop over it.
-    on_cpu = cpu and not is_partitioned(ctx)
-    compute: Any = functools.partial(_compute, kind, pull, on_cpu)
+    is_sequential = backend.is_sequential and not is_partitioned(ctx)
+    compute: Any = functools.partial(_compute, kind, pull, is_sequential)
     for _ in range(batch):
         compute = jax.vmap(compute)
     meshes = [aval.sharding.mesh for aval in ctx.avals_in if aval.sharding.mesh.explicit_axes]
@@ -129,27 +130,15 @@ def _lower(ctx: Any, *operands: Any, kind: Kind, pull: bool, batch: int, cpu: bo
         axes = meshes[0].explicit_axes
         compute = jax.sharding.auto_axes(compute, axes=axes, out_sharding=sharding)
     with (
-        jax.enable_x64(_needs_64_bits(ctx.avals_in, kind, batch, on_cpu)),
+        jax.enable_x64(_needs_64_bits(ctx.avals_in, kind, batch, is_sequential)),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
     ):
         return mlir.lower_fun(compute, multiple_results=False)(ctx, *operands)
 
 
-@functools.partial(jax.jit, static_argnames=("kind", "pull", "batch"))
-def _compiled(*operands: Array, kind: Kind, pull: bool, batch: int) -> Array:
-    return product_p.bind(*operands, kind=kind, pull=pull, batch=batch)
-
-
-def _run(*operands: Array, **params: Any) -> Array:
-    with jax.disable_jit(False):
-        return _compiled(*operands, **params)
-
-
-product_p.def_impl(_run)
 product_p.def_abstract_eval(_result_type)
 ad.primitive_jvps[product_p] = _jvp
 ad.primitive_transposes[product_p] = _transpose
 batching.fancy_primitive_batchers[product_p] = _batch
-mlir.register_lowering(product_p, functools.partial(_lower, cpu=False))
-mlir.register_lowering(product_p, functools.partial(_lower, cpu=True), platform="cpu")
+register_lowering(product_p, _lower)

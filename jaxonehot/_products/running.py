@@ -22,14 +22,14 @@ from jaxonehot._products.scans import Monoid, exclusive_scan
 Jet = list[Scaled]
 
 
-def push(x: Array, tangents: Sequence[Array], ends: Array | None, on_cpu: bool) -> Array:
+def push(x: Array, tangents: Sequence[Array], ends: Array | None, is_sequential: bool) -> Array:
     """The running products' derivative along all of `tangents`; with none, their values."""
-    before = _products_before(x, tangents, ends, on_cpu)
+    before = _products_before(x, tangents, ends, is_sequential)
     return scaled.join(_multiply(before, _factor(x, tangents))[-1])
 
 
 def pull(
-    x: Array, tangents: Sequence[Array], cotangent: Array, ends: Array | None, on_cpu: bool
+    x: Array, tangents: Sequence[Array], cotangent: Array, ends: Array | None, is_sequential: bool
 ) -> Array:
     """The gradient of `sum(cotangent * push(x, tangents))` with respect to `x`.
 
@@ -54,20 +54,24 @@ def pull(
         after = [scaled.add_weights(constant, scaled.split_weight(cotangent)), *rest]
         return scaled.join(_multiply(before, after, weighted=True)[-1])
 
-    inputs = x, tangents, cotangent, _products_before(x, tangents, ends, on_cpu)
+    inputs = x, tangents, cotangent, _products_before(x, tangents, ends, is_sequential)
     starts = None if ends is None else jnp.roll(ends, 1, axis=0)
-    return _scan_runs(Monoid(lift, combine, identity, emit), inputs, starts, True, on_cpu)
+    return _scan_runs(Monoid(lift, combine, identity, emit), inputs, starts, True, is_sequential)
 
 
-def _products_before(x: Array, tangents: Sequence[Array], ends: Array | None, on_cpu: bool) -> Jet:
+def _products_before(
+    x: Array, tangents: Sequence[Array], ends: Array | None, is_sequential: bool
+) -> Jet:
     monoid = Monoid(lambda item: _factor(*item), _multiply, _one, lambda state, _: state)
-    return _scan_runs(monoid, (x, tangents), ends, False, on_cpu)
+    return _scan_runs(monoid, (x, tangents), ends, False, is_sequential)
 
 
-def _scan_runs(monoid: Monoid, inputs: Any, last: Array | None, reverse: bool, on_cpu: bool) -> Any:
+def _scan_runs(
+    monoid: Monoid, inputs: Any, last: Array | None, reverse: bool, is_sequential: bool
+) -> Any:
     """A scan that returns to the identity after each input that `last` marks."""
     if last is None:
-        return exclusive_scan(monoid, inputs, reverse=reverse, on_cpu=on_cpu)
+        return exclusive_scan(monoid, inputs, reverse=reverse, is_sequential=is_sequential)
 
     def choose(flag: Array) -> Callable[[Any, Any], Any]:
         return functools.partial(jax.tree.map, functools.partial(jnp.where, flag))
@@ -84,7 +88,7 @@ def _scan_runs(monoid: Monoid, inputs: Any, last: Array | None, reverse: bool, o
         return monoid.identity(state[0]), jnp.zeros_like(state[1])
 
     flagged = Monoid(lift, combine, identity, lambda state, item: monoid.emit(state[0], item[0]))
-    return exclusive_scan(flagged, (inputs, last), reverse=reverse, on_cpu=on_cpu)
+    return exclusive_scan(flagged, (inputs, last), reverse=reverse, is_sequential=is_sequential)
 
 
 def _factor(x: Array, tangents: Sequence[Array]) -> Jet:

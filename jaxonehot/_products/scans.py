@@ -20,9 +20,9 @@ class Monoid(NamedTuple):
     emit: Callable[[Any, Any], Any]  # The state before an input, and that input, to its output.
 
 
-def exclusive_scan(monoid: Monoid, inputs: Any, *, reverse: bool, on_cpu: bool) -> Any:
+def exclusive_scan(monoid: Monoid, inputs: Any, *, reverse: bool, is_sequential: bool) -> Any:
     """Each input's output. Only a CPU gets loops, and none of over 256 steps."""
-    return (_by_blocks if on_cpu else _by_tree)(monoid, inputs, reverse)
+    return (_by_blocks if is_sequential else _by_tree)(monoid, inputs, reverse)
 
 
 def _by_tree(monoid: Monoid, inputs: Any, reverse: bool) -> Any:

@@ -42,6 +42,16 @@ def test_pool_and_its_gradient(h100, encode, mode):
 
 
 @each_layout
+def test_transposes_of_both_products(h100, encode):
+    def run(ids, table, y):
+        x = encode(ids)
+        pooled = jax.linear_transpose(lambda y: x.T @ y, y)(table)
+        return pooled, jax.linear_transpose(lambda table: x @ table, table)(y)
+
+    assert_lean(h100.compile(run, IDS, TABLE, spec(1024, 64)), 8)
+
+
+@each_layout
 def test_array_behaviour(h100, encode):
     def run(ids, order):
         x = concatenate_encodings([encode(ids), encode(ids)[order]]).reshape(2, -1, CLASSES)

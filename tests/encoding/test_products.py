@@ -104,6 +104,50 @@ def test_result_dtypes(table, plain, weighted):
         assert {y.dtype.name for y in jax.eval_shape(both, spec(7, dtype=table))} == {expected}
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
+def test_sums_of_small_integers_do_not_wrap(dtype):
+    most = np.iinfo(dtype).max
+    ids = np.zeros(300, np.int32)
+    table = np.full(1, most, dtype)
+    ones = np.ones(300, dtype)
+    bags = [joh.MultiHot(ids[None], 1), joh.MultiHot.from_rows([ids], 1, [ones])]
+    sums = [joh.OneHot(ids, 1).T @ (most * ones), (most * ones) @ joh.OneHot(ids, 1)]
+    sums += [product for x in bags for product in (x @ table, table @ x.T, joh.pool(x, table))]
+    sums += [x.T @ table for x in bags]
+    assert [total.tolist() for total in sums] == [[300 * most]] * len(sums)
+    assert joh.pool(bags[0], table, "mean").tolist() == [most]
+
+
+@pytest.mark.parametrize("dtype, mark", [(np.int8, -128), (np.uint8, 255)])
+def test_lookup_that_adds_nothing_keeps_small_integers_and_marks_a_bad_id(dtype, mark):
+    @jax.jit
+    def lookups(ids, table):
+        x = joh.OneHot(ids, 2)
+        return x @ table, joh.pool(x, table), joh.pool(joh.MultiHot(ids[:, None], 2), table, "max")
+
+    results = lookups(np.int32([1, 2, -1]), np.array([3, 4], dtype))
+    assert_close(results, (np.array([4, mark, 0], dtype),) * 3)
+
+
+def test_transposed_encoding_becomes_a_numpy_array(layout):
+    x, dense = layout
+    np.testing.assert_array_equal(np.asarray(x.T), dense.T)
+    assert np.asarray(x.reshape(2, 3, CLASSES).T).shape == x.reshape(2, 3, CLASSES).T.shape
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_many_bags_store_no_row_for_each_id(ragged):
+    def gradient(table, ids, offsets):
+        x = joh.MultiHot(ids.reshape(1024, 32), len(table))
+        if ragged:
+            x = joh.MultiHot.from_offsets(ids, offsets, len(table))
+        return joh.grad(lambda table: ((x @ table) ** 2).sum())(table)
+
+    arguments = spec(1_000_000, 64), spec(32_768, dtype=jnp.int32), spec(1024, dtype=jnp.int32)
+    memory = jax.jit(gradient).lower(*arguments).compile().memory_analysis()
+    assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 2 * MB
+
+
 def test_complex_gradients():
     x, dense = FORMS["ragged, weighted"]()
     gradient = jax.jit(jax.grad(lambda t, x: (abs(x.T @ (x @ t)) ** 2).sum()))

@@ -1,7 +1,8 @@
 import jax
 import pytest
 
-from jaxonehot._products import rules
+from jaxonehot._kernels import gpu
+from jaxonehot._kernels.dispatch import BACKENDS
 
 
 @pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.cpu_only), "accelerator"])
@@ -10,9 +11,6 @@ def form(request, monkeypatch):
     if request.param == "cpu":
         yield
         return
-    compute = rules._compute
-    monkeypatch.setattr(rules, "_compute", lambda kind, pull, _, *a: compute(kind, pull, False, *a))
-    rules._compiled.clear_cache()
+    monkeypatch.setitem(BACKENDS, "cpu", gpu.BACKEND)
     with jax.default_matmul_precision("float32"):  # Part of every compilation cache's key.
         yield
-    rules._compiled.clear_cache()

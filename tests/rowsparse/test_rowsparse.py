@@ -58,6 +58,47 @@ def test_tree_arithmetic_raises_rather_than_change_the_ids(g):
     assert jax.tree.map(jnp.zeros_like, g).indices.tolist() == [joh.PAD] * 4
 
 
+def bags_gradient(ragged):
+    """`{1: 0.5, 2: 2}`, stored as one row and two weights."""
+    build = joh.MultiHot.from_rows if ragged else joh.MultiHot
+    x = build([[1, 2]], 3, [[0.5, 2.0]])
+    return joh.grad(lambda table: (x @ table).sum())(jnp.zeros(3))
+
+
+def map_floats(fun, tree):
+    return jax.tree.map(lambda x: fun(x) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("factor", [1 / 8, -3.0, 0.0])
+def test_scaling_the_float_leaves_scales_it_once(ragged, factor):
+    scaled = lambda: map_floats(lambda x: x * factor, bags_gradient(ragged)).todense()
+    for result in scaled(), jax.jit(scaled)():
+        assert result.tolist() == [0, 0.5 * factor, 2 * factor]
+
+
+def test_float_leaves_of_a_batch_can_be_cast_and_scaled():
+    loss = lambda table, weights: (table[np.int32([[1, 2]])] * weights).sum(1).sum()
+    weights = jnp.float32([[[0.5, 2]], [[1, 4]]])
+    batch = jax.vmap(joh.grad(loss), (None, 0))(jnp.zeros(3), weights)
+    scaled = map_floats(lambda x: x.astype(jnp.bfloat16) / 8, batch)
+    expected = jnp.bfloat16([[0, 0.0625, 0.25], [0, 0.125, 0.5]])
+    assert_close(scaled.todense(), expected)
+    assert_close(pickle.loads(pickle.dumps(scaled)).todense(), expected)
+
+
+def test_result_of_eval_shape_gives_shapes():
+    g = jax.eval_shape(lambda: bags_gradient(ragged=True))
+    results = g.indices, g.rows, g.todense(), g.coalesce().rows, joh.todense(g)
+    assert [(x.shape, x.dtype.name) for x in results] == [
+        ((2,), "int32"),
+        ((2,), "float32"),
+        ((3,), "float32"),
+        ((2,), "float32"),
+        ((3,), "float32"),
+    ]
+
+
 def test_pickle_and_repr(g):
     assert_close(pickle.loads(pickle.dumps(g)).todense(), DENSE)
     assert repr(g) == repr(jax.eval_shape(lambda: g)) == "RowSparse(float32[3, 2], 4 ids)"

@@ -12,6 +12,7 @@ from jax.sharding import AxisType
 
 import jaxonehot as joh
 from tests.helpers import MB, assert_close, spec, temp_bytes
+from tests.transforms.forms import ragged
 
 pytestmark = pytest.mark.devices(4)
 
@@ -67,6 +68,10 @@ def local_rows(W, ids):
     [
         (loss, (None, "x"), True),
         (loss, (None, "x"), False),
+        (lambda W, ids: jnp.sin(ragged(ids, 16) @ W).sum(), (None, "x"), True),
+        (lambda W, ids: jnp.sin(ragged(ids, 16) @ W).sum(), (None, "x"), False),
+        (lambda W, ids: jnp.sin(ragged(ids % 4, 4) @ W).sum(), ("x", "x"), True),
+        (lambda W, ids: jnp.sin(jax.nn.softplus(W)[ids]).sum(), (None, "x"), True),
         (lambda W, ids: jnp.sin((2 * W)[ids]).sum(), (None, "x"), True),
         (lambda W, ids: jnp.sin(local_rows(W, ids)).sum(), ("x", None), True),
     ],

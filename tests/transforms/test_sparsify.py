@@ -63,6 +63,31 @@ def test_scan_over_a_one_hot_sequence_builds_no_matrix():
     assert temp_bytes(joh.sparsify(f), IDS, spec(10**6, 4)) < MB
 
 
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("shape", [(0, 3), (2, 0), (0, 0)])
+def test_empty_scan_and_empty_batch(source, shape):
+    def f(W, ids):
+        step = lambda total, x: (total + (x @ W).sum(), x @ W)
+        return lax.scan(step, 0.0, SOURCES[source](ids, 7))
+
+    W, ids = jnp.ones((7, 4)), np.zeros(shape, np.int32)
+    assert_close(joh.sparsify(f)(W, ids), f(W, ids))
+    gradient, _ = joh.grad(f, has_aux=True)(W, ids)
+    assert isinstance(gradient, joh.RowSparse) or source == "mapped"
+    assert_close(joh.todense(gradient), jnp.zeros_like(W))
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (7, 0)])
+def test_empty_table(shape):
+    def f(W):
+        ids = np.full(3, joh.PAD)
+        x = joh.MultiHot.from_rows([ids, []], len(W))
+        return jnp.dot(joh.OneHot(ids, len(W)), 2 * W).sum() + joh.pool(x, W, "mean").sum()
+
+    assert joh.sparsify(f)(jnp.ones(shape)) == 0
+    assert_close(joh.todense(joh.grad(f, sparse=True)(jnp.ones(shape))), jnp.zeros(shape))
+
+
 def test_one_hot_of_narrow_ids_keeps_jax_meaning():
     f = lambda W: jax.nn.one_hot(np.uint8(5), 300) @ W
     assert joh.sparsify(f)(jnp.arange(300.0)) == f(jnp.arange(300.0))

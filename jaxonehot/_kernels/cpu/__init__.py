@@ -20,4 +20,5 @@ BACKEND = reference.BACKEND._replace(
     add_to_table=adding.add_to_table,
     update_rows=update_rows,
     fence=fencing.fence,
+    is_sequential=True,
 )

@@ -25,22 +25,22 @@ _PRIMITIVES = (*compat.ELEMENTWISE, "pvary")
 _PLAIN_CALLS = (*compat.CALLS, *compat.CHECKPOINTS)
 
 
+def has_elementwise_body(eqn: Eqn) -> bool:
+    """Whether `eqn` is a custom call or a checkpoint that computes an elementwise function.
+
+    A plain `jit` does not count, since the passes enter it.
+    """
+    is_call = eqn.primitive.name in (*compat.CUSTOM_CALLS, *compat.CHECKPOINTS)
+    return is_call and len(eqn.outvars) == 1 and _is_elementwise_eqn(eqn, eqn.outvars[0].aval.shape)
+
+
 def is_elementwise(eqn: Eqn) -> bool:
-    """Whether `apply_elementwise` can run `eqn`. A plain `jit` is left to be entered instead."""
-    name = eqn.primitive.name
-    if name in compat.ELEMENTWISE:
+    """Whether `apply_elementwise` can run `eqn`. It may trace a derivative rule to find out."""
+    if not has_elementwise_body(eqn):
+        return eqn.primitive.name in compat.ELEMENTWISE
+    if eqn.primitive.name in compat.CHECKPOINTS:
         return True
-    if name not in (*compat.CUSTOM_CALLS, *compat.CHECKPOINTS) or len(eqn.outvars) != 1:
-        return False
-    shape = eqn.outvars[0].aval.shape
-    if not _is_elementwise_eqn(eqn, shape):
-        return False
-    if name in compat.CHECKPOINTS:
-        return True
-    try:
-        return _has_elementwise_rule(eqn, shape)
-    except jax.errors.JAXTypeError:
-        return False  # The rule branches on values.
+    return _has_elementwise_rule(eqn, eqn.outvars[0].aval.shape)
 
 
 def apply_elementwise(eqn: Eqn, operands: Sequence[Any], shape: Shape) -> list[Array]:

@@ -17,7 +17,7 @@ from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import Crossing, Nest, has_bodies
 from jaxonehot._jaxpr.sources import Site
 from jaxonehot._kernels import pool_p
-from jaxonehot._transforms.forward.elementwise import is_elementwise
+from jaxonehot._transforms.forward.elementwise import has_elementwise_body
 from jaxonehot._transforms.forward.origins import Origin, origins_in
 from jaxonehot._transforms.forward.picks import (
     followed,
@@ -53,7 +53,7 @@ class _Uses(BackwardAnalysis[Use, Origin]):
 
     def of_nest(self, nest: Nest, results: list[Use], given: Findings[Origin]) -> list[Use]:
         eqn = nest.eqn
-        if any(result.reads.row_axes for result in results) and is_elementwise(eqn):
+        if any(result.reads.row_axes for result in results) and has_elementwise_body(eqn):
             return self.of_operands(eqn, results, given)
         uses = super().of_nest(nest, results, given)
         if Crossing.CUSTOM in nest.inputs and any(result.gradient.exists for result in results):

@@ -64,9 +64,16 @@ def _matrix_of(x: Encoding, aval: Any) -> OneHotMatrix:
     slicer = None
     if aval.ndim > 1 and not aval.sharding.mesh.explicit_axes:
         entry_type = jax.core.ShapedArray(aval.shape[1:], aval.dtype)
-        slicer = lambda number: _matrix_of(x[number], entry_type)
+        slicer = lambda number: _matrix_of(_entry(x, number), entry_type)
     dense = lambda: conform(x.todense(aval.dtype), aval)
     return OneHotMatrix(lambda table: x @ table, dense, aval.ndim - 1, slicer)
+
+
+def _entry(x: Encoding, number: Array) -> Encoding:
+    if len(x):
+        return x[number]
+    # A `scan` of no turns traces its body all the same, and any entry of the right shape will do.
+    return OneHot(jnp.full(x.shape[1:-1], PAD), x.num_classes, check=False)
 
 
 def _tagged(eqn: Eqn, *args: Any) -> OneHotMatrix:
