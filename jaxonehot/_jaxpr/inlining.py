@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxonehot._core.sharding import vary_like
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
+from jaxonehot._jaxpr.control_flow import Crossing, Nest, nest_of
 from jaxonehot._jaxpr.interpreter import Step, interpret, plain_step
 
 LONGEST_SCAN = 64
@@ -23,31 +24,34 @@ def inline(program: Program, is_wanted: Callable[[Eqn], bool]) -> Program:
     """
 
     def step(eqn: Eqn, operands: list[Any]) -> list[Any]:
-        spell_out = _rule_for(eqn)
-        if spell_out is None or not is_wanted(eqn):
+        if eqn.primitive.name == "custom_linear_solve" and is_wanted(eqn):
+            return _linear_solve(eqn, operands, step)
+        nest = nest_of(eqn)
+        if nest is None or not _can_inline(nest) or not is_wanted(eqn):
             return plain_step(eqn, operands)
-        return spell_out(eqn, operands, step)
+        if eqn.primitive.name == "cond":
+            return _choice(nest, operands, step)
+        if eqn.primitive.name == "scan":
+            return _unrolled(nest, operands, step)
+        return _call(eqn, nest.bodies[0], operands, step)
 
     types = [var.aval for var in program.invars]
     return compat.program_of(jax.make_jaxpr(lambda *args: interpret(program, args, step))(*types))
 
 
-def _rule_for(eqn: Eqn) -> Callable[[Eqn, list[Any], Step], list[Any]] | None:
-    name = eqn.primitive.name
-    if name in (*compat.CALLS, *compat.CUSTOM_CALLS, *compat.CHECKPOINTS):
-        return _call
-    if name == "cond" and not eqn.effects:
-        return _cond
-    if name == "scan" and 0 < eqn.params["length"] <= LONGEST_SCAN:
-        return _scan
-    if name == "custom_linear_solve":
-        return _linear_solve
-    return None
+def _can_inline(nest: Nest) -> bool:
+    eqn = nest.eqn
+    if eqn.primitive.name == "cond":
+        return not eqn.effects
+    if eqn.primitive.name == "scan":
+        return 0 < eqn.params["length"] <= LONGEST_SCAN
+    return Crossing.SHARDED not in nest.outputs
 
 
-def _call(eqn: Eqn, operands: list[Any], step: Step) -> list[Any]:
-    (body,) = compat.bodies(eqn)
-    return _run_in_place_of(eqn, body, operands, step)
+def _call(eqn: Eqn, body: Program, operands: list[Any], step: Step) -> list[Any]:
+    # JAX caches a body, whose equations then name whoever called it first.
+    eqns = [inner.replace(source_info=eqn.source_info) for inner in body.eqns]
+    return interpret(body._replace(eqns=eqns), operands, step)
 
 
 def _linear_solve(eqn: Eqn, operands: list[Any], step: Step) -> list[Any]:
@@ -55,36 +59,33 @@ def _linear_solve(eqn: Eqn, operands: list[Any], step: Step) -> list[Any]:
     counts = eqn.params["const_lengths"]
     start = counts.matvec + counts.vecmat
     args = operands[start : start + counts.solve] + operands[sum(counts) :]
-    return _run_in_place_of(eqn, compat.program_of(eqn.params["jaxprs"].solve), args, step)
+    return _call(eqn, compat.program_of(eqn.params["jaxprs"].solve), args, step)
 
 
-def _run_in_place_of(eqn: Eqn, body: Program, operands: list[Any], step: Step) -> list[Any]:
-    # JAX caches a body, whose equations then name whoever called it first.
-    eqns = [inner.replace(source_info=eqn.source_info) for inner in body.eqns]
-    return interpret(body._replace(eqns=eqns), operands, step)
-
-
-def _cond(eqn: Eqn, operands: list[Any], step: Step) -> list[Array]:
+def _choice(nest: Nest, operands: list[Any], step: Step) -> list[Array]:
     index, *args = operands
-    branches = [interpret(body, args, step) for body in compat.bodies(eqn)]
+    branches = [interpret(body, args, step) for body in nest.bodies]
     choices = [(index, *cases) for cases in zip(*branches, strict=True)]
     return [lax.select_n(*vary_like(choice, choice)) for choice in choices]
 
 
-def _scan(eqn: Eqn, operands: list[Any], step: Step) -> list[Any]:
-    (body,) = compat.bodies(eqn)
-    num_consts, num_carried = compat.scan_counts(eqn)
-    consts = operands[:num_consts]
-    carried = operands[num_consts : num_consts + num_carried]
-    scanned = operands[num_consts + num_carried :]
+def _unrolled(nest: Nest, operands: list[Any], step: Step) -> list[Any]:
+    turns = list(range(nest.eqn.params["length"]))
+    if nest.eqn.params["reverse"]:
+        turns.reverse()
 
-    turns = range(eqn.params["length"])
+    inputs = list(operands)
     outputs = {}
-    for turn in reversed(turns) if eqn.params["reverse"] else turns:
-        slices = [lax.index_in_dim(array, turn, keepdims=False) for array in scanned]
-        results = interpret(body, [*consts, *carried, *slices], step)
-        carried = results[:num_carried]
-        outputs[turn] = results[num_carried:]
+    for turn in turns:
+        for position, crossing in enumerate(nest.inputs):
+            if crossing is Crossing.STACKED:
+                inputs[position] = lax.index_in_dim(operands[position], turn, keepdims=False)
+        outputs[turn] = interpret(nest.bodies[0], inputs, step)
+        for input_position, output_position in nest.carries:
+            inputs[input_position] = outputs[turn][output_position]
 
-    each_output = zip(*(outputs[turn] for turn in turns), strict=True)
-    return [*carried, *map(jnp.stack, each_output)]
+    results = list(outputs[turns[-1]])
+    for position, crossing in enumerate(nest.outputs):
+        if crossing is Crossing.STACKED:
+            results[position] = jnp.stack([outputs[turn][position] for turn in sorted(turns)])
+    return results
