@@ -15,7 +15,7 @@ from jaxonehot._jaxpr.compat import is_staged
 from jaxonehot._kernels import reference, updating
 from jaxonehot._kernels.backend import Merged
 from jaxonehot._kernels.contribution import Contribution, all_ids, all_rows
-from jaxonehot._kernels.cpu.bfloat16 import warn_if_widened
+from jaxonehot._kernels.cpu.bfloat16 import warn_if_not_folded, warn_if_widened
 from jaxonehot._kernels.cpu.updating import chunk_length
 from jaxonehot._kernels.dispatch import dispatch
 from jaxonehot._kernels.fence import fence
@@ -69,7 +69,7 @@ def scatter_into_zeros(ids: Array, rows: Array, height: int, dtype: DTypeLike) -
     XLA folds `table + scatter(zeros)` into one scatter on the table, if no cast lies between them.
     """
     zeros = jnp.zeros((height, *rows.shape[1:]), dtype)
-    warn_if_widened(zeros)
+    warn_if_not_folded(zeros)
     return add_rows(zeros, ids, rows.astype(dtype))
 
 
