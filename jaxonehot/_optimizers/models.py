@@ -1,5 +1,6 @@
 """Parameters that are a whole Equinox model, of which only the float arrays are trained."""
 
+import numbers
 from typing import Any
 
 import jax
@@ -15,17 +16,26 @@ from jaxonehot._rowsparse import RowSparse, is_row_sparse
 
 
 def trainable(params: Tree) -> Tree:
-    """The parameters to keep state for. A model that was not filtered keeps its float arrays."""
-    is_filtered = all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(params))
-    if is_filtered or not holds_equinox_module(params):
+    """The parameters to keep state for.
+
+    Optax makes state for any number, so a tree of numbers gets the state that it would get there.
+    A model that holds more, such as an activation or a random key, gets state for its float arrays.
+    """
+    if not holds_equinox_module(params) or all(map(_is_numeric, jax.tree.leaves(params))):
         return params
 
-    def if_trainable(leaf: object) -> object:
+    def if_float_array(leaf: object) -> object:
         if hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact):
             return leaf
         return None
 
-    return jax.tree.map(if_trainable, params)
+    return jax.tree.map(if_float_array, params)
+
+
+def _is_numeric(leaf: object) -> bool:
+    if hasattr(leaf, "dtype"):
+        return not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, numbers.Number)
 
 
 def where_trained(grads: Tree, tree: Tree) -> Tree:

@@ -238,9 +238,11 @@ class Ownership:
                 self.refuse(self.owner(rows), eqn, "mixes different rows")
 
     def _check_statistic(self, eqn: Eqn, reduced: Rows) -> None:
-        """All the rows that are not touched must give the same term, whatever their ids."""
         table = self.owner(reduced)
+        if len(self.owned_rows(reduced.var)) > 1:
+            self.refuse(table, eqn, "mixes different rows")
         steps, sources = self.ancestry([reduced])
+        # All the rows that are not touched must give the same term, whatever their ids.
         if sources != [(table, 0)] or any(step.rule.needs_id for step in steps):
             self.refuse(table, eqn, "takes a statistic of the whole table, its state or its update")
 

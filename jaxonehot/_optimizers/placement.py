@@ -39,7 +39,7 @@ def _split_like(leaf: Array, param: Array) -> Array:
     """`leaf`, as a choice between itself and `param` that never falls on `param`.
 
     XLA lays out the operands of a choice alike, and only afterwards sees that it need not be made.
-    JAX had a function for this, `shard_alike`, only up to version 0.10.
+    `shard_alike` would say this directly, but JAX 0.11.2 and later lack it.
     """
     like_param = param.any(axis=tuple(range(leaf.ndim, param.ndim)))
     return jnp.where(False, like_param, leaf)

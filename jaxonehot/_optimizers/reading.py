@@ -31,12 +31,8 @@ def read_update(traced: TracedUpdate) -> Plan:
     olds = [None if position is None else inputs[position] for position in traced.replaced]
     names = {inputs[each.gradient]: each.name for each in sparse_inputs}
     owners = Ownership(update, names, _links(update, sparse_inputs, olds))
-
     for position, name in traced.leaf_names.items():
-        for rows in owners.owned_rows(inputs[position]):
-            table = owners.owner(rows)
-            if table is not None and names[table] != name:
-                owners.refuse(table, None, f"combines its rows with those of {name}")
+        _check_owner_of_leaf(owners, names, inputs[position], name)
 
     # Each output belongs to one table, or else comes from the prelude.
     dense_outputs = {}
@@ -55,7 +51,11 @@ def read_update(traced: TracedUpdate) -> Plan:
 
 
 def _may_hold_rows(eqn: Eqn, heights: Collection[int]) -> bool:
-    return any(size in heights for atom in [*eqn.invars, *eqn.outvars] for size in shape_of(atom))
+    shapes = [shape_of(atom) for atom in [*eqn.invars, *eqn.outvars]]
+    if eqn.primitive.name in ("cond", "scan"):
+        # Inlining these is not free, so a dense leaf whose width is some table's height is spared.
+        shapes = [shape[:1] for shape in shapes]
+    return any(size in heights for shape in shapes for size in shape)
 
 
 def _links(
@@ -70,6 +70,16 @@ def _links(
         if each.table is not None:
             links.append((update.invars[each.gradient], update.invars[each.table]))
     return links
+
+
+def _check_owner_of_leaf(
+    owners: Ownership, table_names: Mapping[Var, str], leaf: Var, name: str
+) -> None:
+    """A dense leaf must be stepped on all its rows, so no table may own it or its gradient."""
+    for rows in owners.owned_rows(leaf):
+        table = owners.owner(rows)
+        if table is not None and table_names[table] != name:
+            owners.refuse(table, None, f"combines its rows with those of {name}")
 
 
 def _owner_of_output(owners: Ownership, old: Var | None, new: Any) -> Var | None:
@@ -92,11 +102,18 @@ def _read_table(
     owners: Ownership, gradient: Var, outputs: Mapping[int, tuple[Var, Var]]
 ) -> TablePlan:
     """`outputs` holds the old and the new value of each output that the table owns."""
-    written = {position: pair for position, pair in outputs.items() if pair[0] is not gradient}
-    update_position = next((position for position in outputs if position not in written), None)
-    updates = [] if update_position is None else [outputs[update_position][1]]
+    replacements = {}
+    written_outputs = []
+    updates = []  # It holds the output that replaces the gradient, if there is one.
+    update_output = None
+    for position, (old, new) in outputs.items():
+        if old is gradient:
+            updates.append(new)
+            update_output = position
+        else:
+            replacements[old] = new
+            written_outputs.append(position)
 
-    replacements = dict(written.values())
     increments = _increments(owners, replacements, updates)
     results = [Rows(increments.get(old, new), 0) for old, new in replacements.items()]
     dtypes = [_dtype_of(new) for new in replacements.values()]
@@ -110,7 +127,7 @@ def _read_table(
     reader = _ProgramReader(owners, gradient, results, sources)
     program = reader.program(dtypes, writes)
     return TablePlan(
-        gradient, program, reader.sources, reader.shared, list(written), update_position
+        gradient, program, reader.sources, reader.shared, written_outputs, update_output
     )
 
 
@@ -134,7 +151,7 @@ def _increment(owners: Ownership, old: Var, new: Var) -> Var | None:
     if step is None or step.eqn.primitive.name != "add":
         return None
     if _dtype_of(old) != wide_dtype(_dtype_of(old)):
-        return None  # A scatter-add of 16-bit rows is slow.
+        return None  # A 16-bit sum is left to the program, which rounds it as the dense step does.
     left, right = step.eqn.invars
     if shape_of(left) != shape_of(right):
         return None

@@ -340,8 +340,7 @@ _RARE_ELEMENTWISE = (
     *("shift_left", "shift_right_arithmetic", "shift_right_logical", "clz", "population_count"),
     *("eq_to", "le_to", "lt_to", "mulhi", "fma", "fmuladd", "stage"),
     *("log2", "log2p1", "exp2m1", "sinpi", "cospi", "tanpi", "asinpi", "acospi", "atanpi"),
-    *("atan2pi", "bessel_i0e", "bessel_i1e", "igamma", "igammac", "polygamma", "zeta"),
-    "regularized_incomplete_beta",
+    *("atan2pi", "regularized_incomplete_beta"),
 )
 _CUMULATIVE = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 _SCATTERS = ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")

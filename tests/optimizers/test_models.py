@@ -56,6 +56,30 @@ def test_whole_model_is_stepped_as_its_table_alone(name, keep, rng):
         assert (stepped.activation, stepped.order.tolist()) == (jnp.tanh, [1, 1])
 
 
+class Scaled(eqx.Module):
+    table: jax.Array
+    scale: float
+    key: jax.Array | None = None
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("key", [None, jax.random.key(0)], ids=["numbers", "key"])
+def test_python_float_and_random_key_without_a_gradient_stay(name, key):
+    tx = OPTIMIZERS[name]
+    model = Scaled(jnp.ones(4), 2.0, key)
+    grads = Scaled(joh.RowSparse([1], jnp.ones(1), (4,)), None)
+    stepped, _ = eqx.filter_jit(tx.step)(grads, tx.init(model), model)
+    assert (stepped.table != 1).tolist() == [False, True, False, False]
+    assert stepped.scale == 2
+
+
+def test_python_float_that_is_given_a_gradient_is_trained():
+    tx = joh.lazy(optax.sgd(1.0, momentum=0.9))
+    model = Scaled(jnp.ones(4), 2.0)
+    grads = jax.grad(lambda model: model.scale * model.table[1])(model)
+    assert tx.step(grads, tx.init(model), model)[0].scale == 1
+
+
 def by_updates(apply_updates):
     def step(tx, grads, state, model):
         updates, state = tx.update(grads, state, model)

@@ -126,10 +126,13 @@ def test_what_mixes_rows_is_refused(name):
         rule_of(MIXING[name]).update(grad, ())
 
 
-@pytest.mark.parametrize("fun", [lambda g: g + g.T, lambda g: g.T, lambda g: g * g.sum(1)])
+@pytest.mark.parametrize(
+    "fun",
+    [lambda g: g + g.T, lambda g: g.T, lambda g: g * g.sum(1), lambda g: g.sum(0)[:, None]],
+)
 def test_square_table_does_not_hide_mixing(fun):
     with pytest.raises(ValueError, match="lazy cannot run"):
-        rule_of(fun).update(joh.RowSparse([1], jnp.ones((1, 3)), (3, 3)), ())
+        rule_of(fun).step(joh.RowSparse([1], jnp.ones((1, 3)), (3, 3)), (), jnp.ones((3, 3)))
 
 
 @pytest.mark.parametrize("shape", [(1,), (1, 1), (1, 3), (3, 3), (3, 1, 3)])
