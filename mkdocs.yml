@@ -7,6 +7,7 @@ nav:
       - Gradients: gradients.md
       - Optimizers: optimizers.md
       - Lazy and dense steps: lazy-vs-dense.md
+      - How it works: how-it-works.md
   - Data and layers:
       - Ids: ids.md
       - Inputs: inputs.md
@@ -22,6 +23,7 @@ nav:
   - GPUs and Colab: gpu.md
   - Limits: limits.md
   - Porting: porting.md
+  - Upgrading: upgrading.md
   - API: api.md
 
 # Under --strict, each of these fails the build.

@@ -136,3 +136,14 @@ def test_counts_and_padding_must_be_static_integers(build):
         build(ids, -1)
     with pytest.raises(TypeError, match="padding must be a Python integer"):
         build(ids, 5, padding=None)
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 3), (2, 0, 3)])
+def test_ids_can_be_checked_under_a_vmap_over_nothing(shape):
+    def lookups(ids):
+        ragged = joh.MultiHot.from_offsets(ids, ids[:1], 5)
+        return joh.OneHot(ids, 5) @ jnp.ones(5) + ragged @ jnp.ones(5)
+
+    mapped = checkify.checkify(jax.vmap(jax.vmap(lookups)))
+    error, result = jax.jit(mapped)(np.zeros(shape, np.int32))
+    assert (error.get(), result.shape) == (None, shape)

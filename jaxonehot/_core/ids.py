@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import checkify
 
+from jaxonehot._core.checking import report_if
 from jaxonehot._core.containers import UnequalRows, to_numpy
 
 PAD: int = -1
@@ -181,7 +181,7 @@ def _report(ids: Any, bad: Any, num_classes: int, what: str) -> None:
         value = jnp.sum(jnp.where(order == first, ids, 0), dtype=ids.dtype)
         message = _message(what, "{}", ["{}"] * ids.ndim, num_classes)
         with jax.named_scope(CHECK_SCOPE):
-            checkify.debug_check(~bad.any(), message, value, *jnp.unravel_index(first, ids.shape))
+            report_if(bad.any(), message, value, *jnp.unravel_index(first, ids.shape))
     elif bad.any():
         if not getattr(ids, "is_fully_addressable", True):
             ids, bad = jax.device_put((ids, bad), jax.NamedSharding(ids.sharding.mesh, jax.P()))

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import checkify
 
 from jaxonehot._core import containers
+from jaxonehot._core.checking import report_if
 from jaxonehot._core.ids import PAD, canonical_ids, host_ids
 from jaxonehot._core.sharding import partitioned
 from jaxonehot._encoding.bags import Padded, is_concrete
@@ -230,7 +230,7 @@ def _traced_row_numbers(
         misplaced = misplaced.at[-1].max(offsets[-1] != ids.size)
     if check:
         place, message = misplaced.argmax(), _OFFSETS.format(size=ids.size, place="{}", value="{}")
-        checkify.debug_check(~misplaced.any(), message, place, offsets[place])
+        report_if(misplaced.any(), message, place, offsets[place])
     starts = jnp.zeros(ids.size, jnp.int32).at[offsets[1 : offsets.size - closed]]
     rows = jnp.cumsum(starts.add(1, mode="drop"), dtype=jnp.int32)
     return jnp.where(misplaced.any(), num_classes, ids), rows
