@@ -1,6 +1,7 @@
 """The vocabulary file."""
 
 import collections
+import errno
 import json
 import math
 import os
@@ -11,6 +12,8 @@ from typing import Any
 
 FORMAT = 1
 _KEYS = ("format", "unknown", "labels")
+# How a folder refuses a new file, and how a file that is mounted on its own refuses a rename.
+_CANNOT_REPLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
 
 
 def write(path: str | os.PathLike[str], labels: tuple[Any, ...], unknown: Any) -> None:
@@ -28,7 +31,7 @@ def write(path: str | os.PathLike[str], labels: tuple[Any, ...], unknown: Any) -
     # Bytes that were not UTF-8 are held as lone surrogates, which this writes as JSON escapes.
     content = text.encode("utf-8", "backslashreplace")
     try:
-        _replace(Path(path), content)
+        _store(Path(path), content)
     except OSError as error:
         # It may name the draft, which the caller has never heard of.
         raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
@@ -67,12 +70,20 @@ def read(path: str | os.PathLike[str]) -> tuple[tuple[Any, ...], Any]:
     return labels, unknown
 
 
-def _replace(path: Path, content: bytes) -> None:
-    """Make `path` hold `content`, so that it holds the old or the new at every moment."""
+def _store(path: Path, content: bytes) -> None:
     if path.exists() and not path.is_file():  # A pipe or a device, which must stay what it is.
         path.write_bytes(content)
         return
-    path = path.resolve()  # A link stays a link, and the file that it points to changes.
+    try:
+        _replace(path.resolve(), content)  # A link stays a link, and its target changes.
+    except OSError as error:
+        if error.errno not in _CANNOT_REPLACE or not path.exists():
+            raise
+        _overwrite(path, content)
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """Make `path` hold `content`, so that it holds the old or the new at every moment."""
     # A rename is one step only within a file system, so the draft lies beside the file.
     with tempfile.TemporaryDirectory(prefix=".jaxonehot-", dir=path.parent) as folder:
         draft = Path(folder, path.name)
@@ -84,6 +95,22 @@ def _replace(path: Path, content: bytes) -> None:
             path.open("ab").close()  # A rename would also replace a file that is read-only.
             shutil.copymode(path, draft)
         draft.replace(path)
+
+
+def _overwrite(path: Path, content: bytes) -> None:
+    """Write in place. The room is claimed first, so that a full disk spares the old content."""
+    old_size = path.stat().st_size
+    try:
+        with path.open("ab") as file:
+            file.write(b" " * (len(content) - old_size))
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError:
+        os.truncate(path, old_size)
+        raise
+    with path.open("r+b") as file:
+        file.write(content)
+        file.truncate()
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -144,7 +144,8 @@ class Vocabulary:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the vocabulary to a JSON file, which every later release will read.
 
-        The file is replaced in one step. If writing fails, the old one is left as it was.
+        The file is replaced in one step. If writing fails, the old one is left as it was. A file
+        that can be written but not replaced, as in a read-only folder, is written in place.
         """
         storage.write(path, self._labels, self._unknown)
 

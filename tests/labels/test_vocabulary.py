@@ -1,5 +1,6 @@
 import collections
 import datetime
+import errno
 import json
 import os
 import pickle
@@ -201,11 +202,39 @@ def test_a_failed_save_keeps_the_old_file(label, tmp_path):
     assert joh.Vocabulary.load(tmp_path / "v.json") == STORED
 
 
-@pytest.mark.parametrize("existed", [True, False])
-def test_a_full_disk_changes_nothing(existed, tmp_path):
+def refuse(monkeypatch, name, code):
+    """Permissions would not do, since they do not bind a superuser."""
+
+    def fail(*args, **kwargs):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(name, fail)
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [("tempfile.mkdtemp", errno.EACCES), ("pathlib.Path.replace", errno.EBUSY)],
+    ids=["read-only folder", "mounted file"],
+)
+def test_a_file_that_cannot_be_replaced_is_written_in_place(name, code, tmp_path, monkeypatch):
     path = tmp_path / "v.json"
-    if existed:
+    STORED.save(path)
+    refuse(monkeypatch, name, code)
+    for vocabulary in (joh.Vocabulary(range(1000)), STORED):
+        vocabulary.save(path)
+        assert joh.Vocabulary.load(path) == vocabulary
+    assert path.read_bytes() == FIXTURE.read_bytes()
+    with pytest.raises(OSError, match=r"new\.json"):
+        STORED.save(tmp_path / "new.json")
+
+
+@pytest.mark.parametrize("case", ["new file", "old file", "read-only folder"])
+def test_a_full_disk_changes_nothing(case, tmp_path, monkeypatch):
+    path = tmp_path / "v.json"
+    if case != "new file":
         STORED.save(path)
+    if case == "read-only folder":
+        refuse(monkeypatch, "tempfile.mkdtemp", errno.EACCES)
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
     large = joh.Vocabulary(range(10_000))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
