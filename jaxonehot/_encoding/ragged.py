@@ -84,6 +84,8 @@ def _joined(rows: Any, what: str) -> tuple[Any, np.ndarray]:
             if items.ndim == 1 and items.dtype.kind in "biuf" and items.size:
                 return items, form.lengths  # No row needs to be made.
         rows = containers.to_array(form)
+        if rows.dtype == object:
+            rows = rows.tolist()  # A table's cells may be lists, which the checks below refuse.
     if isinstance(rows, np.ndarray | jax.Array) and rows.ndim == 2:
         return rows.ravel(), np.full(len(rows), rows.shape[1])
     rows = _listed(rows, what)

@@ -113,13 +113,30 @@ def _terms(values: Any, name: Hashable, seed: int) -> _Terms:
     if isinstance(dtype, np.dtype) and dtype.kind in "biu" and not isinstance(values, Tracer):
         codes = np.asarray(values).astype(np.uint64)
         return _mix(np.add(codes, key)), np.ma.getmaskarray(values)
-    column = read_column(values)
+    column = read_column(_times_as_counts(values))
     try:
         codes = np.fromiter(map(_code, column.labels), np.uint64, len(column.labels))
     except TypeError as error:
         raise TypeError(f"Cannot hash column {name!r}. {error}") from None
     missing = np.array([label is None for label in column.labels], bool)
     return _mix(codes + key)[column.codes], missing[column.codes]
+
+
+def _times_as_counts(values: Any) -> Any:
+    """`values`, with integers for the few times that hash as their counts.
+
+    Times have no hash of their own. But tables have been trained on the counts of nanoseconds in
+    records and masked arrays, and on the ordinals of periods in Arrow, so those ids must stay.
+    """
+    if getattr(getattr(values, "type", None), "extension_name", None) == "pandas.period":
+        return values.cast(values.type.storage_type)
+    if isinstance(values, list) and values and isinstance(values[0], np.void):
+        return [value.item() if isinstance(value, np.void) else value for value in values]
+    if isinstance(values, np.ndarray | np.void) and values.dtype.names:
+        return np.asanyarray(values).astype(object)
+    if np.ma.isMaskedArray(values) and values.dtype.kind in "mM":
+        return values.astype(object)
+    return values
 
 
 def _buckets(columns: list[_Terms], num_classes: int) -> np.ndarray:

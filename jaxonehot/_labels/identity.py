@@ -45,7 +45,10 @@ def canonical(value: Any) -> Hashable:
     if isinstance(value, np.ndarray) and not value.ndim:
         return canonical(value[()])
     if isinstance(value, np.void):
-        return canonical(value.item())
+        if not value.dtype.names:
+            return canonical(value.item())
+        # A record is read by field, since `item` would turn nanoseconds into bare integers.
+        return tuple(canonical(value[name]) for name in value.dtype.names)
     ndim = getattr(value, "ndim", None)
     if ndim == 0:
         value = value.item()

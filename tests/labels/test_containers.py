@@ -1,5 +1,6 @@
 """The container never changes an id. Ids are drawn first, and the values are made from them."""
 
+import collections
 import datetime
 import io
 import pickle
@@ -264,3 +265,79 @@ def test_memory_follows_the_column_and_not_its_dictionary():
 def test_one_long_string_does_not_widen_the_others():
     column = ["x" * 10_000, *["y"] * 1000]
     assert peak_bytes(lambda: list(joh.batches(column, batch_size=100))) < 500_000
+
+
+def one_batch(data):
+    return next(joh.batches(data, batch_size=100))
+
+
+DAYS = np.array(["2013-01-01", "2013-01-02"], "M8[ns]")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        collections.deque([2**60 + 1, 0.5]),
+        collections.deque([1, "a"]),
+        [collections.deque([2**60 + 1, 0.5])],
+        [DAYS, np.array([1, 2])],
+        [DAYS, np.array(["a", "b"])],
+        [np.datetime64("2999-01-01"), np.datetime64(1, "ns")],
+        [np.timedelta64(1, "D"), 5],
+    ],
+)
+def test_a_batch_converts_no_value_to_fit_its_neighbour(values):
+    vocabulary = joh.Vocabulary.fit(values)
+    assert vocabulary.encode(one_batch(values)).tolist() == vocabulary.encode(values).tolist()
+
+
+def test_a_multi_index_with_a_gap_keeps_large_integers():
+    labels = [("a", 2**60 + 1), ("b", None), ("a", 2**60)]
+    index = pd.MultiIndex.from_tuples(labels)
+    for values in (index, one_batch(index)):
+        assert joh.Vocabulary(labels).encode(values).tolist() == [0, 1, 2]
+
+
+def test_a_record_on_its_own_keeps_its_nanoseconds():
+    records = np.rec.fromarrays([DAYS, [1, 2]])
+    vocabulary = joh.Vocabulary([(datetime.date(2013, 1, day), day) for day in (2, 1)])
+    assert vocabulary.encode(list(records)).tolist() == [1, 0]
+
+
+def test_times_that_hash_as_their_counts():
+    records = np.rec.fromarrays([DAYS, [1, 2]])
+    first, second = 1_356_998_400 * 10**9, 1_357_084_800 * 10**9
+    periods = pa.array(pd.Series([DAYS[0], None]).dt.to_period("D"))
+    for values, counts in [
+        (records, [(first, 1), (second, 2)]),
+        (list(records), [(first, 1), (second, 2)]),
+        (np.ma.array(DAYS, mask=[False, True]), [first, None]),
+        (periods, [15706, None]),
+        (pa.chunked_array([periods]), [15706, None]),
+    ]:
+        assert np.array_equal(hashes(values), hashes(counts))
+
+
+@pytest.mark.needs("polars")
+def test_batches_of_polars_numbers_are_what_polars_converts_them_to():
+    import polars as pl
+
+    for data in [
+        pl.Series([1, None], dtype=pl.Int8),
+        pl.DataFrame({"flag": [True, None], "size": [1.0, 2.0]}),
+        pl.Series([[1, 2], None], dtype=pl.Array(pl.Float32, 2)),
+    ]:
+        np.testing.assert_array_equal(one_batch(data), data.to_numpy(), strict=True)
+
+
+def test_batches_keep_arrays_in_a_table_and_days_in_pandas():
+    table = pa.table({"vector": pa.array([[1.0, 2.0]], pa.list_(pa.float32())), "id": [7]})
+    assert one_batch(table)[0, 0].dtype == np.float32
+    days = pd.Series([datetime.date(2013, 1, 2)], dtype="date32[pyarrow]")
+    assert one_batch(days)[0].day == 2
+
+
+@pytest.mark.parametrize("rows", [[[1, 2], [0]], [[1, 2], [0, 1]]])
+def test_a_table_of_lists_is_no_column_of_bags(rows):
+    with pytest.raises(ValueError, match="flat sequence of ids"):
+        joh.MultiHot.from_rows(pa.table({"ids": rows}), 3)

@@ -1,17 +1,27 @@
 """From any container to one NumPy array, and from nested rows to their items."""
 
+import collections
 import datetime
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxonehot._core.containers.forms import may_be_rounded, objects, to_array, to_list
-from jaxonehot._core.containers.libraries import is_container, is_from_pandas, needs_reading, read
+from jaxonehot._core.containers.libraries import (
+    is_container,
+    is_from_pandas,
+    is_polars_numbers,
+    needs_reading,
+    read,
+)
 
-_TEXT_AND_TIMES = (str, bytes, datetime.date, datetime.time, datetime.timedelta, np.datetime64)
+_TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
+_TEXT_AND_TIMES = (str, bytes, *_TIMES)
+_SEQUENCES = (list, tuple, collections.deque, collections.UserList)
+_ROWS = (list, range, collections.deque, collections.UserList)  # A tuple may be one value.
 
 
 class UnequalRows(ValueError):
@@ -31,10 +41,15 @@ def to_numpy(values: Any) -> np.ndarray:
     """
     if np.ma.isMaskedArray(values):
         return values
-    if isinstance(values, list | tuple):
+    if isinstance(values, _SEQUENCES):
         return _from_sequence(values)
     if is_from_pandas(values):
         return _from_pandas(values)
+    if is_polars_numbers(values):
+        # Polars chooses the dtype that NaN needs, and loses nothing unless it has to round.
+        array = np.asarray(values)
+        if not may_be_rounded(array):
+            return array
     if is_container(values):
         return to_array(read(values))
     return np.asarray(values)
@@ -72,11 +87,11 @@ def flatten(
 
 
 def _is_row(value: object) -> bool:
-    return isinstance(value, list | range) or getattr(value, "ndim", 0) > 0 or is_container(value)
+    return isinstance(value, _ROWS) or getattr(value, "ndim", 0) > 0 or is_container(value)
 
 
 def _row_items(row: Any) -> Sequence[Any]:
-    if isinstance(row, list | range):
+    if isinstance(row, _ROWS):
         return row
     return to_list(read(row))
 
@@ -110,10 +125,7 @@ def _from_pandas(values: Any) -> np.ndarray:
 def _from_sequence(values: Sequence[Any]) -> np.ndarray:
     kinds = _leaf_types(values)
     if any(issubclass(kind, _TEXT_AND_TIMES) for kind in kinds):
-        items, shape = flatten(values, (len(values),))
-        if set(map(type, items)) == {np.datetime64}:
-            return np.array(items).reshape(shape)
-        return objects(items).reshape(shape)
+        return _from_labels(values)
     if any(map(needs_reading, kinds)):
         return _from_rows([to_numpy(row) for row in values])
     try:
@@ -122,11 +134,43 @@ def _from_sequence(values: Sequence[Any]) -> np.ndarray:
         raise UnequalRows("the rows differ in length") from error
     if array.dtype.kind in "SU":  # Rows that are arrays of text, perhaps beside rows of numbers.
         return np.array(values, object)
+    if array.dtype.kind in "mMO" and np.ndarray in kinds and _has_mixed_times(values):
+        return _from_labels(values)
     if array.dtype.kind == "f" and may_be_rounded(array):
         return _exact_if_integers(array, np.array(values, object))
     if array.dtype.kind == "f" and kinds and all(issubclass(k, int | np.integer) for k in kinds):
         return array.astype(np.int64)  # NumPy makes floats of signed integers beside a uint64.
     return array
+
+
+def _from_labels(values: Sequence[Any]) -> np.ndarray:
+    """An array in which each tuple is one value, and no value is converted to fit the others."""
+    items, shape = flatten(values, (len(values),))
+    kinds = set(map(type, items))
+    if kinds == {np.datetime64} or kinds == {np.timedelta64}:
+        array = np.array(items)
+        # The finest of several units may be too fine for the furthest time, which then wraps.
+        if all(_is_kept(item, stored) for item, stored in zip(items, array, strict=True)):
+            return array.reshape(shape)
+    return objects(items).reshape(shape)
+
+
+def _is_kept(time: Any, stored: Any) -> bool:
+    return time.dtype == stored.dtype or np.isnat(time) or stored.astype(time.dtype) == time
+
+
+def _has_mixed_times(values: Sequence[Any]) -> bool:
+    """Whether an array of times lies beside another dtype, so that NumPy would convert one."""
+    dtypes = {getattr(leaf, "dtype", None) for leaf in _leaves(values)}
+    return len(dtypes) > 1 and any(getattr(dtype, "kind", None) in ("m", "M") for dtype in dtypes)
+
+
+def _leaves(items: Sequence[Any]) -> Iterator[Any]:
+    for item in items:
+        if isinstance(item, _SEQUENCES):
+            yield from _leaves(item)
+        else:
+            yield item
 
 
 def _from_rows(rows: list[np.ndarray]) -> np.ndarray:
@@ -138,9 +182,9 @@ def _from_rows(rows: list[np.ndarray]) -> np.ndarray:
 
 
 def _leaf_types(items: Sequence[Any]) -> set[type]:
-    """The types of all that nested lists and tuples hold."""
+    """The types of all that nested sequences hold."""
     kinds = set(map(type, items))
-    nested = {kind for kind in kinds if issubclass(kind, list | tuple)}
+    nested = {kind for kind in kinds if issubclass(kind, _SEQUENCES)}
     if not nested:
         return kinds
     rows = itertools.compress(items, map(nested.__contains__, map(type, items)))

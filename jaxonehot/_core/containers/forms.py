@@ -129,8 +129,9 @@ def _stack(table: Table) -> np.ndarray:
     if columns and _share_a_dtype(columns):
         return np.stack(columns, axis=1)
     stacked = np.empty((table.length, len(columns)), object)
-    for number, column in enumerate(table.columns):
-        stacked[:, number] = objects(to_list(column))
+    for number, (form, column) in enumerate(zip(table.columns, columns, strict=True)):
+        has_rows = isinstance(form, Lists) or column.ndim > 1  # Each of them stays an array.
+        stacked[:, number] = objects(column if has_rows else to_list(form))
     return stacked
 
 

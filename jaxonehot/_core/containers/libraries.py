@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     import polars as pl
     import pyarrow as pa
 
+# They go by name, since not every version has them.
+_POLARS_WIDE_INTEGERS = ("Int128", "UInt128")
+
 
 def is_container(values: object) -> bool:
     """Whether `values` is a table, or a column of pandas, Arrow or Polars."""
@@ -45,12 +48,26 @@ def is_from_pandas(values: Any) -> bool:
     """Whether `values` is a column or frame that pandas converts well without Arrow's help."""
     kind: type = type(values)
     if _library_of_column(kind) == "pandas":
-        return not _wraps_arrow(values)
+        if _wraps_arrow(values):
+            return str(values.dtype).startswith(("date32", "date64"))  # They become `date`s.
+        return not _is_index_with_gaps(values)
     if not _is_a(kind, "pandas", "DataFrame"):
         return False
     # pandas would make dicts of Arrow's structs.
     arrow_types = [getattr(dtype, "pyarrow_dtype", None) for dtype in values.dtypes]
     return not any(getattr(arrow_type, "num_fields", 0) for arrow_type in arrow_types)
+
+
+def is_polars_numbers(values: Any) -> bool:
+    """Whether `values` is a Polars column or frame that holds only numbers of NumPy's kinds."""
+    if _is_a(type(values), "polars", "DataFrame"):
+        return bool(values.width) and all(map(_is_polars_number, values.dtypes))
+    if not _is_a(type(values), "polars", "Series"):
+        return False
+    kind = values.dtype
+    while isinstance(kind, sys.modules["polars"].Array):
+        kind = kind.inner
+    return _is_polars_number(kind)
 
 
 def column_names(table: Any) -> list[Hashable]:
@@ -81,6 +98,11 @@ def _is_a(kind: type, library: str, *names: str) -> bool:
     # If a library is not loaded, no value can be one of its objects.
     module = sys.modules.get(library)
     return any(issubclass(kind, getattr(module, name, ())) for name in names)
+
+
+def _is_polars_number(kind: "pl.DataType") -> bool:
+    is_number = kind.is_integer() or kind.is_float() or str(kind) == "Boolean"
+    return is_number and str(kind) not in _POLARS_WIDE_INTEGERS
 
 
 def _is_container_type(kind: type) -> bool:
@@ -128,7 +150,17 @@ def _wraps_arrow(column: "pd.Series") -> bool:
     return hasattr(column.dtype, "pyarrow_dtype")
 
 
+def _is_index_with_gaps(column: Any) -> bool:
+    """Whether it is a `MultiIndex` with a missing value, beside which pandas rounds integers."""
+    is_multi_index = _is_a(type(column), "pandas", "MultiIndex")
+    return is_multi_index and any((codes == NULL).any() for codes in column.codes)
+
+
 def _read_pandas(column: "pd.Series") -> Form:
+    if _is_index_with_gaps(column):
+        levels = zip(column.levels, column.codes, strict=True)
+        fields = [select(read(level), np.asarray(codes)) for level, codes in levels]
+        return records(fields, np.ones(len(column), bool))
     if _wraps_arrow(column):
         import pyarrow as pa
 
@@ -208,7 +240,7 @@ def _read_polars(column: "pl.Series") -> Form:
         return items.reshape(len(column), kind.size, *items.shape[1:])
     if isinstance(kind, pl.List):
         return _read_polars_lists(column)
-    if kind == pl.Object or str(kind) in ("Int128", "UInt128"):  # Not every version has those.
+    if kind == pl.Object or str(kind) in _POLARS_WIDE_INTEGERS:
         return objects(column.to_list())
     if kind == pl.String:
         return _read_polars_distinct(column.cast(pl.Categorical))
