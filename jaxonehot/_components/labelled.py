@@ -6,8 +6,12 @@ With `p.labels() == ["rate", "bias"]`, a Series is read according to its index:
     ["g.bias", "g.rate"]    by name, since `p` may be the group `g` of a larger vector
     [0, 1] or ["x", "y"]    by position, since no label is ours
     ["bias", "x"]           not at all, since by position `bias` would become `rate`
+
+The tuples of a `MultiIndex` are read by name if they spell exactly our labels, as paths or in one
+level.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -26,6 +30,7 @@ _READERS: list[tuple[str, str, Callable[[Any], Sequence[Labels]]]] = [
     ("pandas", "Series", lambda x: x.axes),
     ("pandas", "DataFrame", lambda x: x.axes),
     ("polars", "DataFrame", lambda x: [(), x.columns]),
+    ("polars", "Series", lambda x: [(), x.struct.fields] if hasattr(x.dtype, "fields") else ()),
     ("pyarrow", "Table", lambda x: [(), x.column_names]),
     ("pyarrow", "RecordBatch", lambda x: [(), x.column_names]),
     ("xarray", "DataArray", lambda x: [x.indexes.get(name, ()) for name in x.dims]),
@@ -66,19 +71,23 @@ def order_of_part(layout: Layout, labels: Labels, *spellings: list[str]) -> Orde
     given = list(labels)
     if given in spellings:
         return None
-    for wanted in spellings:
-        for ours, theirs in _readings(wanted, given):
-            places = {name: place for place, name in enumerate(theirs)}
-            if len(places) == len(theirs) == len(ours) and places.keys() == set(ours):
-                return np.array([places[name] for name in ours], int)
+    for wanted, texts in itertools.product(spellings, _as_text(given)):
+        for ours, theirs in _readings(wanted, texts):
+            if (found := _permutation(ours, theirs)) is not None:
+                return found
     for wanted in spellings:
         _require_in_place(layout, given, wanted)
+    # No label names another part of the layout, so they may be those of a group within this one.
+    for wanted, texts in itertools.product(spellings, _as_text(given)):
+        for ours in _within_groups(list(map(_bracketed, wanted))):
+            if (found := _permutation(ours, list(map(_bracketed, texts)))) is not None:
+                return found
     return None
 
 
 def is_in_order(by_axis: Sequence[Order]) -> bool:
     """Whether every axis is read as it comes."""
-    return all(indices is None for indices in by_axis)
+    return all(indices is None or (np.diff(indices) == 1).all() for indices in by_axis)
 
 
 def reordered(array: Any, by_axis: Sequence[Order]) -> Any:
@@ -90,8 +99,10 @@ def reordered(array: Any, by_axis: Sequence[Order]) -> Any:
 
 
 def has_text(labels: Labels) -> bool:
-    """Whether any label is a string, as all of ours are."""
-    return any(isinstance(name, str) for name in labels)
+    """Whether any label is a string, as all of ours are, or a tuple that holds one."""
+    return any(
+        has_text(name) if isinstance(name, tuple) else isinstance(name, str) for name in labels
+    )
 
 
 def has_ours(layout: Layout, labels: Labels) -> bool:
@@ -107,18 +118,42 @@ def _is_ours(layout: Layout, name: Any) -> bool:
     return found is not None and not found.layout.is_group and not found.layout.shape
 
 
-def _readings(wanted: list[str], given: list[Any]) -> Iterator[tuple[list[str], list[str]]]:
+def _as_text(given: list[Any]) -> Iterator[list[str]]:
+    """The labels, if they are text. Tuples are tried as paths, and then level by level."""
+    if all(isinstance(name, str) for name in given):
+        yield given
+    elif all(isinstance(name, tuple) for name in given):
+        # pandas pads a short tuple with empty strings.
+        yield [".".join(filter(None, map(str, name))) for name in given]
+        for level in zip(*given, strict=False):
+            if all(isinstance(name, str) for name in level):
+                yield list(level)
+
+
+def _readings(wanted: list[str], given: list[str]) -> Iterator[tuple[list[str], list[str]]]:
     """Both lists as they are, then in one spelling, then without a group's path before `given`."""
-    if not all(isinstance(name, str) for name in given):
-        return
     yield wanted, given
     wanted = list(map(_bracketed, wanted))
     given = list(map(_bracketed, given))
     yield wanted, given
-    for cut in re.finditer(r"[.\[]", given[0]):
-        if not all(name.startswith(given[0][: cut.end()]) for name in given):
+    for names in _within_groups(given):
+        yield wanted, names
+
+
+def _within_groups(labels: list[str]) -> Iterator[list[str]]:
+    """The labels as each group that holds them all would give them, from the outermost in."""
+    for cut in re.finditer(r"[.\[]", labels[0] if labels else ""):
+        if not all(name.startswith(labels[0][: cut.end()]) for name in labels):
             return
-        yield wanted, [name[cut.start() :].removeprefix(".") for name in given]
+        yield [name[cut.start() :].removeprefix(".") for name in labels]
+
+
+def _permutation(ours: list[str], theirs: list[str]) -> Order:
+    """Where each of `ours` lies in `theirs`. None unless they are the same labels, each once."""
+    places = {name: place for place, name in enumerate(theirs)}
+    if len(places) == len(theirs) == len(ours) and places.keys() == set(ours):
+        return np.array([places[name] for name in ours], int)
+    return None
 
 
 def _bracketed(path: str) -> str:

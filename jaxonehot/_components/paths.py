@@ -32,13 +32,17 @@ def find(layout: Layout, path: str) -> Component | None:
         return _of_entry(layout.entry(path))
     if not layout.is_group and not path:
         return Component(layout, [range(layout.size)])
+    # An element comes first, since `b[0]` has the same steps as a component that is called "b.0".
+    element = _element(layout, path)
+    if element is not None:
+        return element
     table = _table(layout)
     key = steps(path)
     if key in table.entries:
         return _of_entry(table.entries[key])
     if key in table.implied:
         return table.group(key)
-    return _element(layout, path)
+    return None
 
 
 def locate(layout: Layout, name: Name) -> Component:
@@ -146,5 +150,8 @@ def _nested(entries: dict[Steps, Entry]) -> Component:
         # A name that is a component cannot be a group too, so any longer ones keep their dots.
         for rest, entry in below.items():
             members.append((".".join((first, *rest)) if rest else name, _of_entry(entry)))
+    if all(isinstance(name, int) for name, _ in members):
+        # Loops, slices and arithmetic must meet the items in their parent's order.
+        members.sort(key=lambda member: member[0])
     layout = Layout(members=((name, member.layout) for name, member in members))
     return Component(layout, [stretch for _, member in members for stretch in member.stretches])

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,9 +13,10 @@ from jaxonehot._components import indexing, labelled, paths
 from jaxonehot._components.base import NamedVector, axis_labels, known_flags, reordered
 from jaxonehot._components.layout import Layout
 from jaxonehot._components.matching import require_alike
-from jaxonehot._components.packing import is_numeric
+from jaxonehot._components.packing import is_numeric, pack
 from jaxonehot._components.ranges import require_range
 from jaxonehot._components.stretches import needs_jit, positions, sharded_like, unsharded
+from jaxonehot._components.trees import take_apart
 from jaxonehot._components.values import for_part, lined_up
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.trees import is_tracer
@@ -94,6 +95,9 @@ class Selection:
     def _update(self, method: str, value: Any) -> Any:
         p = self._p
         data = jnp.asarray(p._checked())
+        if self._target is None and isinstance(value, Mapping):
+            source, arrays = take_apart(value, may_be_array=lambda path: True)
+            value = p._wrap(pack(arrays), (source,))
         is_whole = isinstance(value, NamedVector) and value._layout.size == p._layout.size
         given = self._lined_up(value)
         value = self._cast(given, _working_dtype(method, given, data.dtype))

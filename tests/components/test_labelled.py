@@ -174,3 +174,49 @@ def test_matrices_are_not_stacked_with_their_columns_in_two_orders(p):
     assert joh.concatenate([first, second], axis=1).shape == (2, 16)
     with pytest.raises(ValueError, match="layouts differ"):
         joh.concatenate([first, second])
+
+
+@pytest.mark.parametrize(
+    "index",
+    [[("g", "s"), ("g", "w")], [(0, "g.s"), (0, "g.w")], [("g.s", "mean"), ("g.w", "mean")]],
+)
+def test_a_multi_index_that_spells_our_labels_is_matched_by_name(index):
+    p = ComponentArray(g={"w": 1.0, "s": 2.0})
+    series = pd.Series([20.0, 10.0], pd.MultiIndex.from_tuples(index))
+    assert p.with_data(series).data.tolist() == [10, 20]
+    assert p.at[:].add(series).data.tolist() == [11, 22]
+    assert (series + p).tolist() == [22, 11]
+
+
+def test_any_other_multi_index_goes_by_position():
+    series = pd.Series([20.0, 10.0], pd.MultiIndex.from_tuples([("b", 2), ("b", 1)]))
+    assert ComponentArray(b=[0.0, 0.0]).with_data(series).data.tolist() == [20, 10]
+
+
+@pytest.mark.needs("polars")
+def test_the_fields_of_a_polars_struct_are_labels():
+    struct = polars_table({"bias": [20.0], "rate": [10.0]}).to_struct()
+    assert ComponentArray(rate=1.0, bias=2.0).with_data(struct).data.tolist() == [[10, 20]]
+
+
+def test_a_groups_own_labels_fit_any_selection_of_that_group():
+    p = ComponentArray(a=1.0, g={"w": 2.0, "s": 3.0})
+    series = pd.Series({"s": 30.0, "w": 20.0})
+    assert p[["g.w", "g.s"]].with_data(series).data.tolist() == [20, 30]
+    for key in (p.mask("g"), ["g.w", "g.s"], slice(1, 3)):
+        assert p.at[key].set(series).data.tolist() == [1, 20, 30]
+    for value in (10 * p.g[["s", "w"]], series.to_dict(), {"g": series.to_dict()}):
+        assert p.at[p.mask("g")].set(value).data.tolist() == [1, 20, 30]
+
+
+def test_labels_of_another_place_are_not_taken_for_a_groups_own():
+    p = ComponentArray(w=0.0, s=1.0, g={"w": 2.0, "s": 3.0})
+    with pytest.raises(ValueError, match="labels include 's'"):
+        p.at[p.mask("g")].set(pd.Series({"s": 30.0, "w": 20.0}))
+
+
+def test_pandas_updates_in_place_where_the_order_is_ours():
+    p = ComponentArray(g={"w": 2.0, "s": 3.0})
+    series = pd.Series([20.0, 30.0], p.labels())
+    series += p.g
+    assert series.tolist() == [22, 33]

@@ -112,3 +112,17 @@ def test_a_label_that_is_not_there_is_never_clamped(p, key):
     assert key not in p
     with pytest.raises(KeyError, match="No component"):
         p[key]
+
+
+def test_the_items_of_a_subset_come_in_the_parents_order():
+    p = ComponentArray(layers=[{"w": 1.0}, {"w": 2.0}], b=[3.0, 4.0])
+    subset = p[["layers[1].w", "b[1]", "layers[0].w", "b[0]"]]
+    assert subset.data.tolist() == [2, 4, 1, 3]
+    reads = lambda q: [[x.w for x in q.layers], q.layers[-1].w, q.b @ jnp.array([1.0, 10.0])]
+    assert_close(reads(subset), reads(p))
+    assert subset.at["b"].set(jnp.array([30.0, 40.0])).data.tolist() == [2, 40, 1, 30]
+
+
+def test_a_label_is_not_taken_for_a_name_that_is_spelled_like_it():
+    p = ComponentArray({"b.0": 9.0, "b": [1.0, 2.0]})
+    assert [p[label] for label in p.labels()] == [9, 1, 2]
