@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -25,14 +26,15 @@ def set_up(cells, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delitem(sys.modules, "google.colab", raising=False)
     *lines, last = cells[1]["source"]
-    assert last == "%pip install --quiet {arguments}"
+    assert last.startswith("%pip install ")
 
     def run(versions, source=""):
         packages = [SimpleNamespace(name=name, version=versions[name]) for name in versions]
         monkeypatch.setattr(importlib.metadata, "distributions", lambda: packages)
         names = {}
         exec("".join(lines).replace('SOURCE = ""', f"SOURCE = {source!r}"), names)
-        return shlex.split(names["arguments"])
+        # IPython evaluates what stands in braces.
+        return shlex.split(re.sub(r"\{(.*)\}", lambda braces: eval(braces[1], names), last))
 
     return run
 
