@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.tree_util import KeyPath
 
 from jaxonehot._core.sharding import free_devices
@@ -36,10 +36,12 @@ def split_like(state: Tree, params: Tree) -> Tree:
 
 
 def _split_like(leaf: Array, param: Array) -> Array:
-    """`leaf`, as a choice between itself and `param` that never falls on `param`.
+    """`leaf`, plus zeros that are computed from `param`, so that XLA lays the two out alike.
 
-    XLA lays out the operands of a choice alike, and only afterwards sees that it need not be made.
     `shard_alike` would say this directly, but JAX 0.11.2 and later lack it.
     """
-    like_param = param.any(axis=tuple(range(leaf.ndim, param.ndim)))
-    return jnp.where(False, like_param, leaf)
+    # Without the barrier, XLA's GPU compiler drops the zeros before it chooses the layouts.
+    never = lax.optimization_barrier(jnp.array(False))
+    within_a_row = tuple(range(leaf.ndim, param.ndim))
+    zeros = (param.astype(bool) & never).any(axis=within_a_row)
+    return leaf + zeros.astype(leaf.dtype)

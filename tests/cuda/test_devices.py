@@ -60,6 +60,12 @@ def test_a_table_and_its_state_are_created_in_blocks(h100, kind):
     assert compiled.temp_bytes < stock.temp_bytes + MB and not collectives(compiled.text)
 
 
+def test_state_of_the_shape_of_its_table_is_created_in_blocks(h100):
+    table = spec(8_000_000, 64).update(sharding=jax.NamedSharding(h100.mesh(8), jax.P("x")))
+    compiled = h100.compile(joh.lazy(optax.adam(0.1)).init, table)
+    assert compiled.memory.output_size_in_bytes == pytest.approx(512 * MB, abs=MB)
+
+
 def test_an_uneven_batch_compiles_with_one_small_all_reduce(h100):
     mesh = h100.mesh(8)
     loss = joh.data_parallel(lambda w, x: w @ (x / jnp.linalg.norm(x)), mesh)
