@@ -19,7 +19,7 @@ from jaxonehot._optimizers.lazy import LazyTransformation, Update, checked_updat
 from jaxonehot._optimizers.placement import split_like
 from jaxonehot._optimizers.state_fit import state_error
 from jaxonehot._optimizers.tracing import Arguments
-from jaxonehot._optimizers.trees import Tree, is_none_or_row_sparse, map_to_many
+from jaxonehot._optimizers.trees import Tree, is_none_or_row_sparse, leaf_name, map_to_many
 from jaxonehot._rowsparse import RowSparse
 
 Gradient = Array | RowSparse
@@ -104,20 +104,20 @@ def accumulate(
 
         def gather(grad: Gradient | None, table: Gradient, *held: Array) -> tuple[Any, ...]:
             if grad is None:
-                return None, *held
+                return None, None, *held
             gathered = _with_room(Gathered(*held), grad, every)
             gathered = _with_gradient(gathered, grad, turn)
             total = _total(gathered, grad, is_due)
             if use_grad_mean:
                 total = _mean(total, turn, every)
             dtype = jnp.promote_types(jnp.result_type(grad), jnp.result_type(table))
-            return total.astype(dtype), *_cleared(gathered, is_due)
+            return total.astype(dtype), total, *_cleared(gathered, is_due)
 
         tables = grads if params is None else params
         held = state.totals, state.ids, state.rows
-        totals, *gathered = map_to_many(gather, 4, grads, tables, *held)
+        totals, unrounded, *gathered = map_to_many(gather, 5, grads, tables, *held)
         inner = Arguments(totals, state.inner_opt_state, params, {"is_due": is_due, "extra": extra})
-        result, inner_state = run_lazily(update_if_due, inner, apply)
+        result, inner_state = run_lazily(update_if_due, inner, apply, unrounded)
 
         next_turn = jnp.where(is_due, 0, turn + 1)
         steps = jnp.where(is_due, optax.safe_increment(state.gradient_step), state.gradient_step)
@@ -141,7 +141,9 @@ def _check_state(state: AccumulateState, grads: Tree, every: int) -> None:
     for (path, grad), *arrays in zip(leaves, *held, strict=True):
         if grad is not None:
             _check_leaf(Gathered(*arrays), keystr(path), _shape(grad), every)
-    if _is_known_to_hold(state.mini_step >= every):
+        elif any(getattr(array, "ndim", 0) > 0 for array in arrays):
+            raise state_error(f"it gathers gradients for {leaf_name(path)}, whose gradient is None")
+    if _is_known_to_hold((state.mini_step < 0) | (state.mini_step >= every)):
         raise state_error(f"it is {state.mini_step} gradients into a round, but every is {every}")
 
 
@@ -154,6 +156,8 @@ def _check_leaf(held: Gathered, path: str, shape: tuple[int, ...], every: int) -
         )
     if not held.has_rows:
         return
+    if not jnp.issubdtype(held.ids.dtype, jnp.integer):
+        raise state_error(f"state.ids{path} has dtype {held.ids.dtype}, but ids are integers")
     if len(held.ids) != every:
         raise state_error(f"it was made with every={len(held.ids)}, but every is {every}")
     if held.rows.shape != held.ids.shape + shape[1:]:

@@ -50,7 +50,8 @@ def check_no_step_is_postponed(grads: Tree, state: Tree) -> None:
                 name, advice = _POSTPONERS[type(wrapper).__name__]
                 raise ValueError(
                     f"lazy cannot run {name} on the touched rows of {leaf_name(path)} alone: it "
-                    f"saves a row's change for a later step, which may not touch it. {advice}"
+                    f"saves a row's change for a later step, which may not touch it. {advice} "
+                    "If this optimizer has no such part, its state was made by another one."
                 )
 
 

@@ -112,12 +112,19 @@ def checked_update(tx: optax.GradientTransformation | optax.MultiSteps) -> Updat
     return models.on_trained_state(with_state_checked(tx.update, tx.init))
 
 
-def run_lazily(update: UpdateFunction, arguments: Arguments, apply: bool) -> tuple[Tree, Tree]:
-    """The updates, or if `apply` the new parameters, and the new state."""
+def run_lazily(
+    update: UpdateFunction, arguments: Arguments, apply: bool, unrounded: Tree = None
+) -> tuple[Tree, Tree]:
+    """The updates, or if `apply` the new parameters, and the new state.
+
+    A caller that has the gradients in wider dtypes passes them as `unrounded`. The rule then gets
+    their values, while the gradients in `arguments` decide the dtypes.
+    """
     grads, state, params, extra = arguments
     widening = Widening(grads, state, params)
     wide_update = widening.around(update)
-    arguments = Arguments(widening.widen(grads), state, params, extra)
+    wide_grads = widening.widen(grads if unrounded is None else unrounded)
+    arguments = Arguments(wide_grads, state, params, extra)
 
     def dense_update(arguments: Arguments) -> tuple[Tree, Tree]:
         grads, state, params, extra = arguments

@@ -5,7 +5,6 @@ signs, the state is compared with the one that `init` makes. Without a sign it i
 that was made by hand may differ from that one and still be right.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -76,7 +75,7 @@ def _layout(tree: Tree) -> Layout:
 def _is_broadcast(updates: Tree, grads: Tree) -> bool:
     gradients = arrays_by_path(grads)
     return any(
-        path in gradients and math.prod(update.shape) > math.prod(gradients[path].shape)
+        path in gradients and update.shape != gradients[path].shape
         for path, update in arrays_by_path(updates).items()
     )
 

@@ -48,7 +48,7 @@ class Widening:
             for path, leaf in leaves.items()
             if not leaf.gradient == leaf.table == leaf.widest
         }
-        self._widest = {path: leaf.widest for path, leaf in self._mixed.items()}
+        self._widest = {path: leaf.widest for path, leaf in leaves.items()}
         self._needs_table_dtype = params is not None or holds_equinox_module(grads)
 
     def widen(self, grads: Tree) -> Tree:

@@ -79,6 +79,17 @@ def test_dense_sum_of_a_round_is_not_narrowed():
     assert table.tolist() == [-120_000]
 
 
+@pytest.mark.parametrize("values, mean", [([60_000, 60_000], False), ([2**-24, 0], True)])
+def test_dense_round_reaches_a_wide_state_unrounded(values, mean):
+    tx = joh.accumulate(optax.adam(0.125, eps=1e-12), 2, use_grad_mean=mean)
+    table = jnp.ones(1, F16)
+    state = tx.init(table.astype(F32))
+    step = jax.jit(tx.step)
+    for value in values:
+        table, state = step(jnp.full(1, value, F16), state, table)
+    assert_close(table, jnp.array([0.875], F16))
+
+
 MIXED = [mix for mix in itertools.product([F16, F32], repeat=3) if F32 in mix] + [(BF16, F32, BF16)]
 
 

@@ -24,6 +24,7 @@ MISFITS = {
     "taller table": (ADAM, lambda: ADAM.init(jnp.ones((6, 2))), r"mu has shape \(6, 2\).*\(4, 2\)"),
     "rows that broadcast": (ADAM, lambda: ADAM.init(jnp.ones((4, 1))), r"mu has shape \(4, 1\)"),
     "one row": (ADAM, lambda: ADAM.init(jnp.ones((1, 2))), r"mu has shape \(1, 2\)"),
+    "an ensemble's": (ADAM, lambda: ADAM.init(jnp.ones((1, 4, 2))), r"mu has shape \(1, 4, 2\)"),
     "another tree": (ADAM, lambda: ADAM.init({"w": TABLE}), r"lacks state\[0\].mu"),
     "less state": (ADAM, lambda: SGD.init(TABLE), r"lacks state\[0\].count"),
     "more state": (SGD, lambda: ADAM.init(TABLE), r"holds state\[0\].count"),
@@ -89,6 +90,23 @@ def test_accumulated_id_past_the_end_of_the_table():
     tx = joh.accumulate(SGD, 2)
     with pytest.raises(ValueError, match="holds id 5, but the table has 4 rows"):
         tx.step(GRAD, after_one_step(tx, (6, 2)), TABLE)
+
+
+def test_accumulated_gradient_is_not_left_behind_by_a_leaf_that_is_frozen():
+    tx = joh.accumulate(SGD, 2)
+    params = {"a": TABLE, "b": TABLE}
+    _, state = tx.step({"a": GRAD, "b": GRAD}, tx.init(params), params)
+    with pytest.raises(ValueError, match=r"gradients for \['b'\], whose gradient is None"):
+        tx.step({"a": GRAD, "b": None}, state, params)
+
+
+def test_accumulated_state_with_ids_or_a_count_that_cannot_be():
+    tx = joh.accumulate(SGD, 2)
+    state = after_one_step(tx, (4, 2))
+    with pytest.raises(ValueError, match="ids has dtype bfloat16"):
+        tx.step(GRAD, optax.tree.cast(state, jnp.bfloat16), TABLE)
+    with pytest.raises(ValueError, match="-1 gradients into a round"):
+        tx.step(GRAD, state._replace(mini_step=jnp.int32(-1)), TABLE)
 
 
 def test_dense_round_that_is_already_too_long():
