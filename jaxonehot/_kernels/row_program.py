@@ -11,7 +11,7 @@ weights, in that order:
     reads:   (0,)
     writes:  (Write(table=0, adds=False), Write(table=1, adds=True))
 
-The jaxpr is flat: it has no calls and no control flow.
+The jaxpr is flat, but for what carries a derivative rule, and the body of a user's `lax.map`.
 """
 
 import dataclasses

@@ -22,7 +22,9 @@ from jax.extend.core import Literal, Var
 from jaxonehot._jaxpr.authors import functions_that_made
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import variables
-from jaxonehot._optimizers.row_rules import REDUCTIONS, RowWise, row_wise, shape_of
+from jaxonehot._optimizers.custom_derivatives import row_wise
+from jaxonehot._optimizers.row_rules import REDUCTIONS
+from jaxonehot._optimizers.row_wise import RowWise, shape_of
 
 _USED_BY = {
     "add_noise": "noisy_sgd",
@@ -35,6 +37,10 @@ _USED_BY = {
     "scale_by_trust_ratio": "lamb, lars and fromage",
 }
 """A chain does not record its name, so these say which optimizers hold each of Optax's parts."""
+
+
+class Refusal(ValueError):
+    """An update needs rows that its gradient does not touch."""
 
 
 class Rows(NamedTuple):
@@ -76,7 +82,7 @@ class Ownership:
             state before and after. The inputs among them are the ones that change.
 
     Raises:
-        ValueError: If some equation needs rows that a gradient does not touch.
+        Refusal: If some equation needs rows that a gradient does not touch.
     """
 
     def __init__(
@@ -153,7 +159,7 @@ class Ownership:
         assert table is not None
         if eqn is not None:
             reason += f" (`{eqn.primitive.name}`)"
-        raise ValueError(
+        raise Refusal(
             f"lazy cannot run {_culprit(eqn)} on the touched rows of {self._names[table]} alone: "
             f"it {reason}. Give the table a rule that treats each row alone, with "
             "optax.partition, and put any clipping by norm first in the chain. Or ask grad for a "

@@ -13,10 +13,13 @@ from jaxonehot._core.ids import id_dtype
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.inlining import inline
 from jaxonehot._kernels import RowProgram, Write
-from jaxonehot._optimizers.ownership import Ownership, Rows
+from jaxonehot._optimizers.custom_derivatives import stays_a_call
+from jaxonehot._optimizers.ownership import Ownership, Refusal, Rows
 from jaxonehot._optimizers.plan import Plan, Source, Statistic, TablePlan
-from jaxonehot._optimizers.row_rules import shape_of
+from jaxonehot._optimizers.row_rules import is_map
+from jaxonehot._optimizers.row_wise import shape_of
 from jaxonehot._optimizers.tracing import SparseInput, TracedUpdate
+from jaxonehot._optimizers.views import with_whole_rows
 
 
 def read_update(traced: TracedUpdate) -> Plan:
@@ -24,9 +27,20 @@ def read_update(traced: TracedUpdate) -> Plan:
 
     The touched rows of a table are written into the inputs that its outputs replace.
     """
+    heights = {traced.inputs[each.gradient].shape[0] for each in traced.sparse_inputs}
+    try:
+        return _read(traced, traced.program, heights)
+    except Refusal as refusal:
+        # Rewriting may change how a sum is rounded, so it is kept for the updates that need it.
+        try:
+            return _read(traced, with_whole_rows(traced.program, heights), heights)
+        except Refusal:
+            raise refusal from None  # This one names an operation that the user wrote.
+
+
+def _read(traced: TracedUpdate, program: Program, heights: Collection[int]) -> Plan:
+    update = inline(program, lambda eqn: _must_be_inlined(eqn, heights))
     sparse_inputs = traced.sparse_inputs
-    heights = {traced.inputs[each.gradient].shape[0] for each in sparse_inputs}
-    update = inline(traced.program, lambda eqn: _may_hold_rows(eqn, heights))
     inputs = update.invars
     olds = [None if position is None else inputs[position] for position in traced.replaced]
     names = {inputs[each.gradient]: each.name for each in sparse_inputs}
@@ -48,6 +62,12 @@ def read_update(traced: TracedUpdate) -> Plan:
     tables = [_read_table(owners, gradient, table_outputs[gradient]) for gradient in names]
     prelude, statistics = _read_prelude(owners, update)
     return Plan(prelude, statistics, tables, dense_outputs)
+
+
+def _must_be_inlined(eqn: Eqn, heights: Collection[int]) -> bool:
+    if is_map(eqn) and eqn.params["length"] in heights:
+        return False  # It may be a map over the rows, which has a rule of its own.
+    return _may_hold_rows(eqn, heights) and not stays_a_call(eqn, heights)
 
 
 def _may_hold_rows(eqn: Eqn, heights: Collection[int]) -> bool:

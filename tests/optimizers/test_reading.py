@@ -45,6 +45,7 @@ def test_counts_and_norms_stay_out_of_the_row_program():
 
 
 @pytest.mark.parametrize("name", ROW_WISE)
-def test_row_program_is_flat(name):
+def test_row_program_is_flat_but_for_derivative_rules(name):
     (table,) = plan_of(optax.stateless(lambda grad, param: ROW_WISE[name](grad))).tables
-    assert not any(map(bodies, table.program.jaxpr.eqns))
+    calls = {eqn.primitive.name for eqn in table.program.jaxpr.eqns if bodies(eqn)}
+    assert calls <= {"custom_jvp_call"}  # In newer versions of JAX, `softmax` is one.

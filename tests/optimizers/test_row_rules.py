@@ -36,6 +36,21 @@ ROW_WISE = {
     "some rows scaled": lambda g: g.at[1:3].multiply(jnp.array([[2.0], [3.0]])),
     "a row past the end, dropped": lambda g: g.at[len(g) + 2].set(0),
     "a row past the end, clipped": lambda g: g.at[len(g) + 2].set(0, mode="clip"),
+    "rows set by a list": lambda g: g.at[jnp.array([4, -1, 9])].set(jnp.arange(3.0)[:, None]),
+    "rows scaled by a list": lambda g: g.at[jnp.array([2, 0, 2])].multiply(jnp.tri(3, 4) + 2),
+    "entries added to by lists": lambda g: g.at[jnp.array([2, 2, 2]), jnp.array([1, 3, 1])].add(5),
+    "listed rows, clipped": lambda g: g.at[jnp.array([9, 0])].max(jnp.eye(2, 4), mode="clip"),
+    "every other row": lambda g: g.at[::2].subtract(1).at[np.arange(6) < 2].min(0),
+    "a block replaced": lambda g: lax.dynamic_update_slice(g, jnp.tri(2, 3), (5, 1)),
+    "mapped over rows": lambda g: lax.map(lambda row: row / (1 + row @ row), g),
+    "largest, roughly": lambda g: lax.optimization_barrier(g) * lax.approx_max_k(g, 2)[0][:, 1:],
+    "ranges joined": lambda g: jnp.concatenate([jnp.tri(1, 4), 0.1 * g[1:3], jnp.abs(g[3:] - 1)]),
+    "range normalised": lambda g: jnp.vstack([g[:3], g[3:] / jnp.abs(g[3:] + 9).max(1)[:, None]]),
+    "range padded": lambda g: jnp.pad(g[1:5, 1:], [(1, 1), (1, 0)], constant_values=2),
+    "joined mask": lambda g: g * jnp.concatenate([jnp.zeros((2, 4)), jnp.ones((len(g) - 2, 4))]),
+    "flattened": lambda g: jnp.clip(g.ravel(), -0.5, 1).reshape(g.shape),
+    "in blocks": lambda g: jax.nn.softmax(g.reshape(-1, 2)).reshape(g.shape),
+    "statistics of the flattened": lambda g: g / jnp.vdot(g, g + 1) / jnp.linalg.norm(g.ravel()),
     "iota of both axes": lambda g: jnp.tril(g),
     "rates by linspace": lambda g: g * jnp.linspace(0.5, 2, len(g))[:, None],
     "rates by the row's bits": lambda g: g / (1 + (row_numbers(g) >> 1)),
@@ -81,10 +96,16 @@ ROW_WISE = {
 
 MIXING = {
     "rolled": lambda g: jnp.roll(g, 1, 0),
+    "ranges swapped": lambda g: jnp.concatenate([g[3:], g[:3]]),
+    "ranges added": lambda g: jnp.concatenate([g[:3] + g[3:], g[3:]]),
+    "range shifted by padding": lambda g: jnp.pad(g[1:], [(0, 1), (0, 0)]),
+    "blocks across rows": lambda g: jax.nn.softmax(g.reshape(-1, 3)).reshape(g.shape),
+    "flattened and summed up": lambda g: jnp.cumsum(g.ravel()).reshape(g.shape),
     "one row read": lambda g: g - g[0],
     "rows picked": lambda g: g[jnp.array([1, 0, 2, 3, 5, 4])],
     "row copied": lambda g: g.at[0].set(g[1]),
-    "rows set by a list": lambda g: g.at[jnp.array([1, 2])].set(0),
+    "rows set from others": lambda g: g.at[jnp.array([1, 2])].set(g[:2]),
+    "map that reads the table": lambda g: lax.map(lambda row: row + g[0], g),
     "each row with each": lambda g: (g @ g.T) @ jnp.ones_like(g),
     "outer difference": lambda g: g * (g[:, :1] - g[:, 0]).max(1, keepdims=True),
     "reshaped across rows": lambda g: g.reshape(4, 6).T,
@@ -110,13 +131,80 @@ def test_touched_rows_get_their_dense_update(name, rng):
     assert_close(ours, np.where(TOUCHED[:, None], dense, 0), atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["frozen by arange", "one row set", "transposed", "loop"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "frozen by arange",
+        "one row set",
+        "rows set by a list",
+        "mapped over rows",
+        "joined mask",
+        "in blocks",
+        "transposed",
+        "loop",
+        "solved",
+    ],
+)
 def test_step_costs_its_batch(name):
     def step(table, ids, rows):
         return rule_of(ROW_WISE[name]).step(joh.RowSparse(ids, rows, table.shape), (), table)[0]
 
     arguments = spec(10**7, 4), spec(8, dtype=jnp.int32), spec(8, 4)
     assert temp_bytes(step, *arguments, donate_argnums=0) < MB
+
+
+@jax.custom_jvp
+def straight_through(x, scale):
+    return jnp.round(x * scale)
+
+
+straight_through.defjvps(
+    lambda change, result, x, scale: change * jnp.cos(x),
+    lambda change, result, x, scale: change * x,
+)
+
+
+@jax.custom_vjp
+def sign_with_slope(x):
+    return jnp.sign(x)
+
+
+sign_with_slope.defvjp(
+    lambda x: (sign_with_slope(x), x), lambda x, change: (change * x * np.arange(4, dtype="f"),)
+)
+
+OWN_DERIVATIVE = {
+    "custom_jvp": lambda g: straight_through(g, jnp.sum(g * g)),
+    "custom_vjp": sign_with_slope,
+    "at a kink": lambda g: jax.nn.softplus(g - lax.stop_gradient(g)),
+    "solved": ROW_WISE["solved"],
+}
+
+
+@pytest.mark.parametrize("name", OWN_DERIVATIVE)
+def test_function_keeps_its_own_derivative(name, rng):
+    fun = OWN_DERIVATIVE[name]
+    rows = rng.normal(size=(6, 4)).astype(np.float32)
+
+    def ours(grad):
+        return rule_of(fun).update(grad, ())[0].todense()
+
+    def dense(grad):
+        return jnp.where(TOUCHED[:, None], fun(grad.todense()), 0)
+
+    def derivatives(update):
+        first = jax.grad(lambda rows: jnp.sin(update(joh.RowSparse(IDS, rows, (6, 4)))).sum())
+        return jax.jit(jax.value_and_grad(lambda rows: jnp.sin(first(rows)).sum()))(rows)
+
+    assert_close(derivatives(ours), derivatives(dense), 1e-3, 1e-3)
+
+
+def test_derivative_that_mixes_rows_is_refused():
+    centred = jax.custom_jvp(lambda x: 2 * x)
+    centred.defjvps(lambda change, result, x: change - change.mean(0))
+    total = lambda rows: rule_of(centred).update(joh.RowSparse(IDS, rows, (6, 4)), ())[0].rows.sum()
+    with pytest.raises(ValueError, match="cannot differentiate this step"):
+        jax.eval_shape(jax.grad(total), jnp.ones((6, 4)))
 
 
 @pytest.mark.parametrize("name", MIXING)
