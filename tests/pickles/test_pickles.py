@@ -1,5 +1,8 @@
 """Each file in `format_1` holds one of `SAVED`, pickled by commit 533e06e.
 
+Each in `row_sparse_format_2` holds one of `GRADIENTS`. That format stores each term as a plain
+tuple of ids, rows, weights and segments, and so keeps ragged bags as bags.
+
 They must open for ever: never write them again.
 """
 
@@ -19,6 +22,7 @@ import jaxonehot.nnx
 from tests.helpers import assert_close
 
 FORMAT_1 = Path(__file__).parent / "format_1"
+ROW_SPARSE_FORMAT_2 = Path(__file__).parent / "row_sparse_format_2"
 TABLE = np.arange(10, dtype=np.float32).reshape(5, 2)
 IDS = np.int32([[4, 1], [1, -1], [0, 3]])
 WEIGHTS = np.float32([[1, 2], [3, 4], [0.5, -1]])
@@ -88,12 +92,13 @@ SAVED = {
 }
 
 
-def load(name):
-    return pickle.loads((FORMAT_1 / f"{name}.pickle").read_bytes())
+def load(name, folder=FORMAT_1):
+    return pickle.loads((folder / f"{name}.pickle").read_bytes())
 
 
 def test_every_file_is_checked():
     assert {path.stem for path in FORMAT_1.iterdir()} == set(SAVED)
+    assert {path.stem for path in ROW_SPARSE_FORMAT_2.iterdir()} == set(GRADIENTS)
 
 
 @pytest.mark.parametrize("name", ENCODINGS)
@@ -107,11 +112,19 @@ def test_transposed_encoding_opens():
     assert_close(load("transposed") @ WEIGHTS, ragged().todense().T @ WEIGHTS)
 
 
+@pytest.mark.parametrize("folder", [FORMAT_1, ROW_SPARSE_FORMAT_2], ids=["format 1", "format 2"])
 @pytest.mark.parametrize("name", GRADIENTS)
-def test_gradient_opens(name):
-    loaded, expected = load(name), GRADIENTS[name]().todense()
+def test_gradient_opens(name, folder):
+    loaded, expected = load(name, folder), GRADIENTS[name]().todense()
     assert_close(loaded.todense(), expected)
     assert_close(jax.jit(lambda g: (g + g).coalesce().todense())(loaded), 2 * expected)
+
+
+def test_gradient_of_ragged_bags_opens_as_bags():
+    loaded = load("row_sparse_of_ragged_bags", ROW_SPARSE_FORMAT_2)
+    loss = lambda table: ((ragged().todense() @ table) ** 2).sum() + table[2].sum()
+    assert_close(loaded.todense(), jax.grad(loss)(TABLE))
+    assert any(part.segments is not None for part in loaded._parts)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
