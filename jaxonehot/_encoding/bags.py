@@ -176,9 +176,9 @@ def _indexed_spec(array: Array, key: tuple[Any, ...]) -> jax.P:
     """Leading axes that are taken whole stay split. A lone array of indices lends its layout."""
     if len(key) == 1 and isinstance(key[0], jax.Array):
         return jax.P(*spec_of(key[0]))
-    whole = 0
-    while whole < len(key) and isinstance(key[whole], slice) and key[whole] == slice(None):
-        whole += 1
+    kept = 0
+    while kept < len(key) and isinstance(key[kept], slice) and key[kept] == slice(None):
+        kept += 1
     # Index arrays that stand apart move their axes to the front.
-    may_move = len(key) - whole > 1 and any(getattr(k, "ndim", 0) for k in key)
-    return jax.P() if may_move else jax.P(*spec_of(array)[:whole])
+    may_move = len(key) - kept > 1 and any(getattr(k, "ndim", 0) for k in key)
+    return jax.P() if may_move else jax.P(*spec_of(array)[:kept])
