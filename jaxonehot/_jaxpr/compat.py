@@ -86,6 +86,11 @@ def scan_counts(eqn: Eqn) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
+def while_body(eqn: Eqn) -> tuple[Program, int]:
+    """The body of a `while`, and how many operands come before those that it takes."""
+    return program_of(eqn.params["body_jaxpr"]), eqn.params["cond_nconsts"]
+
+
 def scan_like(eqn: Eqn, body: Callable[..., Any], carry: Any, xs: Any) -> Any:
     """A `scan` of another body, with the settings of `eqn`."""
     return lax.scan(body, carry, xs, **{k: eqn.params[k] for k in ("length", "reverse", "unroll")})

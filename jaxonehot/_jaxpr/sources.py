@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxonehot._jaxpr.compat import Eqn, callers
 
@@ -23,33 +23,45 @@ class Site(NamedTuple):
 
     operation: Eqn
     located_by: Eqn
+    calls_entered: int = 0
+    """How many calls an analysis has carried it into. It is not in their bodies."""
 
     @classmethod
     def of(cls, eqn: Eqn) -> "Site":
         return cls(eqn, eqn)
 
+    def carried_into_call(self) -> "Site":
+        return self._replace(calls_entered=self.calls_entered + 1)
+
     def seen_from(self, call: Eqn) -> "Site":
-        """This site, which is in the body of `call`.
+        """This site, as it comes out of the body of `call`.
 
         A jitted function is traced once. So the tracebacks inside one of JAX's own lead to its
-        first caller, who may be someone else.
+        first caller, who may be someone else. A framework's `jit` may hold the user's own code.
         """
+        if self.calls_entered:
+            return self._replace(calls_entered=self.calls_entered - 1)
         if call.primitive.name != "jit":
             return self
         file_name = call.params["jaxpr"].jaxpr.debug_info.func_filename or ""
-        if file_name.startswith(_directories(_FRAMEWORKS)):
+        if file_name.startswith(_directories(["jax", "jaxonehot"])) or not self._users_frame():
             return self._replace(located_by=call)
         return self
 
     def __str__(self) -> str:
         text = f"`{self.operation.primitive.name}`"
+        frame = self._users_frame()
+        if frame is None:
+            return text
+        text += f" at {frame.file_name}:{frame.line_num}"
+        line = linecache.getline(frame.file_name, frame.line_num).strip()
+        return f"{text} (`{line}`)" if line else text
+
+    def _users_frame(self) -> Any:
+        """The innermost frame that is no framework's, or None."""
         frameworks = _directories(_FRAMEWORKS)
-        for frame in callers(self.located_by):
-            if not frame.file_name.startswith(frameworks):
-                text += f" at {frame.file_name}:{frame.line_num}"
-                line = linecache.getline(frame.file_name, frame.line_num).strip()
-                return f"{text} (`{line}`)" if line else text
-        return text
+        frames = callers(self.located_by)
+        return next((frame for frame in frames if not frame.file_name.startswith(frameworks)), None)
 
 
 def is_raised_by_us(error: BaseException) -> bool:

@@ -48,33 +48,48 @@ def decide(leaf: Leaf, use: Use, form: Form) -> Decision:
 
     is_demanded = bool(leaf.request) and leaf.is_singled_out
     # A frozen table has no rows to show for its lookups. Behind a call it is left an array.
-    is_plainly_looked_up = use.reads.are_only_lookups and not use.reads.passes_a_call
-    is_table = form.kind is Kind.ROWS or is_plainly_looked_up
+    is_table = form.kind is Kind.ROWS or use.reads.are_plain_lookups
     could_be_table = bool(leaf.shape) and not leaf.is_in_named_vector
     if could_be_table and form.is_sparse and not use.gradient.unstacked_by:
+        if form.needs_opt_in_for and not leaf.request:
+            return Decision(False, _advice_to_opt_in(leaf, form) if is_table else None)
         if is_table or is_demanded:
             return Decision(True, _if_it_holds_most_rows(leaf, use))
-    elif is_demanded or (leaf.request and _must_be_sparse(leaf, use, is_table)):
+    elif is_demanded or (leaf.request and _must_be_sparse(leaf, use, form, is_table)):
         raise ValueError(
             f"A sparse gradient was asked for, but that of {leaf.name} {_cause(use, form)}. "
             f"{_STAY_SPARSE} Or accept a dense gradient, with sparse=None or with False for this "
             "leaf."
         )
 
-    if not use.gradient.picks:
+    is_frozen_table = form.is_zero and use.reads.are_only_lookups
+    # A fixed choice behind a custom rule, such as the diagonal in a determinant, is no lookup.
+    is_looked_up = any(pick.axes or not pick.is_behind_custom_rule for pick in use.gradient.picks)
+    if not (is_looked_up or is_frozen_table):
         return Decision(is_sparse=False)
     if leaf.is_in_named_vector:
         problem = "is dense, as that of a ComponentArray always is. Keep the table outside it."
+    elif is_frozen_table:
+        problem = "is an array of zeros. For a RowSparse, give True for this leaf in sparse=."
     else:
         problem = f"{_cause(use, form)}. {_STAY_SPARSE}"
     return Decision(False, _warning(leaf, problem))
 
 
-def _must_be_sparse(leaf: Leaf, use: Use, is_table: bool) -> bool:
+def _must_be_sparse(leaf: Leaf, use: Use, form: Form, is_table: bool) -> bool:
     """Whether a dense gradient is an error under `sparse=True`, rather than worth a warning."""
     if leaf.is_in_named_vector or 0 in leaf.shape:
         return False
-    return is_table or any(pick.is_direct for pick in use.gradient.picks)
+    direct_picks = [pick for pick in use.gradient.picks if pick.is_direct]
+    if not form.includes_rows:
+        # No rows were lost on the way: the custom rule of a lookup gives an array by itself.
+        direct_picks = [pick for pick in direct_picks if not pick.is_behind_custom_rule]
+    return is_table or bool(direct_picks)
+
+
+def _advice_to_opt_in(leaf: Leaf, form: Form) -> DenseGradientWarning | None:
+    site = form.needs_opt_in_for
+    return _warning(leaf, f"is made dense by {site}. With sparse=True it is a RowSparse.")
 
 
 def _if_it_holds_most_rows(leaf: Leaf, use: Use) -> DenseGradientWarning | None:
@@ -128,5 +143,5 @@ def _culprit(use: Use, form: Form) -> Site | None:
     if full_read and full_read.blame is Blame.LIKELY:
         return full_read.site
     if form.made_dense_by:
-        return Site.of(form.made_dense_by)
+        return form.made_dense_by
     return full_read.site if full_read else None

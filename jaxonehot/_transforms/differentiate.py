@@ -50,7 +50,7 @@ class _Forward(NamedTuple):
 def differentiate(loss: Loss, values: list[Any], leaves: list[Leaf]) -> Outcome:
     """The gradient of `loss` for each of `values`, which `leaves` describe."""
     with watch_tags() as dense_shapes:
-        forward = _traced_forward(loss, values)
+        forward = _traced_forward(loss, values, leaves)
         is_traced = forward is not None
         if forward is None:
             forward = _untraced_forward(loss, values)
@@ -74,7 +74,7 @@ def differentiate(loss: Loss, values: list[Any], leaves: list[Leaf]) -> Outcome:
     return Outcome(forward.value, forward.aux, gradients, to_warn_of)
 
 
-def _traced_forward(loss: Loss, values: list[Any]) -> _Forward | None:
+def _traced_forward(loss: Loss, values: list[Any], leaves: list[Leaf]) -> _Forward | None:
     """The forward pass with cheap lookups, or None if the user's code needs array values.
 
     Outside `jit`, `jax.grad` lets a function and its custom rules branch on their values.
@@ -89,8 +89,11 @@ def _traced_forward(loss: Loss, values: list[Any]) -> _Forward | None:
     if has_one_hots(program):
         program = _without_one_hots(program, values)
     uses = uses_of_inputs(program)
+    pairs = zip(uses, leaves, strict=True)
+    postpones = [use.reads.should_postpone(bool(leaf.request)) for use, leaf in pairs]
+    rewritten = _rewritten(program, combine, postpones)
     try:
-        value, pullback, aux = jax.vjp(_rewritten(program, combine, uses), *values, has_aux=True)
+        value, pullback, aux = jax.vjp(rewritten, *values, has_aux=True)
     except _NEEDS_A_VALUE as error:
         if is_raised_by_us(error):
             raise
@@ -105,9 +108,8 @@ def _without_one_hots(program: Program, values: list[Any]) -> Program:
     return trace(rewritten, *values)[0]
 
 
-def _rewritten(program: Program, combine: Combine, uses: list[Use]) -> Loss:
-    """The loss, with elementwise functions of tables moved behind their lookups."""
-    postpones = [use.reads.are_only_lookups and use.reads.is_transformed for use in uses]
+def _rewritten(program: Program, combine: Combine, postpones: list[bool]) -> Loss:
+    """The loss, with what is done to each input that `postpones` moved behind its lookups."""
 
     def loss(*values: Array) -> tuple[Array, Any]:
         if not any(postpones):

@@ -153,16 +153,30 @@ SPARSE = {
     "scaled by a row of itself": lambda W, ids: (W * W[ids[0, 0]])[ids],
     "cast": lambda W, ids: W.astype(jnp.float16).astype(jnp.float32)[ids],
     "reshaped rows": lambda W, ids: W.reshape(len(W), 2, -1)[ids],
+    "softplus, reshaped": lambda W, ids: jax.nn.softplus(W).reshape(len(W), 2, -1)[ids],
+    "reshaped, tanh, in scan": lambda W, ids: scanned(
+        lambda W, i: jnp.tanh(W.reshape(len(W), 2, -1))[i].reshape(3, -1), W, ids
+    ),
     "jax.nn.one_hot": lambda W, ids: jax.nn.one_hot(ids, len(W)) @ W,
     "dot": lambda W, ids: jnp.dot(joh.MultiHot(ids, len(W), ids / 3), W),
     "einsum": lambda W, ids: jnp.einsum("vd,abv->dba", W, joh.OneHot(ids, len(W))),
 }
+
+SPARSE_ON_REQUEST = {
+    "flipped rows": lambda W, ids: jnp.flip(W, 1)[ids],
+    "flipped, in scan": lambda W, ids: scanned(index, jnp.tanh(W[:, ::-1]), ids),
+    "flipped, pooled": lambda W, ids: ragged(ids, len(W)) @ jnp.flip(W, 1),
+    "flipped, custom lookup": lambda W, ids: _their_lookup(jnp.flip(W, 1), ids),
+}
+"""With `sparse=None` these give an array, a type on which programs rely."""
 
 DENSE = {
     "L2 term": lambda W, ids: W[ids].sum() + (W**2).sum(),
     "tied softmax": lambda W, ids: jax.nn.log_softmax(W[ids] @ W.T),
     "columns": lambda W, ids: W[:, ids % 2],
     "gradient clipped after its rows are added": lambda W, ids: _clipped_gradient(W)[ids],
+    "order of rows flipped": lambda W, ids: jnp.flip(W)[ids],
+    "custom lookup, and L2": lambda W, ids: _their_lookup(W, ids).sum() + (W**2).sum(),
     "no rule": lambda W, ids: jnp.cumsum(W, 0)[ids],
     "normalised": lambda W, ids: (W / jnp.linalg.norm(W))[ids],
     "dense in one branch": lambda W, ids: lax.cond(ids[0, 0] > 2, lambda: W[ids].sum(), W.sum),

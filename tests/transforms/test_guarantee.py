@@ -50,6 +50,31 @@ def on_the_host(W, ids):
 on_the_host.defvjp(lambda W, ids: (on_the_host(W, ids), ids), lambda ids, g: (hot(ids).T @ g, None))
 
 
+@jax.custom_vjp
+def with_dense_rule(W, ids):
+    return W[ids]
+
+
+with_dense_rule.defvjp(lambda W, ids: (W[ids], ids), lambda ids, g: (hot(ids).T @ g, None))
+
+
+def set_in_a_while_loop(ids):
+    def mark(carry):
+        row, x = carry
+        return row + 1, x.at[row, ids[row]].set(1)
+
+    return lax.while_loop(lambda carry: carry[0] < len(ids), mark, (0, jnp.zeros((5, N))))[1]
+
+
+def winners(ids):
+    scores = jnp.sin(ids[:, None] * W[:, 0])
+    return scores == scores.max(1, keepdims=True)
+
+
+def offsets(ids):
+    return ids[:, None] - jnp.arange(N)
+
+
 WARNED_OF = {
     "rows sliced": (lambda W, ids: W[1:][ids], "slice"),
     "columns sliced": (lambda W, ids: W[:, :2][ids], "slice"),
@@ -105,6 +130,39 @@ WARNED_OF = {
     "BCOO": (lambda W, ids: BCOO @ W, "bcoo_dot_general"),
     "BCSR": (lambda W, ids: BCSR @ W, "bcsr_dot_general"),
     "densified BCOO": (lambda W, ids: BCOO.todense() @ W, "dot_general"),
+    "NumPy's eye": (lambda W, ids: jnp.asarray(np.eye(N))[ids] @ W, "dot_general"),
+    "one row of eye": (lambda W, ids: jnp.eye(N)[ids[0]] @ W, "dot_general"),
+    "made outside": (lambda W, ids: MATRIX @ W, "dot_general"),
+    "one id compared to labels": (lambda W, ids: (ids[0] == np.arange(N)) @ W, "dot_general"),
+    "not unequal": (lambda W, ids: (1 - (ids[:, None] != jnp.arange(N))) @ W, "dot_general"),
+    "no offset": (lambda W, ids: (offsets(ids) == 0) @ W, "dot_general"),
+    "hat function": (lambda W, ids: jax.nn.relu(1.0 - abs(offsets(ids))) @ W, "dot_general"),
+    "bins": (lambda W, ids: ((offsets(ids) >= 0) & (offsets(ids) < 1)) @ W, "dot_general"),
+    "winners": (lambda W, ids: winners(ids) @ W, "dot_general"),
+    "slice updated": (
+        lambda W, ids: lax.dynamic_update_index_in_dim(jnp.zeros(N), 1.0, ids[0], 0) @ W,
+        "dot_general",
+    ),
+    "set in NumPy's zeros": (
+        lambda W, ids: jnp.asarray(np.zeros((5, N))).at[ROWS, ids].set(1) @ W,
+        "dot_general",
+    ),
+    "set, classes first": (
+        lambda W, ids: jnp.zeros((N, 5)).at[ids, ROWS].set(1).T @ W,
+        "dot_general",
+    ),
+    "columns set": (lambda W, ids: jnp.zeros((2, N)).at[:, ids].set(1) @ W, "dot_general"),
+    "set in a while loop": (lambda W, ids: set_in_a_while_loop(ids) @ W, "dot_general"),
+    "classes reordered": (lambda W, ids: hot(ids)[:, np.arange(N)[::-1]] @ W, "dot_general"),
+    "counts of a OneHot": (lambda W, ids: joh.OneHot(ids, N).sum(0) @ W, "dot_general"),
+    "ragged_dot": (
+        lambda W, ids: lax.ragged_dot(hot(ids), W[None], jnp.array([5])),
+        "broadcast_in_dim",
+    ),
+    "BCOO mask": (lambda W, ids: (BCOO.T[:, :4] * W).data, "bcoo_extract"),
+    "mapped over rows": (lambda W, ids: lax.map(jnp.tanh, W)[ids], "scan"),
+    "through a Ref": (lambda W, ids: jax.new_ref(W)[ids], r"\w+"),
+    "custom rule that is dense": (lambda W, ids: with_dense_rule(W, ids), "custom_vjp_call"),
     "callback": (lambda W, ids: on_the_host(W, ids), "custom_vjp_call"),
 }
 
@@ -142,6 +200,7 @@ def test_reported_gradient_is_still_the_right_array(name):
         (lambda W, ids: W[ids].sum() + W.reshape(N, 2, 2)[2:].sum(), 9),
         (lambda W, ids: lax.dynamic_slice_in_dim(W, ids[0], 9), 9),
         (lambda W, ids: W[jnp.arange(N)], 11),
+        (lambda W, ids: W[jnp.arange(1, N)], 10),
         (lambda W, ids: joh.OneHot(jnp.arange(N), N) @ W, 11),
     ],
 )
@@ -153,12 +212,48 @@ def test_row_sparse_that_holds_most_rows_is_reported(form, count):
     assert isinstance(gradient, joh.RowSparse)
 
 
+def test_count_that_numpy_made_is_reported_when_it_reads_every_row():
+    with pytest.warns(joh.DenseGradientWarning, match="holds 20 of its 20 rows"):
+        jax.eval_shape(joh.grad(lambda W: W[np.arange(20)].sum(), sparse=True), spec(20, 2))
+
+
+def test_frozen_table_that_gets_an_array_of_zeros_is_reported():
+    loss = lambda W: jax.nn.softplus(lax.stop_gradient(W))[IDS].sum()
+    with pytest.warns(joh.DenseGradientWarning, match="array of zeros"):
+        joh.grad(loss, sparse=True)(W)
+    (gradient,) = joh.grad(loss, (0,), sparse=(True,))(W)
+    assert gradient.indices.size == 0
+
+
+def test_determinant_is_not_taken_for_a_lookup():
+    gradient = joh.grad(lambda W: jnp.linalg.slogdet(W)[1], sparse=True)(W[:4])
+    assert_close(gradient, np.linalg.inv(W[:4]).T, atol=1e-4)
+
+
 def test_line_is_the_callers_when_a_function_of_jax_was_traced_before():
     elsewhere = loss_of(lambda W, ids: jnp.linalg.norm(W, axis=1))
     jax.eval_shape(joh.grad(elsewhere), W, IDS)
     here = loss_of(lambda W, ids: jnp.linalg.norm(W, axis=1)[ids])
     (warning,) = warnings_of(joh.grad(here, sparse=True), W, IDS)
     assert "(`here = " in str(warning.message)
+
+
+def test_line_is_not_that_of_an_earlier_function_of_jax():
+    def loss(W):
+        table = jnp.clip(W, -1, 1)
+        return table[IDS].sum() + table[1:].sum()
+
+    (warning,) = warnings_of(joh.grad(loss, sparse=True), W)
+    assert "(`return table[IDS]" in str(warning.message)
+
+
+def test_line_is_inside_a_function_that_a_framework_compiles():
+    @eqx.filter_jit
+    def loss(W):
+        return W[1:][IDS].sum()
+
+    (warning,) = warnings_of(joh.grad(loss, sparse=True), W)
+    assert "(`return W[1:]" in str(warning.message)
 
 
 def test_table_in_a_named_vector_is_reported():
@@ -249,6 +344,13 @@ INNOCENT = {
     "indexed log_softmax": lambda p, ids: jax.nn.log_softmax(scores(p, ids))[ROWS, ids],
     "mapped classifier": jax.vmap(lambda p, i: jax.nn.log_softmax(scores(p, i))[i], (None, 0)),
     "one-hot labels": lambda p, ids: optax.softmax_cross_entropy(scores(p, ids), hot(ids)),
+    "labels in an einsum": lambda p, ids: jnp.einsum(
+        "bc,bc->", jax.nn.log_softmax(scores(p, ids)), hot(ids)
+    ),
+    "labels made outside": lambda p, ids: optax.softmax_cross_entropy(scores(p, ids), MATRIX),
+    "lengths masked": lambda p, ids: (
+        (p["table"][ids] * (jnp.arange(4) < ids[:, None])) @ p["hidden"]
+    ),
     "multi-label": lambda p, ids: optax.sigmoid_binary_cross_entropy(scores(p, ids), hot(ids)),
     "our cross entropy": lambda p, ids: joh.cross_entropy(scores(p, ids), ids, label_smoothing=0.1),
     "top k of scores": lambda p, ids: lax.top_k(scores(p, ids), 2)[0],

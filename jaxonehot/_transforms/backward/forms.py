@@ -1,10 +1,10 @@
 """What a value of the backward program consists of, as far as its equations show."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from jaxonehot._jaxpr.compat import Eqn
+from jaxonehot._jaxpr.sources import Site
 
 
 class Kind(enum.IntEnum):
@@ -22,8 +22,12 @@ class Form(NamedTuple):
     """The kind of one value."""
 
     kind: Kind
-    made_dense_by: Eqn | None = None
+    made_dense_by: Site | None = None
     """For a dense value, the operation that took in rows and gave an array, if there was one."""
+    includes_rows: bool = False
+    """Whether looked-up rows went into it, as they do into a dense sum of a lookup and more."""
+    needs_opt_in_for: Site | None = None
+    """For a sparse value, an operation on its way whose rule is opt-in, if there was one."""
 
     @property
     def is_zero(self) -> bool:
@@ -33,6 +37,12 @@ class Form(NamedTuple):
     def is_sparse(self) -> bool:
         return self.kind is not Kind.DENSE
 
+    def map_sites(self, fun: Callable[[Site], Site]) -> "Form":
+        return self._replace(
+            made_dense_by=self.made_dense_by and fun(self.made_dense_by),
+            needs_opt_in_for=self.needs_opt_in_for and fun(self.needs_opt_in_for),
+        )
+
 
 ZERO = Form(Kind.ZERO)
 DENSE = Form(Kind.DENSE)
@@ -41,5 +51,10 @@ DENSE = Form(Kind.DENSE)
 def form_of_sum(terms: Iterable[Form]) -> Form:
     total = ZERO
     for term in terms:
-        total = Form(max(total.kind, term.kind), total.made_dense_by or term.made_dense_by)
+        total = Form(
+            max(total.kind, term.kind),
+            total.made_dense_by or term.made_dense_by,
+            total.includes_rows or term.includes_rows,
+            total.needs_opt_in_for or term.needs_opt_in_for,
+        )
     return total

@@ -5,7 +5,8 @@ each times its row of `b`. The rule says so in two steps. `carriers` answers `[0
 equation alone. `parts` then computes the new rows from those of `a`.
 
 To keep gradients sparse through another primitive, add a `Rule` to `RULES`. Its key is the
-primitive that appears in the backward program, which is the transpose of the one in the loss.
+primitive that appears in the backward program, which is the transpose of the one in the loss. For
+one that only rearranges each row, an entry in `rearrangements.py` makes the rule.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from jaxonehot._kernels import Contribution, read_rows_clipped, split_operands, 
 from jaxonehot._transforms.backward.forms import Form, Kind
 from jaxonehot._transforms.backward.scatters import contribution_of
 from jaxonehot._transforms.backward.values import Parts, SumOfRows, replicated
+from jaxonehot._transforms.rearrangements import REARRANGEMENTS, Rearrangement
 from jaxonehot._transforms.windows import is_lookup, row_windows
 
 Positions = Sequence[int] | None
@@ -41,6 +43,10 @@ class Rule(NamedTuple):
 
     adds: Callable[[Eqn], Kind] = lambda eqn: Kind.ZERO
     """The kind of the rows that the primitive brings itself, if it is a read's transpose."""
+
+    is_opt_in: bool = False
+    """Whether only a leaf with `sparse=True` gets a `RowSparse` by this rule. Set it on each new
+    rule: programs that got an array under `sparse=None` rely on that type."""
 
 
 def carriers_of(eqn: Eqn, operands: Sequence[Form]) -> Positions:
@@ -88,15 +94,15 @@ def _same_rows(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
     return carried[0]
 
 
-def _reshape_carriers(eqn: Eqn, operands: Sequence[Form]) -> Positions:
-    also_transposes = eqn.params["dimensions"] is not None
-    return None if also_transposes else [0]
+def _rearranging(rearrangement: Rearrangement) -> Rule:
+    def carriers(eqn: Eqn, operands: Sequence[Form]) -> Positions:
+        return [0] if rearrangement.keeps_rows(eqn) or operands[0].is_zero else None
 
+    def parts(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
+        on_rows = rearrangement.on_rows
+        return tuple(part._replace(rows=on_rows(eqn, part.rows)) for part in carried[0])
 
-def _reshape(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
-    row_shape = eqn.outvars[0].aval.shape[1:]
-    reshape = lambda rows: rows.reshape(len(rows), *row_shape)
-    return tuple(part._replace(rows=reshape(part.rows)) for part in carried[0])
+    return Rule(carriers, parts, is_opt_in=rearrangement.is_opt_in)
 
 
 def _broadcast_carriers(eqn: Eqn, operands: Sequence[Form]) -> Positions:
@@ -234,7 +240,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_KEEPING_VALUES, Rule(_first, _same_rows)),
     "real": Rule(_first, _on_each_row(jnp.real)),
     "conj": Rule(_first, _on_each_row(jnp.conj)),
-    "reshape": Rule(_reshape_carriers, _reshape),
+    **{name: _rearranging(rearrangement) for name, rearrangement in REARRANGEMENTS.items()},
     "broadcast_in_dim": Rule(_broadcast_carriers, _same_rows),
     **dict.fromkeys(["add_any", "add"], Rule(_add_carriers, _add)),
     "neg": Rule(_first, _neg),

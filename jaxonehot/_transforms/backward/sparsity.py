@@ -8,6 +8,7 @@ import numpy as np
 from jaxonehot._jaxpr.analysis import Findings, ForwardAnalysis
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import Crossing, Nest
+from jaxonehot._jaxpr.sources import Site
 from jaxonehot._transforms.backward.forms import DENSE, ZERO, Form, Kind, form_of_sum
 from jaxonehot._transforms.backward.rules import RULES, carriers_of
 
@@ -32,21 +33,28 @@ class _Sparsity(ForwardAnalysis[Form]):
         carriers = carriers_of(eqn, operands)
         if carriers is None:
             return [_made_dense(operands, eqn)] * len(eqn.outvars)
-        added = Form(RULES[eqn.primitive.name].adds(eqn))
+        rule = RULES[eqn.primitive.name]
+        kind = rule.adds(eqn)
+        opt_in = Site.of(eqn) if rule.is_opt_in else None
+        added = Form(kind, includes_rows=kind is Kind.ROWS, needs_opt_in_for=opt_in)
         return [form_of_sum([added, *(operands[position] for position in carriers)])]
 
     def join(self, one: Form, other: Form) -> Form:
         return form_of_sum([one, other])
 
     def inward(self, finding: Form, crossing: Crossing, nest: Nest, position: int) -> Form:
-        if crossing in (Crossing.INLINE, Crossing.SHARED):
+        if crossing is Crossing.INLINE:
+            return finding.map_sites(Site.carried_into_call)
+        if crossing is Crossing.SHARED:
             return finding
         if crossing is Crossing.ACCUMULATED:
             return ZERO  # Each turn of the loop gives only the rows that it adds.
         return DENSE
 
     def outward(self, finding: Form, crossing: Crossing, nest: Nest, position: int) -> Form:
-        if crossing in (Crossing.INLINE, Crossing.SHARED, Crossing.ACCUMULATED):
+        if crossing is Crossing.INLINE:
+            return finding.map_sites(lambda site: site.seen_from(nest.eqn))
+        if crossing in (Crossing.SHARED, Crossing.ACCUMULATED):
             return finding
         if crossing is Crossing.SHARDED and _splits_rows_alone(nest.eqn, position):
             return finding
@@ -54,9 +62,12 @@ class _Sparsity(ForwardAnalysis[Form]):
 
 
 def _made_dense(operands: list[Form], eqn: Eqn) -> Form:
+    total = form_of_sum(operands)
+    # What comes out of a product is another array's gradient, and not that of the picked one.
+    includes_rows = total.includes_rows and eqn.primitive.name != "dot_general"
     if any(operand.kind in (Kind.SLICES, Kind.ROWS) for operand in operands):
-        return Form(Kind.DENSE, eqn)
-    return Form(Kind.DENSE, form_of_sum(operands).made_dense_by)
+        return Form(Kind.DENSE, Site.of(eqn), includes_rows)
+    return Form(Kind.DENSE, total.made_dense_by, includes_rows)
 
 
 def _splits_rows_alone(shard_map: Eqn, position: int) -> bool:

@@ -43,6 +43,13 @@ def is_elementwise(eqn: Eqn) -> bool:
     return _has_elementwise_rule(eqn, eqn.outvars[0].aval.shape)
 
 
+def widens_rows(eqn: Eqn) -> bool:
+    """Whether `eqn` repeats the entries of an operand that has a row for each of its result's."""
+    after = eqn.outvars[0].aval.shape
+    shapes = [var.aval.shape for var in eqn.invars]
+    return any(shape[:1] == after[:1] and shape != after for shape in shapes)
+
+
 def apply_elementwise(eqn: Eqn, operands: Sequence[Any], shape: Shape) -> list[Array]:
     """The results of `eqn` on `operands`, each of which is a scalar or has `shape`."""
     name = eqn.primitive.name

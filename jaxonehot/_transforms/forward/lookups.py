@@ -17,14 +17,16 @@ from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import Crossing, Nest, has_bodies
 from jaxonehot._jaxpr.sources import Site
 from jaxonehot._kernels import pool_p
-from jaxonehot._transforms.forward.elementwise import has_elementwise_body
+from jaxonehot._transforms.forward.elementwise import has_elementwise_body, widens_rows
 from jaxonehot._transforms.forward.origins import Origin, origins_in
 from jaxonehot._transforms.forward.picks import (
+    Pick,
     followed,
     picks_made_by,
     reads_only_what_it_picks,
 )
-from jaxonehot._transforms.forward.uses import RETURNED, UNUSED, Gradient, Reads, Span, Use
+from jaxonehot._transforms.forward.uses import RETURNED, UNUSED, Detour, Gradient, Reads, Span, Use
+from jaxonehot._transforms.rearrangements import rearrangement_of
 from jaxonehot._transforms.windows import READS, is_lookup, row_windows
 
 _WITHOUT_DERIVATIVE = ("stop_gradient", "sign", "floor", "ceil", "round")
@@ -61,11 +63,13 @@ class _Uses(BackwardAnalysis[Use, Origin]):
             opaque = _gradients(eqn, [result.gradient for result in results], given.of(eqn.invars))
             pairs = zip(uses, opaque, strict=True)
             return [x if x.gradient.exists else x._replace(gradient=guess) for x, guess in pairs]
+        if _is_map(nest) and any(_picks_rows(result.gradient) for result in results):
+            return list(map(_with_picked_entries, uses, nest.inputs))
         return uses
 
     def inward(self, finding: Use, crossing: Crossing, nest: Nest, position: int) -> Use:
         if crossing is Crossing.INLINE:
-            return finding
+            return finding.map_sites(Site.carried_into_call)
         gradient = finding.gradient
         if crossing is Crossing.STACKED:
             gradient = gradient.of_one_entry()
@@ -73,15 +77,34 @@ class _Uses(BackwardAnalysis[Use, Origin]):
 
     def outward(self, finding: Use, crossing: Crossing, nest: Nest, position: int) -> Use:
         if crossing is Crossing.INLINE:
-            return finding.seen_from(nest.eqn)
+            return finding.map_sites(lambda site: site.seen_from(nest.eqn))
         gradient = finding.gradient
         if crossing is Crossing.STACKED:
             gradient = gradient.of_stack()
+        if crossing is Crossing.CUSTOM:
+            gradient = gradient.behind_custom_rule()
         reads = finding.reads
         is_built_to_enter = crossing not in (Crossing.SHARED, Crossing.SHARDED)
         if is_built_to_enter or reads.in_full == RETURNED.in_full:
             reads = Reads.all_by(nest.eqn, gradient)
         return Use(gradient, reads)
+
+
+def _is_map(nest: Nest) -> bool:
+    """Whether each entry of the results comes from the same entry of the stacked operands."""
+    return Crossing.STACKED in nest.outputs and not nest.carries
+
+
+def _picks_rows(gradient: Gradient) -> bool:
+    return any(pick.axes == {0} and pick.is_direct for pick in gradient.picks)
+
+
+def _with_picked_entries(use: Use, crossing: Crossing) -> Use:
+    """The use of an operand of `lax.map`, some of whose results are picked."""
+    if crossing is not Crossing.STACKED or not use.gradient.exists:
+        return use
+    picked = Gradient(frozenset([Pick(frozenset([0]), is_direct=False)]))
+    return use._replace(gradient=use.gradient.join(picked))
 
 
 def _gradients(eqn: Eqn, results: list[Gradient], origins: list[Origin]) -> list[Gradient]:
@@ -138,11 +161,15 @@ def _rows_read_anyway(eqn: Eqn, result: Gradient, origins: list[Origin]) -> Grad
     elif eqn.primitive is not pool_p or eqn.params["mapped"]:
         return Gradient()
 
-    # `table[jnp.arange(len(table))]` reads every row.
+    # `table[jnp.arange(1, len(table))]` reads nearly every row. A shorter count is let pass,
+    # since it is how a position embedding is read.
     height = eqn.invars[0].aval.shape[0]
     ids_shape = eqn.invars[1].aval.shape
     counted = [ids_shape[axis] for axis in origins[1].counting_axes]
-    return _span(eqn, range(height)) if height in counted else Gradient()
+    for count in counted:
+        if 0.9 * height <= count <= height:
+            return _span(eqn, range(count))
+    return Gradient()
 
 
 def _span(eqn: Eqn, rows: range) -> Gradient:
@@ -160,6 +187,9 @@ def _reads(eqn: Eqn, results: list[Reads], gradients: list[Gradient]) -> list[Re
         reads[0] = Reads(frozenset([eqn.params["mapped"]]))
     elif name in READS and (windows := row_windows(eqn)):
         reads[0] = Reads(frozenset([windows.row_axis] if is_lookup(eqn, windows) else []))
+    elif (rearrangement := rearrangement_of(eqn)) and results[0].row_axes == {0}:
+        detour = Detour.OPT_IN if rearrangement.is_opt_in else Detour.RESHAPE
+        reads[0] = results[0]._replace(detours=results[0].detours | detour)
     elif name in compat.ELEMENTWISE or name == "broadcast_in_dim" or has_bodies(eqn):
         (result,) = results
         # If no rows of the result are looked up, this is the first operation to need everything.
@@ -175,4 +205,9 @@ def _before(eqn: Eqn, operand: int, result: Reads) -> Reads | None:
     if not result.row_axes <= sources.keys():
         return None
     row_axes = frozenset(sources[axis] for axis in result.row_axes)
-    return Reads(row_axes, True, result.in_full, result.passes_a_call or has_bodies(eqn))
+    detours = result.detours | Detour.ELEMENTWISE
+    if has_bodies(eqn):
+        detours |= Detour.CALL
+    if widens_rows(eqn) or eqn.primitive.name == "broadcast_in_dim":
+        detours |= Detour.WIDENING
+    return Reads(row_axes, detours, result.in_full)

@@ -11,14 +11,15 @@ user is warned of, so it follows a class axis through any operation.
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from jaxonehot._core.trees import is_tracer
+from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.analysis import Findings, ForwardAnalysis
 from jaxonehot._jaxpr.axes import axis_pairs
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import Crossing, Nest
+from jaxonehot._kernels import unpool_p
+from jaxonehot._transforms.forward import constants
 
 Axes = frozenset[int]
 
@@ -34,17 +35,22 @@ class Origin(NamedTuple):
     """Whether it is made from `jnp.eye` alone."""
     class_axes: Axes = frozenset()
     """The axes that come from the classes of a one-hot."""
+    measuring_axes: Axes = frozenset()
+    """The axes along which it sets data against a count, as `ids[:, None] - classes` does."""
 
 
 _DATA = Origin()
 _FIXED = Origin(is_fixed=True)
+
+_MEASURING = ("sub", "lt", "le", "gt", "ge", "not", "convert_element_type", "broadcast_in_dim")
+"""The primitives that set data against a count, or hand such a result on."""
 
 
 def origins_in(program: Program, judges_constants: bool) -> Findings[Origin]:
     """The origin of each value of `program`.
 
     If the loss could not be traced, its one-hots were computed before the program was made. With
-    `judges_constants`, they are recognised by their values.
+    `judges_constants`, any constant that is mostly zeros is taken for one.
     """
     return _Origins(judges_constants).walk(program, [_DATA] * len(program.invars))
 
@@ -57,15 +63,24 @@ class _Origins(ForwardAnalysis[Origin]):
         return self.of_constant(value) if np.ndim(value) else _FIXED
 
     def of_constant(self, value: Any) -> Origin:
-        if self._judges_constants and _looks_one_hot(value):
+        if self._judges_constants and constants.may_be_made_from_one_hot(value):
             return Origin(class_axes=frozenset(range(value.ndim)))
-        return _DATA
+        array = constants.read_if_cheap(value)
+        return _DATA if array is None else _of_known_array(array)
 
     def of_results(self, eqn: Eqn, operands: list[Origin]) -> list[Origin]:
+        if eqn.primitive.name == "while":
+            return self._of_while(eqn, operands)
         results = [_inherited(eqn, operands, result) for result in range(len(eqn.outvars))]
         if source := _SOURCES.get(eqn.primitive.name):
             return [source(eqn, operands, results[0])]
         return results
+
+    def _of_while(self, eqn: Eqn, operands: list[Origin]) -> list[Origin]:
+        """A `while` has no `Nest`, but may build a one-hot. Its first turn shows that."""
+        body, first_input = compat.while_body(eqn)
+        results = self.walk(body, operands[first_input:]).results
+        return [Origin(class_axes=result.class_axes) for result in results]
 
     def join(self, one: Origin, other: Origin) -> Origin:
         if one == other:
@@ -85,38 +100,40 @@ class _Origins(ForwardAnalysis[Origin]):
         return finding
 
 
-def _looks_one_hot(value: Any) -> bool:
-    """Whether the numbers in `value` are mostly zeros, or include both zeros and exact ones."""
-    if is_tracer(value) or not getattr(value, "ndim", 0) or _is_key(value):
-        return False
-    value = np.asarray(value)
-    zeros = np.count_nonzero(value == 0)
-    if value.dtype == bool or zeros in (0, value.size):
-        return False
-    return bool(4 * zeros >= 3 * value.size or (value == 1).any())
-
-
-def _is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(getattr(x, "dtype", bool), jax.dtypes.extended)
+def _of_known_array(array: np.ndarray) -> Origin:
+    """An array that was made outside the loss, as `np.eye` makes one, is known by its values."""
+    if constants.is_count(array):
+        return Origin(is_fixed=True, counting_axes=frozenset([0]))
+    if constants.is_identity(array):
+        return Origin(is_fixed=True, is_identity=True)
+    if constants.is_one_hot(array):
+        return Origin(class_axes=frozenset([array.ndim - 1]))
+    return _FIXED if constants.is_blank(array) else _DATA
 
 
 def _inherited(eqn: Eqn, operands: list[Origin], result: int) -> Origin:
     """What a result takes over from the operands, along the axes that lead to it."""
-    counting_axes: set[int] = set()
-    class_axes: set[int] = set()
-    for position, operand in enumerate(operands):
-        if operand.counting_axes or operand.class_axes:
-            for source, target in axis_pairs(eqn, position, result):
-                if source in operand.counting_axes:
-                    counting_axes.add(target)
-                if source in operand.class_axes:
-                    class_axes.add(target)
+
+    def carried(axes_of: Callable[[Origin], Axes]) -> Axes:
+        targets: set[int] = set()
+        for position, axes in enumerate(map(axes_of, operands)):
+            if axes:
+                pairs = axis_pairs(eqn, position, result)
+                targets.update(target for source, target in pairs if source in axes)
+        return frozenset(targets)
+
+    class_axes = carried(lambda operand: operand.class_axes)
+    counting_axes = carried(lambda operand: operand.counting_axes)
 
     # Random numbers are data, even if their seed is written in the loss.
-    if not all(operand.is_fixed for operand in operands) or _is_key(eqn.outvars[result].aval):
-        return Origin(class_axes=frozenset(class_axes))
-    is_identity = any(operand.is_identity for operand in operands)
-    return Origin(True, frozenset(counting_axes), is_identity, frozenset(class_axes))
+    is_random = constants.is_key(eqn.outvars[result].aval)
+    if all(operand.is_fixed for operand in operands) and not is_random:
+        is_identity = any(operand.is_identity for operand in operands)
+        return Origin(True, counting_axes, is_identity, class_axes)
+    if eqn.primitive.name not in _MEASURING:
+        return Origin(class_axes=class_axes)
+    measuring_axes = counting_axes | carried(lambda operand: operand.measuring_axes)
+    return Origin(class_axes=class_axes, measuring_axes=measuring_axes)
 
 
 def _with_classes(origin: Origin, axes: Iterable[int]) -> Origin:
@@ -128,36 +145,80 @@ def _iota(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
 
 
 def _equal(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
-    """`ids[:, None] == classes`, and the comparison of two counts that makes `jnp.eye`."""
+    """`ids[:, None] == classes` or its negation, and the comparison of counts in `jnp.eye`."""
     for count, other in (operands, operands[::-1]):
         if count.counting_axes and not other.is_fixed:
             return _with_classes(result, count.counting_axes)
+        if count.measuring_axes:
+            return _with_classes(result, count.measuring_axes)
 
-    # If each side varies where the other is repeated, either could be the classes.
-    left, right = (var.aval.shape for var in eqn.invars)
-    if left and right:
-        only_left = [axis for axis, size in enumerate(left) if size > right[axis]]
-        only_right = [axis for axis, size in enumerate(right) if size > left[axis]]
-        if only_left and only_right:
-            return _with_classes(result, only_left + only_right)
+    # The classes vary where the ids are repeated. If both sides do that, either could be them.
+    rank = eqn.outvars[0].aval.ndim
+    left, right = (var.aval.shape or (1,) * rank for var in eqn.invars)
+    only_left = [axis for axis in range(rank) if left[axis] > right[axis]]
+    only_right = [axis for axis in range(rank) if right[axis] > left[axis]]
+    both_are_data = not any(operand.is_fixed for operand in operands)
+    if (only_left and only_right) or both_are_data:
+        return _with_classes(result, only_left + only_right)
     return result._replace(is_identity=result.is_fixed and len(result.counting_axes) > 1)
 
 
+def _distance(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`abs(x[:, None] - classes)`, which is then compared or made into a hat function."""
+    return _with_classes(result, operands[0].measuring_axes)
+
+
+def _between(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`(lower <= x[:, None]) & (x[:, None] < upper)`, which sorts `x` into bins."""
+    left, right = operands
+    return _with_classes(result, left.measuring_axes & right.measuring_axes)
+
+
 def _gather(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
-    """`jnp.eye(n)[ids]`."""
+    """`jnp.eye(n)[ids]`, and `x[:, order]` for a one-hot `x`."""
+    numbers = eqn.params["dimension_numbers"]
+    if operands[0].is_identity:
+        return _with_classes(result, numbers.offset_dims)
+    if numbers.offset_dims and operands[0].class_axes.intersection(numbers.collapsed_slice_dims):
+        all_axes = frozenset(range(eqn.outvars[0].aval.ndim))
+        return _with_classes(result, all_axes.difference(numbers.offset_dims))
+    return result
+
+
+def _dynamic_slice(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`jnp.eye(n)[id]`."""
     if not operands[0].is_identity:
         return result
-    return _with_classes(result, eqn.params["dimension_numbers"].offset_dims)
+    sizes = zip(eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape, strict=True)
+    return _with_classes(result, (axis for axis, (old, new) in enumerate(sizes) if old == new))
+
+
+def _writes_marks(target: Origin, updates: Origin, window_sizes: Iterable[int]) -> bool:
+    """Whether a write puts single numbers, or fixed ones, into an array that holds no data."""
+    return target.is_fixed and (updates.is_fixed or all(size == 1 for size in window_sizes))
 
 
 def _scatter(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
-    """`jnp.zeros(shape).at[rows, ids].set(1)`, with one number for each index."""
+    """`jnp.zeros(shape).at[rows, ids].set(1)`."""
     numbers = eqn.params["dimension_numbers"]
-    updates = eqn.invars[2].aval
-    writes_numbers = all(updates.shape[axis] == 1 for axis in numbers.update_window_dims)
-    if not (operands[0].is_fixed and writes_numbers):
+    window_sizes = [eqn.invars[2].aval.shape[axis] for axis in numbers.update_window_dims]
+    if not _writes_marks(operands[0], operands[2], window_sizes):
         return result
-    return _with_classes(result, numbers.scatter_dims_to_operand_dims[-1:])
+    return _with_classes(result, numbers.scatter_dims_to_operand_dims)
+
+
+def _update_slice(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`lax.dynamic_update_index_in_dim(jnp.zeros(n), 1, id, 0)`."""
+    window_sizes = eqn.invars[1].aval.shape
+    if result.is_fixed or not _writes_marks(operands[0], operands[1], window_sizes):
+        return result
+    sizes = zip(eqn.invars[0].aval.shape, window_sizes, strict=True)
+    return _with_classes(result, (axis for axis, (old, new) in enumerate(sizes) if new < old))
+
+
+def _unpool(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`x.sum(0)` and `x.T @ y`, for an encoding `x`."""
+    return _with_classes(result, [eqn.params["mapped"]])
 
 
 def _sparse_to_dense(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
@@ -166,8 +227,13 @@ def _sparse_to_dense(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin
 
 _SOURCES: dict[str, Callable[[Eqn, list[Origin], Origin], Origin]] = {
     "iota": _iota,
-    "eq": _equal,
+    **dict.fromkeys(["eq", "ne"], _equal),
+    "abs": _distance,
+    "and": _between,
     "gather": _gather,
+    "dynamic_slice": _dynamic_slice,
+    "dynamic_update_slice": _update_slice,
+    unpool_p.name: _unpool,
     **dict.fromkeys(["scatter", "scatter-add", "scatter-max"], _scatter),
     **dict.fromkeys(
         ["bcoo_todense", "bcsr_todense", "coo_todense", "csr_todense"], _sparse_to_dense

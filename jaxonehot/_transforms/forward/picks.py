@@ -27,6 +27,8 @@ class Pick(NamedTuple):
 
     Under `sparse=True` a dense gradient is then an error. For any other pick it is a warning.
     """
+    is_behind_custom_rule: bool = False
+    """Whether someone's own rule gives its derivative, which then need not pick anything."""
 
 
 def picks_made_by(eqn: Eqn, origins: list[Origin]) -> dict[int, Pick]:
@@ -53,7 +55,7 @@ def followed(pick: Pick, eqn: Eqn, operand: int, result: int, is_swept: bool) ->
 
     keeps_size = before.size == after.size and name != "dot_general"
     if pick.is_direct and (keeps_size or name == "concatenate"):
-        return Pick(axes, is_direct=True)
+        return pick._replace(axes=axes)
 
     # A classifier picks each example's label from scores that it also normalises. That does not
     # make a table of its kernel or its bias.
@@ -76,6 +78,9 @@ def _pick(eqn: Eqn, operand: int, axes: Iterable[int], is_direct: bool) -> dict[
 def _read(eqn: Eqn, origins: list[Origin]) -> dict[int, Pick]:
     windows = any_windows(eqn)
     assert windows is not None
+    reads_a_diagonal = origins[-1].is_fixed and len(windows.picked_axes) > 1
+    if reads_a_diagonal and eqn.primitive.name == "gather":
+        return _pick(eqn, 0, [], True)
     return _pick(eqn, 0, [*windows.picked_axes, *windows.numbers.operand_batching_dims], True)
 
 
@@ -98,10 +103,15 @@ def _dot(eqn: Eqn, origins: list[Origin]) -> dict[int, Pick]:
     contracted, batched = eqn.params["dimension_numbers"]
     picks: dict[int, Pick] = {}
     for matrix, table in ((0, 1), (1, 0)):
-        pairs = zip(contracted[matrix], contracted[table], strict=True)
-        if axes := [axis for classes, axis in pairs if classes in origins[matrix].class_axes]:
-            picks |= _pick(eqn, table, [*axes, *batched[table]], False)
+        if origins[matrix].class_axes.intersection(contracted[matrix]):
+            picks |= _pick(eqn, table, [*contracted[table], *batched[table]], False)
     return picks
+
+
+def _ragged_dot(eqn: Eqn, origins: list[Origin]) -> dict[int, Pick]:
+    contracted, _ = eqn.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+    sums_over_classes = origins[0].class_axes.intersection(contracted[0])
+    return _pick(eqn, 1, contracted[1], False) if sums_over_classes else {}
 
 
 def _convolution(eqn: Eqn, origins: list[Origin]) -> dict[int, Pick]:
@@ -132,6 +142,25 @@ def _sparse_product(eqn: Eqn, origins: list[Origin]) -> dict[int, Pick]:
     return _pick(eqn, len(eqn.invars) - 1, axes, False)
 
 
+def _sparse_entries(eqn: Eqn, origins: list[Origin]) -> dict[int, Pick]:
+    """`bcoo * table` takes the entries of the table at which the other has any."""
+    return _pick(eqn, 1, range(eqn.invars[1].aval.ndim), False)
+
+
+def _sampled_product(eqn: Eqn, origins: list[Origin]) -> dict[int, Pick]:
+    """Only some entries of the product are computed, each from a row of either operand."""
+    picks: dict[int, Pick] = {}
+    for position, summed in enumerate(eqn.params["dimension_numbers"][0]):
+        axes = [axis for axis in range(eqn.invars[position].aval.ndim) if axis not in summed]
+        picks |= _pick(eqn, position, axes, False)
+    return picks
+
+
+def _read_of_ref(eqn: Eqn, origins: list[Origin]) -> dict[int, Pick]:
+    has_ids = len(eqn.invars) > 1
+    return _pick(eqn, 0, [0], False) if has_ids else {}
+
+
 def _foreign(eqn: Eqn, origins: list[Origin]) -> dict[int, Pick]:
     """A kernel that cannot be read is taken for a lookup if it is given an array of integers."""
     arrays = {position: var.aval for position, var in enumerate(eqn.invars) if var.aval.ndim}
@@ -152,8 +181,12 @@ _PICKERS: dict[str, Callable[[Eqn, list[Origin]], dict[int, Pick]]] = {
     **dict.fromkeys(["sort", "top_k"], _by_value),
     pool_p.name: _pool,
     "dot_general": _dot,
+    "ragged_dot_general": _ragged_dot,
     "conv_general_dilated": _convolution,
     **dict.fromkeys(["mul", "select_n"], _mask),
     **dict.fromkeys(_SPARSE_PRODUCTS, _sparse_product),
+    "bcoo_extract": _sparse_entries,
+    "bcoo_dot_general_sampled": _sampled_product,
+    "get": _read_of_ref,
     **dict.fromkeys(["pure_callback", "ffi_call", "pallas_call"], _foreign),
 }

@@ -1,13 +1,14 @@
-"""The pass that rewrites `f(table)[ids]` as `f(table[ids])`, for elementwise `f`.
+"""The pass that rewrites `f(table)[ids]` as `f(table[ids])`, where `f` treats each row alone.
 
-An elementwise operation on a table is not run when the pass meets it. It is postponed until a
-lookup says which rows are wanted, and is then run on those.
+An elementwise operation on a table, or one of `rearrangements.py`, is not run when the pass meets
+it. It is postponed until a lookup says which rows are wanted, and is then run on those.
 
 XLA does this itself in simple cases, but not when the lookup is inside a loop, nor when the
 gradient needs the same values. `vmap` of a `cond` even broadcasts the table to the whole batch.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +22,8 @@ from jaxonehot._jaxpr.interpreter import Symbolic, all_built, built, interpret, 
 from jaxonehot._jaxpr.rebuilding import can_rebuild, rebuild
 from jaxonehot._kernels import Entries, pool, pool_p, split_operands
 from jaxonehot._transforms.forward.eager import eager_step
-from jaxonehot._transforms.forward.elementwise import apply_elementwise, is_elementwise
+from jaxonehot._transforms.forward.elementwise import apply_elementwise, is_elementwise, widens_rows
+from jaxonehot._transforms.rearrangements import Rearrangement, rearrangement_of
 from jaxonehot._transforms.windows import READS, Windows, indices_of, row_windows
 
 
@@ -40,12 +42,18 @@ class OnlyLookedUp(Symbolic):
 
 @dataclasses.dataclass(frozen=True)
 class Postponed(Symbolic):
-    """The result of an elementwise operation or a broadcast that has not been run."""
+    """The result of an operation on each row, or of a broadcast, that has not been run."""
 
     eqn: Eqn
     args: list[Any]
     holds_table: bool
     """Whether it is made from a table, rather than being a broadcast that may yet meet one."""
+
+    @functools.cached_property
+    def is_widened(self) -> bool:
+        """Whether the entries of some table were repeated on the way to it."""
+        sources = [arg for arg in self.args if isinstance(arg, Postponed)]
+        return widens_rows(self.eqn) or any(source.is_widened for source in sources)
 
     def build(self) -> Array:
         return plain_step(self.eqn, self.args)[0]
@@ -60,9 +68,18 @@ def _holds_table(value: Any) -> bool:
     return isinstance(value, OnlyLookedUp) or (isinstance(value, Postponed) and value.holds_table)
 
 
+def _can_wait(eqn: Eqn, args: list[Any]) -> bool:
+    rearrangement = rearrangement_of(eqn)
+    if rearrangement is None:
+        return is_elementwise(eqn)
+    # As in `Reads.should_postpone`, a table that is widened and reshaped keeps a dense gradient.
+    is_widened = isinstance(args[0], Postponed) and args[0].is_widened
+    return rearrangement.is_opt_in or not is_widened
+
+
 def _step(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
     holds_table = any(map(_holds_table, args))
-    if eqn.primitive.name == "broadcast_in_dim" or (holds_table and is_elementwise(eqn)):
+    if eqn.primitive.name == "broadcast_in_dim" or (holds_table and _can_wait(eqn, args)):
         return [Postponed(eqn, args, holds_table)]
     if holds_table and can_rebuild(eqn):
         return rebuild(eqn, args, lambda _, body, inputs: rewrite(body, inputs))
@@ -150,6 +167,8 @@ class _RowEvaluator:
             rows = self._of_array(value, axes)
         elif value.eqn.primitive.name == "broadcast_in_dim":
             rows = self._of_broadcast(value, axes)
+        elif rearrangement := rearrangement_of(value.eqn):
+            rows = self._of_rearrangement(value, rearrangement, axes)
         else:
             rows = self._of_elementwise(value, axes)
         self._done[key] = rows
@@ -166,6 +185,13 @@ class _RowEvaluator:
             positions = self._positions[axis]
             index.append(positions if size > 1 else jnp.zeros_like(positions))
         return array.at[tuple(index)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def _of_rearrangement(
+        self, value: Postponed, rearrangement: Rearrangement, axes: tuple[int, ...]
+    ) -> Array:
+        if len(axes) != 1:
+            return self._of_array(value, axes)  # Only axis 0 is known to stay in place.
+        return rearrangement.on_rows(value.eqn, self.rows(value.args[0], axes))
 
     def _of_elementwise(self, value: Postponed, axes: tuple[int, ...]) -> Array:
         operands = []

@@ -1,6 +1,7 @@
 """What `lookups.py` finds out about one value of a loss."""
 
 import enum
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxonehot._jaxpr import compat
@@ -48,6 +49,11 @@ class Gradient(NamedTuple):
         picks = frozenset(Pick(frozenset(axis - 1 for axis in p.axes), False) for p in within)
         return Gradient(picks, self.is_swept or len(within) < len(self.picks))
 
+    def behind_custom_rule(self) -> "Gradient":
+        """The same, if a custom rule gives the derivative of the operations that pick."""
+        picks = frozenset(pick._replace(is_behind_custom_rule=True) for pick in self.picks)
+        return self._replace(picks=picks)
+
     def of_stack(self) -> "Gradient":
         """The gradient of a stack of such values."""
         picks = (p._replace(axes=frozenset(axis + 1 for axis in p.axes)) for p in self.picks)
@@ -72,17 +78,30 @@ class FullRead(NamedTuple):
     """None stands for being a result of the program."""
 
 
+class Detour(enum.Flag):
+    """What is done to a table before its rows are looked up."""
+
+    NONE = 0
+    ELEMENTWISE = enum.auto()
+    """It is cast, scaled or the like."""
+    CALL = enum.auto()
+    """One such function has a body, as `softplus` does."""
+    WIDENING = enum.auto()
+    """One such function repeats the entries of some table, as `table * scales[:, None]` does."""
+    RESHAPE = enum.auto()
+    """Each row is rearranged at no cost."""
+    OPT_IN = enum.auto()
+    """Each row is rearranged by an operation whose rule is opt-in."""
+
+
 class Reads(NamedTuple):
     """How the program reads a value, whether or not the loss depends on that."""
 
     row_axes: frozenset[int] = frozenset()
     """The axes along which its rows are looked up."""
-    is_transformed: bool = False
-    """Whether it is cast, scaled or the like before a lookup."""
+    detours: Detour = Detour.NONE
     in_full: FullRead | None = None
     """Of the operations that need all of it, the first of those with the most blame."""
-    passes_a_call: bool = False
-    """Whether one of those transformations has a body, as `softplus` does."""
 
     @classmethod
     def all_by(cls, eqn: Eqn, gradient: Gradient) -> "Reads":
@@ -98,13 +117,26 @@ class Reads(NamedTuple):
     def are_only_lookups(self) -> bool:
         return self.row_axes == {0} and self.in_full is None
 
+    @property
+    def are_plain_lookups(self) -> bool:
+        """Whether only elementwise primitives, and no calls, stand before the lookups."""
+        return self.are_only_lookups and self.detours in Detour.ELEMENTWISE | Detour.WIDENING
+
+    def should_postpone(self, has_opted_in: bool) -> bool:
+        """Whether the detours are to be run on the rows that are read, and not on the table."""
+        if not self.are_only_lookups or self.detours in Detour.RESHAPE:
+            return False
+        if Detour.OPT_IN in self.detours:
+            return has_opted_in
+        # The two together give an array as the gradient, and programs rely on that type.
+        return (Detour.WIDENING | Detour.RESHAPE) not in self.detours
+
     def join(self, other: "Reads") -> "Reads":
         full_reads = [read for read in (self.in_full, other.in_full) if read]
         return Reads(
             self.row_axes | other.row_axes,
-            self.is_transformed or other.is_transformed,
+            self.detours | other.detours,
             max(full_reads, key=lambda read: read.blame, default=None),
-            self.passes_a_call or other.passes_a_call,
         )
 
 
@@ -117,12 +149,11 @@ class Use(NamedTuple):
     def join(self, other: "Use") -> "Use":
         return Use(self.gradient.join(other.gradient), self.reads.join(other.reads))
 
-    def seen_from(self, call: Eqn) -> "Use":
-        """This use, which is in the body of `call`, with its sites as the caller knows them."""
-        spans = frozenset(Span(rows, site.seen_from(call)) for rows, site in self.gradient.spans)
+    def map_sites(self, fun: Callable[[Site], Site]) -> "Use":
+        spans = frozenset(Span(rows, fun(site)) for rows, site in self.gradient.spans)
         full_read = self.reads.in_full
         if full_read and full_read.site:
-            full_read = FullRead(full_read.blame, full_read.site.seen_from(call))
+            full_read = FullRead(full_read.blame, fun(full_read.site))
         return Use(self.gradient._replace(spans=spans), self.reads._replace(in_full=full_read))
 
 
