@@ -4,8 +4,9 @@ Callers use the names below. Each of them runs a kernel of some back end:
 
 - `backend.py` says what every kernel must compute.
 - `reference.py` computes it in plain JAX, and is what the other back ends are tested against.
-- `cpu/` and `gpu.py` replace the kernels that XLA runs badly on their platform.
+- `cpu/` and `gpu/` replace the kernels that XLA runs badly on their platform.
 - `update.py` runs an optimizer's `RowProgram` on tables, by the strategies of `updating.py`.
+- `joining.py` lets several tables share a kernel, and `owners.py` lets several devices share a table.
 - `dispatch.py` picks the back end when a program is compiled.
 
 All ids here are rows of a table, or else equal to its height, which stands for no row.
@@ -17,17 +18,20 @@ from jaxonehot._kernels.dispatch import register_lowering
 from jaxonehot._kernels.fence import fence
 from jaxonehot._kernels.interface import (
     add_rows,
+    add_rows_in_order,
     add_to_table,
     merge,
     merge_in_order,
     read_rows,
     read_rows_clipped,
+    scan,
     write_rows,
 )
 from jaxonehot._kernels.memory import memory_limit
 from jaxonehot._kernels.pooling import pool, pool_p, split_operands, unpool, unpool_p
 from jaxonehot._kernels.row_program import RowProgram, Write
 from jaxonehot._kernels.update import (
+    merge_all_for_update,
     merge_for_update,
     plan_update,
     scatter_into_zeros,
@@ -42,12 +46,14 @@ __all__ = [
     "RowProgram",
     "Write",
     "add_rows",
+    "add_rows_in_order",
     "add_to_table",
     "all_ids",
     "all_rows",
     "fence",
     "memory_limit",
     "merge",
+    "merge_all_for_update",
     "merge_for_update",
     "merge_in_order",
     "plan_update",
@@ -56,6 +62,7 @@ __all__ = [
     "read_rows",
     "read_rows_clipped",
     "register_lowering",
+    "scan",
     "scatter_into_zeros",
     "split_operands",
     "unpool",

@@ -1,11 +1,13 @@
 """What a back end must compute."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from jax import Array
 
 from jaxonehot._kernels.contribution import Contribution, Entries
+from jaxonehot._kernels.joining import Unmerged
+from jaxonehot._kernels.scanning import Combine, Identity
 from jaxonehot._kernels.table_update import TableUpdate, Updated
 
 
@@ -30,6 +32,14 @@ class Merge(Protocol):
     ) -> Merged: ...
 
 
+class MergeInOrder(Protocol):
+    def __call__(self, parts: tuple[Contribution, ...], height: int, size: int) -> Merged: ...
+
+
+class Scan(Protocol):
+    def __call__(self, states: Any, combine: Combine, identity: Identity, reverse: bool) -> Any: ...
+
+
 class Backend(NamedTuple):
     """The kernels of one platform. A new back end starts from another, and replaces some."""
 
@@ -42,6 +52,12 @@ class Backend(NamedTuple):
     merge: Merge
     """The sum of `parts` in `size` places, which is enough. If `packed`, spare places come last."""
 
+    merge_in_order: MergeInOrder
+    """`merge`, with the ids in ascending order."""
+
+    merge_together: Callable[[Sequence[Unmerged]], list[Merged]]
+    """`merge` for each of several tables, which may share some of the work."""
+
     read_rows: Callable[[Array, Array], Array]
     """The rows of a table at some ids, with zeros for no id."""
 
@@ -51,11 +67,20 @@ class Backend(NamedTuple):
     add_rows: Callable[[Array, Array, Array], Array]
     """A table with rows added at some ids, which may repeat."""
 
+    add_distinct_rows: Callable[[Array, Array, Array], Array]
+    """`add_rows`, where only the id that is no row may repeat."""
+
     add_to_table: Callable[[Array, tuple[Contribution, ...]], Array]
     """A table plus a sparse gradient of its dtype."""
 
+    add_distinct_to_table: Callable[[Array, tuple[Contribution, ...]], Array]
+    """`add_to_table`, where only the id that is no row may repeat."""
+
     update_rows: Callable[[list[TableUpdate]], list[Updated]]
     """For each table: merge its gradient, run its row program on those rows, and write them."""
+
+    scan: Scan
+    """For each state along axis 0, all those before it combined. It has no loop."""
 
     fence: Callable[[list[Array]], list[Array]]
     """The same arrays, all of which are computed before any is used."""

@@ -1,14 +1,24 @@
 """Reading, writing, adding and merging rows, on whichever platform the program runs."""
 
+from typing import Any
+
 import jax
 from jax import Array
 
 from jaxonehot._core.sharding import vary_like
-from jaxonehot._kernels import gpu, reference
+from jaxonehot._kernels import reference
+from jaxonehot._kernels.atomics import warn_if_slow_to_collide
 from jaxonehot._kernels.backend import Merged
 from jaxonehot._kernels.contribution import Contribution, all_ids, all_rows
 from jaxonehot._kernels.cpu.bfloat16 import warn_if_widened
 from jaxonehot._kernels.dispatch import dispatch
+from jaxonehot._kernels.scanning import Combine, Identity
+
+
+@jax.jit(static_argnums=0, inline=True)
+def compiled(kernel: str, *operands: Any) -> Any:
+    """`dispatch`, which outside `jit` would be compiled again at every call."""
+    return dispatch(kernel, *vary_like(operands, operands))
 
 
 def read_rows(table: Array, ids: Array) -> Array:
@@ -27,17 +37,24 @@ def read_rows_clipped(table: Array, ids: Array) -> Array:
 def write_rows(table: Array, ids: Array, rows: Array) -> Array:
     """`table` with `rows` at the distinct `ids`."""
     warn_if_widened(table)
-    return dispatch("write_rows", table, ids, rows)
+    return compiled("write_rows", table, ids, rows)
 
 
 def add_rows(table: Array, ids: Array, rows: Array) -> Array:
-    """`table` with `rows` added at `ids`, which may repeat."""
-    return dispatch("add_rows", table, ids, rows)
+    """`table` with `rows` added at `ids`, which may repeat. It is one plain scatter anywhere."""
+    warn_if_slow_to_collide(rows)
+    return reference.add_rows(table, ids, rows)
 
 
-def add_to_table(table: Array, parts: tuple[Contribution, ...]) -> Array:
-    """`table` plus the sum of `parts`, which have its dtype."""
-    return dispatch("add_to_table", vary_like(table, parts), parts)
+def add_rows_in_order(table: Array, ids: Array, rows: Array, distinct: bool = False) -> Array:
+    """`add_rows`, rounded alike in every run and on every replica. The ids may be `distinct`."""
+    return compiled("add_distinct_rows" if distinct else "add_rows", table, ids, rows)
+
+
+def add_to_table(table: Array, parts: tuple[Contribution, ...], distinct: bool = False) -> Array:
+    """`table` plus the sum of `parts`, which have its dtype. Their ids may be `distinct`."""
+    kernel = "add_distinct_to_table" if distinct else "add_to_table"
+    return dispatch(kernel, vary_like(table, parts), parts)
 
 
 @jax.jit(static_argnums=(1, 2))
@@ -56,12 +73,18 @@ def merge(parts: tuple[Contribution, ...], height: int, chunk: int | None = None
     return dispatch("merge", parts, height=height, size=size, packed=bool(chunk))
 
 
+@jax.jit(static_argnums=1)
 def merge_in_order(parts: tuple[Contribution, ...], height: int) -> Merged:
     """`merge`, with the ids in ascending order. It takes a sort on any platform."""
     size = _most_distinct_ids(parts, height)
     if not size:
         return _nothing(parts)
-    return gpu.merge_by_sorting(parts, height, size)
+    return dispatch("merge_in_order", vary_like(parts, parts), height=height, size=size)
+
+
+def scan(states: Any, combine: Combine, identity: Identity, reverse: bool) -> Any:
+    """For each of `states` along axis 0, all those before it combined, with no loop."""
+    return dispatch("scan", states, combine=combine, identity=identity, reverse=reverse)
 
 
 def _most_distinct_ids(parts: tuple[Contribution, ...], height: int) -> int:

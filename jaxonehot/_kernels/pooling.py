@@ -26,6 +26,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jaxonehot._core.sharding import vary_like
+from jaxonehot._kernels.atomics import warn_if_slow_to_collide
 from jaxonehot._kernels.backend import Backend
 from jaxonehot._kernels.contribution import Entries, row_per_id, weighted
 from jaxonehot._kernels.dispatch import implement
@@ -147,6 +148,8 @@ def _pool_saved_rows(table: Array, entries: Entries, num_bags: int | None, mappe
     """
     assert entries.weights is not None
     rows = _row_of_each_id(table, entries.ids, mapped).astype(entries.weights.dtype)
+    if num_bags is not None:
+        warn_if_slow_to_collide(rows)
     add_up = _for_each_table(functools.partial(sum_by_bag, num_bags=num_bags), mapped)
     return add_up(weighted(rows, entries.weights), entries._replace(weights=None))
 

@@ -1,5 +1,6 @@
 """Every kernel in plain JAX. It is right on any platform, and makes no attempt at speed."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,7 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxonehot._core.dtypes import wide_dtype
-from jaxonehot._kernels import updating
+from jaxonehot._core.sharding import vary_like
+from jaxonehot._kernels import scanning, updating
 from jaxonehot._kernels.backend import Backend, Merged
 from jaxonehot._kernels.contribution import (
     Contribution,
@@ -18,6 +20,7 @@ from jaxonehot._kernels.contribution import (
     row_per_id,
     weighted,
 )
+from jaxonehot._kernels.joining import Unmerged
 from jaxonehot._kernels.table_update import TableUpdate, Updated
 
 
@@ -80,6 +83,25 @@ def merge(parts: tuple[Contribution, ...], height: int, size: int, packed: bool)
     return Merged(distinct, jax.ops.segment_sum(all_rows(parts), places, size))
 
 
+def merge_in_order(parts: tuple[Contribution, ...], height: int, size: int) -> Merged:
+    """Sort the ids, and add the rows of each run of equal ones."""
+    ids = all_ids(parts)
+    positions = vary_like(jnp.arange(ids.size, dtype=jnp.int32), ids)
+    ids, order = lax.sort_key_val(ids, positions)
+
+    starts_a_run = (positions == 0) | (ids != jnp.roll(ids, 1))
+    runs = jnp.cumsum(starts_a_run, dtype=jnp.int32) - 1
+    runs = jnp.where(ids < height, runs, size)
+
+    rows = read_rows_clipped(all_rows(parts), order)
+    sums = jax.ops.segment_sum(rows, runs, size, indices_are_sorted=True)
+    return Merged(write_rows(jnp.full(size, height, ids.dtype), runs, ids), sums)
+
+
+def merge_together(gradients: Sequence[Unmerged]) -> list[Merged]:
+    return [merge(each.parts, each.height, each.size, each.packed) for each in gradients]
+
+
 def update_rows(updates: list[TableUpdate]) -> list[Updated]:
     return updating.run_strategies(BACKEND, updates)
 
@@ -88,10 +110,15 @@ BACKEND = Backend(
     pool=pool,
     unpool=unpool,
     merge=merge,
+    merge_in_order=merge_in_order,
+    merge_together=merge_together,
     read_rows=read_rows,
     write_rows=write_rows,
     add_rows=add_rows,
+    add_distinct_rows=add_rows,
     add_to_table=add_to_table,
+    add_distinct_to_table=add_to_table,
     update_rows=update_rows,
+    scan=scanning.by_pairs,
     fence=lax.optimization_barrier,
 )

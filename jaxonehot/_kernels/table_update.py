@@ -7,6 +7,7 @@ import jax
 from jax import Array
 
 from jaxonehot._kernels.contribution import Contribution
+from jaxonehot._kernels.joining import Unmerged
 from jaxonehot._kernels.row_program import RowProgram
 
 _STATIC = {"static": True}
@@ -38,6 +39,17 @@ class TableUpdate:
     """How many places the merged gradient has."""
     chunk: int = dataclasses.field(metadata=_STATIC)
     """Unless it is 0, `places` is a multiple of it and the spare ones come last."""
+
+    @property
+    def unmerged(self) -> Unmerged:
+        return Unmerged(self.gradient, self.height, self.places, self.chunk > 0)
+
+    def with_written(self, written: list[Array]) -> "TableUpdate":
+        """The same update, with a new table for each of the program's `writes`."""
+        tables = list(self.tables)
+        for write, table in zip(self.program.writes, written, strict=True):
+            tables[write.table] = table
+        return dataclasses.replace(self, tables=tables)
 
 
 class Updated(NamedTuple):

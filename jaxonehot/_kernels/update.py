@@ -1,6 +1,7 @@
 """Running row programs on tables, on whichever platform the program runs."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -19,7 +20,8 @@ from jaxonehot._kernels.cpu.bfloat16 import warn_if_not_folded, warn_if_widened
 from jaxonehot._kernels.cpu.updating import chunk_length
 from jaxonehot._kernels.dispatch import dispatch
 from jaxonehot._kernels.fence import fence
-from jaxonehot._kernels.interface import add_rows, merge
+from jaxonehot._kernels.interface import add_rows_in_order, compiled, merge
+from jaxonehot._kernels.joining import Unmerged
 from jaxonehot._kernels.row_program import RowProgram
 from jaxonehot._kernels.slots import FEW_IDS
 from jaxonehot._kernels.table_update import TableUpdate, Updated
@@ -42,10 +44,8 @@ def plan_update(
 
     # For a few ids, merging would be most of the step, and a linear rule does not need it.
     skips_merge = _num_ids(gradient) <= FEW_IDS and program.is_linear
-    places = min(_num_ids(gradient), height)
+    places = _laid_out(gradient, height, tables).size
     chunk = _chunk_length(gradient, height, tables)
-    if chunk:
-        places += -places % chunk
     return TableUpdate(
         program, height, gradient, tables, list(shared), merged, skips_merge, places, chunk
     )
@@ -54,6 +54,21 @@ def plan_update(
 def merge_for_update(gradient: tuple[Contribution, ...], height: int) -> Merged:
     """`merge`, laid out so that `update_rows` need not merge the same gradient again."""
     return merge(gradient, height, _chunk_length(gradient, height, []))
+
+
+def merge_all_for_update(
+    gradients: Sequence[tuple[Contribution, ...]], heights: Sequence[int]
+) -> list[Merged]:
+    """`merge_for_update` for each of several tables, which share what work they can."""
+    layouts = [_laid_out(*each, []) for each in zip(gradients, heights, strict=True)]
+    needed = [layout for layout in layouts if layout.size]
+    found = iter(_merge_on_platform(needed) if needed else [])
+    return [next(found) if each.size else merge(each.parts, each.height) for each in layouts]
+
+
+@jax.jit
+def _merge_on_platform(gradients: list[Unmerged]) -> list[Merged]:
+    return dispatch("merge_together", gradients)
 
 
 def update_rows(updates: Sequence[TableUpdate]) -> list[Updated]:
@@ -70,7 +85,7 @@ def scatter_into_zeros(ids: Array, rows: Array, height: int, dtype: DTypeLike) -
     """
     zeros = jnp.zeros((height, *rows.shape[1:]), dtype)
     warn_if_not_folded(zeros)
-    return add_rows(zeros, ids, rows.astype(dtype))
+    return add_rows_in_order(zeros, ids, rows.astype(dtype), distinct=True)
 
 
 def _num_ids(gradient: tuple[Contribution, ...]) -> int:
@@ -80,6 +95,14 @@ def _num_ids(gradient: tuple[Contribution, ...]) -> int:
 def _chunk_length(gradient: tuple[Contribution, ...], height: int, tables: Sequence[Array]) -> int:
     most_rows = min(_num_ids(gradient), height)
     return chunk_length(most_rows, gradient[0].rows.shape[1:], tables)
+
+
+def _laid_out(gradient: tuple[Contribution, ...], height: int, tables: Sequence[Array]) -> Unmerged:
+    places = min(_num_ids(gradient), height)
+    chunk = _chunk_length(gradient, height, tables)
+    if chunk:
+        places += -places % chunk
+    return Unmerged(vary_like(gradient, gradient), height, places, chunk > 0)
 
 
 def _is_update(value: object) -> bool:
@@ -100,14 +123,18 @@ def _unchanged(update: TableUpdate) -> Updated:
 
 def _kernel_by_kernel(updates: list[TableUpdate]) -> list[Updated]:
     """The same results, by steps that can each be differentiated and run outside `jit`."""
-    backend = reference.BACKEND._replace(merge=_merge_on_platform, fence=fence)
+    backend = reference.BACKEND._replace(
+        merge_together=_merge_one_by_one,
+        write_rows=functools.partial(compiled, "write_rows"),
+        add_rows=functools.partial(compiled, "add_rows"),
+        add_distinct_rows=functools.partial(compiled, "add_distinct_rows"),
+        fence=fence,
+    )
     return updating.run_strategies(backend, updates)
 
 
-def _merge_on_platform(
-    parts: tuple[Contribution, ...], height: int, size: int, packed: bool
-) -> Merged:
-    return dispatch("merge", parts, height=height, size=size, packed=packed)
+def _merge_one_by_one(gradients: Sequence[Unmerged]) -> list[Merged]:
+    return [_merge_on_platform([gradient])[0] for gradient in gradients]
 
 
 @jax.custom_jvp

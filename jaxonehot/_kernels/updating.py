@@ -6,11 +6,11 @@ each table take the strategy that suits it.
 
 from collections.abc import Callable
 
-import jax
 from jax import Array
 
 from jaxonehot._kernels.backend import Backend, Merged
 from jaxonehot._kernels.contribution import all_ids, all_rows
+from jaxonehot._kernels.joining import in_groups
 from jaxonehot._kernels.table_update import TableUpdate, Updated
 
 Strategy = Callable[[Backend, list[TableUpdate]], list[Updated]]
@@ -28,15 +28,11 @@ def run_strategies(
     choose: Callable[[TableUpdate], Strategy] = choose_strategy,
 ) -> list[Updated]:
     """Give each strategy all the updates that choose it, so that it can share work among them."""
-    choosers: dict[Strategy, list[int]] = {}
-    for number, update in enumerate(updates):
-        choosers.setdefault(choose(update), []).append(number)
 
-    results: dict[int, Updated] = {}
-    for strategy, numbers in choosers.items():
-        updated = strategy(backend, [updates[number] for number in numbers])
-        results.update(zip(numbers, updated, strict=True))
-    return [results[number] for number in range(len(updates))]
+    def run(alike: list[TableUpdate]) -> list[Updated]:
+        return choose(alike[0])(backend, alike)
+
+    return in_groups(run, updates, [choose(update) for update in updates])
 
 
 def add_without_merging(backend: Backend, updates: list[TableUpdate]) -> list[Updated]:
@@ -51,7 +47,13 @@ def add_without_merging(backend: Backend, updates: list[TableUpdate]) -> list[Up
 
 def update_at_once(backend: Backend, updates: list[TableUpdate]) -> list[Updated]:
     """Merge each gradient, compute the new rows of all the tables, and only then write them."""
-    gradients = [merged_gradient(backend, update) for update in updates]
+    return update_merged(backend, updates, merged_gradients(backend, updates))
+
+
+def update_merged(
+    backend: Backend, updates: list[TableUpdate], gradients: list[Merged]
+) -> list[Updated]:
+    """`update_at_once`, given the merged gradients."""
     rows = [new_rows(update, *merged) for update, merged in zip(updates, gradients, strict=True)]
 
     # Unless every read comes before every write, XLA copies the tables. One fence serves them all.
@@ -65,12 +67,10 @@ def update_at_once(backend: Backend, updates: list[TableUpdate]) -> list[Updated
     return [store(backend, update, merged.ids, new) for update, merged, new in each]
 
 
-def merged_gradient(backend: Backend, update: TableUpdate) -> Merged:
-    if update.merged is not None:
-        return Merged(*update.merged)
-    # Under `jit`, tables of one shape share one trace of the merge.
-    merge = jax.jit(backend.merge, static_argnums=(1, 2, 3))
-    return merge(update.gradient, update.height, update.places, update.chunk > 0)
+def merged_gradients(backend: Backend, updates: list[TableUpdate]) -> list[Merged]:
+    missing = [update.unmerged for update in updates if update.merged is None]
+    found = iter(backend.merge_together(missing))
+    return [next(found) if update.merged is None else Merged(*update.merged) for update in updates]
 
 
 def new_rows(update: TableUpdate, ids: Array, gradient: Array) -> list[Array]:
@@ -85,9 +85,10 @@ def new_rows(update: TableUpdate, ids: Array, gradient: Array) -> list[Array]:
 def store(backend: Backend, update: TableUpdate, ids: Array, rows: list[Array]) -> Updated:
     """Put the results of the program where it says that they go."""
     writes = update.program.writes
+    add = backend.add_rows if update.skips_merge else backend.add_distinct_rows
     written = []
     for write, new in zip(writes, rows[: len(writes)], strict=True):
-        kernel = backend.add_rows if write.adds else backend.write_rows
+        kernel = add if write.adds else backend.write_rows
         written.append(kernel(update.tables[write.table], ids, new))
     if update.program.has_result:
         return Updated(written, ids, rows[-1])

@@ -10,7 +10,7 @@ from jax.extend.core import Var
 from jaxonehot._core.arrays import expand, padded
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import interpret, plain_step
-from jaxonehot._kernels import Contribution, Merged, merge_for_update, plan_update, update_rows
+from jaxonehot._kernels import Contribution, Merged, merge_all_for_update, plan_update, update_rows
 from jaxonehot._optimizers.plan import Plan, Source, Statistic
 from jaxonehot._rowsparse import RowSparse
 
@@ -18,16 +18,13 @@ from jaxonehot._rowsparse import RowSparse
 def evaluate(plan: Plan, inputs: Sequence[Array | RowSparse]) -> list[Array | RowSparse]:
     """The outputs of the update that `plan` was read from."""
     given: dict[Var, Any] = dict(zip(plan.prelude.invars, inputs, strict=True))
-    merged: dict[Var, Merged] = {}
+    merged = _merged_for_statistics(plan, given)
 
     def step(eqn: Eqn, operands: list[Any]) -> list[Array]:
         if not eqn.outvars or eqn.outvars[0] not in plan.statistics:
             return plain_step(eqn, operands)
         statistic = plan.statistics[eqn.outvars[0]]
-        gradient = given[statistic.gradient]
-        height = gradient.shape[0]
-        if statistic.gradient not in merged:
-            merged[statistic.gradient] = merge_for_update(gradient._parts, height)
+        height = given[statistic.gradient].shape[0]
         return [_statistic(statistic, eqn, merged[statistic.gradient], height, operands)]
 
     wanted = list(plan.dense_outputs.values())
@@ -54,6 +51,14 @@ def evaluate(plan: Plan, inputs: Sequence[Array | RowSparse]) -> list[Array | Ro
                 parts, gradient.shape, gradient.dtype, distinct=not update.skips_merge
             )
     return [outputs[position] for position in range(len(outputs))]
+
+
+def _merged_for_statistics(plan: Plan, given: dict[Var, Any]) -> dict[Var, Merged]:
+    """The merged gradient of each table that has a statistic."""
+    names = list(dict.fromkeys(statistic.gradient for statistic in plan.statistics.values()))
+    parts = [given[name]._parts for name in names]
+    heights = [given[name].shape[0] for name in names]
+    return dict(zip(names, merge_all_for_update(parts, heights), strict=True))
 
 
 def _rows_first(array: Array, source: Source) -> Array:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxonehot._kernels import scan
+
 _BLOCK = 32
 _LONGEST_LOOP = 256
 
@@ -26,34 +28,8 @@ def exclusive_scan(monoid: Monoid, inputs: Any, *, reverse: bool, is_sequential:
 
 
 def _by_tree(monoid: Monoid, inputs: Any, reverse: bool) -> Any:
-    states = _inclusive_scan(monoid.combine, monoid.lift(inputs), reverse)
-
-    def delay(leaf: Array, identity: Array) -> Array:
-        return jnp.concatenate([leaf[1:], identity[:1]] if reverse else [identity[:1], leaf[:-1]])
-
-    return monoid.emit(jax.tree.map(delay, states, monoid.identity(states)), inputs)
-
-
-def _inclusive_scan(combine: Callable[[Any, Any], Any], states: Any, reverse: bool) -> Any:
-    """`lax.associative_scan`, keeping the sign of a zero.
-
-    That function interleaves its halves by padding each with zeros and adding, and `-0.0 + 0.0` is
-    `0.0`. So real numbers pass through it as integers with the same bits.
-    """
-
-    def to_bits(leaf: Array) -> Array:
-        if jnp.issubdtype(leaf.dtype, jnp.floating):
-            return leaf.view(f"int{8 * leaf.dtype.itemsize}")
-        return leaf
-
-    def from_bits(tree: Any) -> Any:
-        return jax.tree.map(lambda leaf, like: leaf.view(like.dtype), tree, states)
-
-    def combine_bits(first: Any, second: Any) -> Any:
-        return jax.tree.map(to_bits, combine(from_bits(first), from_bits(second)))
-
-    bits = jax.tree.map(to_bits, states)
-    return from_bits(lax.associative_scan(combine_bits, bits, reverse=reverse))
+    before = scan(monoid.lift(inputs), monoid.combine, monoid.identity, reverse)
+    return monoid.emit(before, inputs)
 
 
 def _by_blocks(monoid: Monoid, inputs: Any, reverse: bool) -> Any:

@@ -259,7 +259,7 @@ def _dense(g: RowSparse) -> Array:
     """Plain scatters into zeros, a form that XLA can fold into a table that it is added to."""
     table = jnp.zeros(g.shape, wide_dtype(g.dtype))
     for part in g._parts:
-        table = _kernels.add_rows(table, part.ids, part.row_per_id())
+        table = _kernels.add_rows_in_order(table, part.ids, part.row_per_id(), g._distinct)
     return table.astype(g.dtype)
 
 
@@ -267,7 +267,7 @@ def _add_to(g: RowSparse, table: Array) -> Array:
     wide = wide_dtype(table.dtype)
     parts = tuple(part.astype(wide) for part in g._parts)
     if table.dtype == wide:
-        return _kernels.add_to_table(table, parts)
+        return _kernels.add_to_table(table, parts, g._distinct)
 
     # A 16-bit row must be rounded once, however often its id repeats.
     if g._distinct:

@@ -1,6 +1,7 @@
 """Compile for H100s with XLA's real GPU compiler. No GPU is needed, and nothing runs."""
 
 import re
+import tempfile
 from pathlib import Path
 
 import jax
@@ -17,6 +18,11 @@ class Compiled:
         self.memory = compiled.memory_analysis()
         self.temp_bytes = self.memory.temp_size_in_bytes
         self.loops = len(re.findall(r"\swhile\(", self.text))
+        # Those in the body of a loop are left out, and a sort counts as one.
+        entry = self.text[self.text.index("\nENTRY") :]
+        self.kernels = len(re.findall(r"\s(?:fusion|custom-call|sort|copy)\(", entry))
+        self.scatters = re.findall(r".* scatter\(.*", self.text)
+        self.sorts = len(re.findall(r"\ssort\(|DeviceRadixSort", self.text))
 
 
 class H100:
@@ -50,6 +56,15 @@ class H100:
         compiled = Compiled(jax.jit(fun, **jit_options).lower(*jax.tree.map(place, args)).compile())
         assert not re.search(r'custom_call_target="[^"]*callback', compiled.text)
         return compiled
+
+    def compile_with_ptx(self, fun, *args, compiler_options=None, **jit_options):
+        """`compile`, and the machine code of all the kernels."""
+        with tempfile.TemporaryDirectory() as folder:
+            options = {"xla_dump_to": folder, **(compiler_options or {})}
+            compiled = self.compile(fun, *args, compiler_options=options, **jit_options)
+            ptx = "".join(path.read_text() for path in Path(folder).glob("*.ptx"))
+        assert ".entry" in ptx
+        return compiled, ptx
 
 
 @pytest.fixture(scope="session")

@@ -28,6 +28,14 @@ def test_value_and_gradient(h100, product):
     assert compiled.temp_bytes < 16 * 4 * 4096 * 64
 
 
+def test_cumprod_and_its_gradient_take_no_more_kernels_than_jnp(h100):
+    def kernels(cumprod):
+        both = jax.value_and_grad(lambda x: (cumprod(x, 0) ** 2).sum())
+        return h100.compile(both, spec(4096, 64)).kernels
+
+    assert kernels(joh.cumprod) <= kernels(jnp.cumprod)
+
+
 def test_hessian(h100):
     assert h100.compile(jax.hessian(joh.prod), spec(8)).loops == 0
 

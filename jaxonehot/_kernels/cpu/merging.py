@@ -1,5 +1,8 @@
 """Merging on a CPU, which sorts slowly and scatters well: scatters find the copies of each id."""
 
+from collections.abc import Sequence
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -8,6 +11,7 @@ from jaxonehot._kernels import slots
 from jaxonehot._kernels.backend import Merged
 from jaxonehot._kernels.contribution import Contribution
 from jaxonehot._kernels.cpu.adding import add_bags
+from jaxonehot._kernels.joining import Unmerged
 from jaxonehot._kernels.reference import read_rows_clipped, write_rows
 
 _GOLDEN = np.uint32(0x9E3779B1)
@@ -19,6 +23,12 @@ _MOST_ROWS_PER_ID = 32
 
 def merge(parts: tuple[Contribution, ...], height: int, size: int, packed: bool) -> Merged:
     return slots.merge_by_slots(parts, height, size, packed, _representatives, add_bags)
+
+
+def merge_together(gradients: Sequence[Unmerged]) -> list[Merged]:
+    # Under `jit`, tables of one shape share one trace of the merge.
+    traced = jax.jit(merge, static_argnums=(1, 2, 3))
+    return [traced(each.parts, each.height, each.size, each.packed) for each in gradients]
 
 
 def _representatives(ids: Array, height: int) -> Array:

@@ -4,7 +4,6 @@ A chunk's rows stay in the cache between being read and being written. And the l
 spare places that merging leaves at the end, which are often more than half.
 """
 
-import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -13,7 +12,7 @@ from jax import Array, lax
 
 from jaxonehot._core.sharding import vary_like
 from jaxonehot._kernels import updating
-from jaxonehot._kernels.backend import Backend
+from jaxonehot._kernels.backend import Backend, Merged
 from jaxonehot._kernels.cpu.bfloat16 import is_widened
 from jaxonehot._kernels.cpu.loops import CHUNK_ELEMENTS
 from jaxonehot._kernels.table_update import TableUpdate, Updated
@@ -50,22 +49,17 @@ def choose_strategy(update: TableUpdate) -> updating.Strategy:
 
 
 def update_in_chunks(backend: Backend, updates: list[TableUpdate]) -> list[Updated]:
-    return [_update_one_in_chunks(backend, update) for update in updates]
+    each = zip(updates, updating.merged_gradients(backend, updates), strict=True)
+    return [_update_one_in_chunks(backend, update, merged) for update, merged in each]
 
 
-def _update_one_in_chunks(backend: Backend, update: TableUpdate) -> Updated:
+def _update_one_in_chunks(backend: Backend, update: TableUpdate, merged: Merged) -> Updated:
     program = update.program
-    ids, gradient = updating.merged_gradient(backend, update)
-
-    def with_written(tables: list[Array]) -> TableUpdate:
-        current = list(update.tables)
-        for write, table in zip(program.writes, tables, strict=True):
-            current[write.table] = table
-        return dataclasses.replace(update, tables=current)
+    ids, gradient = merged
 
     def update_chunk(number: Array, carry: Carry) -> Carry:
         written, rows = carry
-        current = with_written(written)
+        current = update.with_written(written)
         start = number * update.chunk
         chunk_ids = lax.dynamic_slice_in_dim(ids, start, update.chunk)
         chunk_gradient = lax.dynamic_slice_in_dim(rows, start, update.chunk)

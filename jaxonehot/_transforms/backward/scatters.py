@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import built
-from jaxonehot._kernels import Contribution, write_rows
+from jaxonehot._kernels import Contribution
 from jaxonehot._transforms.backward.values import Repeated, replicated
 from jaxonehot._transforms.windows import Windows, indices_of, row_windows
 
@@ -84,7 +84,7 @@ def _of_partial_rows(windows: Windows, indices: Array, updates: Array) -> Contri
         indices = windows.in_own_rows(columns, counts)
     else:
         # A row for each id would be more than the table, so its own rows serve.
-        ids = write_rows(jnp.full(height, height, ids.dtype), ids, ids)
+        ids = jnp.full(height, height, ids.dtype).at[ids].set(ids, mode="drop")
     zeros = jnp.zeros((ids.size, *windows.shape[1:]), wide_dtype(updates.dtype))
     numbers = lax.ScatterDimensionNumbers(*windows.numbers)
     rows = lax.scatter_add(zeros, indices, updates.astype(zeros.dtype), numbers, mode=windows.mode)

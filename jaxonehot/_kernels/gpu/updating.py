@@ -1,0 +1,113 @@
+"""Updating rows on a GPU. Every gradient is merged, so that no two threads write to one row.
+
+The new rows must be stored between being read and being written: three for each id under Adam. A
+large update therefore goes in chunks, each of which merges only its own places.
+"""
+
+import dataclasses
+import functools
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxonehot._core.arrays import padded
+from jaxonehot._core.sharding import vary_like
+from jaxonehot._kernels import updating
+from jaxonehot._kernels.backend import Backend, Merged
+from jaxonehot._kernels.gpu import merging
+from jaxonehot._kernels.gpu.form import Form
+from jaxonehot._kernels.gpu.summing import Read
+from jaxonehot._kernels.joining import in_groups, joinable
+from jaxonehot._kernels.reference import read_rows_clipped
+from jaxonehot._kernels.table_update import TableUpdate, Updated
+
+Carry = tuple[list[Array], Array | None]
+"""The tables that are written, and the program's results so far."""
+
+
+def update_rows(form: Form, backend: Backend, updates: list[TableUpdate]) -> list[Updated]:
+    updates = [_never_unmerged(update) for update in updates]
+    labels = joinable([update.unmerged for update in updates])
+    for number, update in enumerate(updates):
+        if update.merged is not None:
+            labels[number] = number
+    return in_groups(functools.partial(_update_joinable, form, backend), updates, labels)
+
+
+def _never_unmerged(update: TableUpdate) -> TableUpdate:
+    """Copies of an id would be added by atomics, in an order that differs between replicas."""
+    if not update.skips_merge:
+        return update
+    places = update.unmerged.num_ids
+    return dataclasses.replace(update, merged=None, skips_merge=False, places=places, chunk=0)
+
+
+def _update_joinable(form: Form, backend: Backend, updates: list[TableUpdate]) -> list[Updated]:
+    gradients = [update.unmerged for update in updates]
+    if updates[0].merged is not None:
+        return [_update_merged(form, backend, updates[0], Merged(*updates[0].merged))]
+    if merging.needs_no_sort(gradients):
+        return updating.update_at_once(backend, updates)
+
+    results: list[Updated] = []
+    for batch in merging.batches(form, gradients):
+        members = updates[len(results) : len(results) + len(batch.gradients)]
+        if len(members) == 1 and _is_large(form, members[0]):
+            ids = batch.runs.ids
+            sums = functools.partial(_sums_at_places, batch)
+            results.append(_update_in_chunks(form, backend, members[0], ids, sums))
+        else:
+            results += updating.update_merged(backend, members, batch.merged())
+    return results
+
+
+def _sums_at_places(batch: merging.Batch, places: Array) -> Array:
+    return batch.sums(read_rows_clipped(batch.runs.starts, places))
+
+
+def _update_merged(form: Form, backend: Backend, update: TableUpdate, merged: Merged) -> Updated:
+    if _is_large(form, update):
+        read = functools.partial(read_rows_clipped, merged.rows)
+        return _update_in_chunks(form, backend, update, merged.ids, read)
+    (updated,) = updating.update_merged(backend, [update], [merged])
+    return updated
+
+
+def _is_large(form: Form, update: TableUpdate) -> bool:
+    """A program that reads no table stores no new rows, so chunks would save it nothing."""
+    elements = update.places * update.unmerged.row_elements
+    return bool(update.program.reads) and elements > form.most_at_once
+
+
+def _update_in_chunks(
+    form: Form, backend: Backend, update: TableUpdate, ids: Array, gradient_at: Read
+) -> Updated:
+    """`ids` has one for each place, and `gradient_at` gives the merged rows of some places."""
+    length = -(-len(ids) // form.num_chunks)
+    all_chunks = padded(ids, 0, length * form.num_chunks, update.height)
+
+    def update_chunk(number: Array, carry: Carry) -> Carry:
+        written, results = carry
+        current = update.with_written(written)
+        places = (number * length + jnp.arange(length)).astype(jnp.int32)
+        chunk_ids = lax.dynamic_slice_in_dim(all_chunks, number * length, length)
+        chunk = Merged(chunk_ids, gradient_at(places))
+        (updated,) = updating.update_merged(backend, [current], [chunk])
+        if results is not None:
+            assert updated.result is not None
+            results = backend.write_rows(results, places, updated.result)
+        return updated.written, results
+
+    results = None
+    if update.program.has_result:
+        row = update.program.jaxpr.outvars[-1].aval
+        zeros = jnp.zeros((len(ids), *row.shape), row.dtype)
+        results = vary_like(zeros, (ids, update.tables, update.shared))
+
+    num_chunks: int | Array = form.num_chunks
+    if form.stops_early:
+        last_place = jnp.where(ids < update.height, jnp.arange(len(ids)), 0).max()
+        num_chunks = last_place // length + 1
+    written = [update.tables[write.table] for write in update.program.writes]
+    written, results = lax.fori_loop(0, num_chunks, update_chunk, (written, results))
+    return Updated(written, ids, results)
