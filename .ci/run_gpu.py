@@ -105,6 +105,7 @@ def bench_commands(arguments):
     commands = [
         ["benchmarks.steps", *headline],
         ["benchmarks.published"],
+        ["benchmarks.forms"],
         ["benchmarks.products"],
         ["benchmarks.steps", *others],
     ]
@@ -112,6 +113,7 @@ def bench_commands(arguments):
         commands = [
             ["benchmarks.steps", "bags"],
             ["benchmarks.published", "sgd"],
+            ["benchmarks.forms", "lookups"],
             ["benchmarks.products", "prod"],
         ]
     if arguments.platform == "cpu":

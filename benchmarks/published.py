@@ -55,6 +55,12 @@ def make_data(tables: int, rows: int, ids_per_table: int, width: int = 128) -> D
     )
 
 
+def workload(is_rehearsal: bool) -> Data:
+    if is_rehearsal:
+        return make_data(2, 2000, 500)
+    return make_data(10, 1_677_721, 104_857)
+
+
 def look_up(tables: list[jax.Array], ids: list[jax.Array]) -> list[jax.Array]:
     return [table[some] for table, some in zip(tables, ids, strict=True)]
 
@@ -87,7 +93,7 @@ class Jax:
             return step(carry, ids, cotangents)
 
         self._rows = [jnp.zeros_like(cotangent) for cotangent in self._cotangents]
-        self._step = jax.jit(overwriting, donate_argnums=(0, 1), keep_unused=True)
+        self.step = jax.jit(overwriting, donate_argnums=(0, 1), keep_unused=True)
 
     @staticmethod
     def _sparse_step(tx, carry, ids, cotangents):
@@ -102,9 +108,11 @@ class Jax:
         updates, state = tx.update(grads, state, tables)
         return (optax.apply_updates(tables, updates), state), rows
 
+    def arguments(self) -> tuple:
+        return self._carry, self._rows, next(self._batches), self._cotangents
+
     def start(self) -> None:
-        ids = next(self._batches)
-        self._carry, self._rows = self._step(self._carry, self._rows, ids, self._cotangents)
+        self._carry, self._rows = self.step(*self.arguments())
 
     def wait(self) -> None:
         jax.block_until_ready((self._carry, self._rows))
@@ -172,7 +180,7 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if jax.default_backend() == "cpu" and not args.rehearse:
         parser.error("this workload is for a GPU of 80 GB; on a CPU, pass --rehearse")
-    data = make_data(2, 2000, 500) if args.rehearse else make_data(10, 1_677_721, 104_857)
+    data = workload(args.rehearse)
     steps = steps_per_wait(args.rehearse)
     distinct = sum(len(np.unique(ids)) for ids in data.ids[0])
     print(f"{machine('optax', 'torch')}. Steps between waits: {steps}.")

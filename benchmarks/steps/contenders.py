@@ -44,7 +44,7 @@ class Jax:
         tables = [jnp.asarray(table, work.dtype) for table in work.tables()]
         self._carry, self._data = (tables, tx.init(tables)), itertools.cycle(data)
         scanned = lambda carry, stack: jax.lax.scan(step, carry, stack)
-        self._step = jax.jit(scanned if in_scan else step, donate_argnums=0)
+        self.step = jax.jit(scanned if in_scan else step, donate_argnums=0)
         jax.block_until_ready((self._carry, data))
 
     @staticmethod
@@ -57,8 +57,11 @@ class Jax:
         values = None if batch.values is None else batch.values.reshape(work.batch, -1)
         return [joh.MultiHot(ids.reshape(work.batch, -1), n, values) for ids, n in pairs]
 
+    def arguments(self) -> tuple[Any, ...]:
+        return self._carry, next(self._data)
+
     def start(self) -> None:
-        self._carry, self._loss = self._step(self._carry, next(self._data))
+        self._carry, self._loss = self.step(*self.arguments())
 
     def wait(self) -> None:
         self._carry[0][-1].block_until_ready()

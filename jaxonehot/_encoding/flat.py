@@ -84,6 +84,8 @@ class Flat(Bags):
         return partitioned(run, self.ids, self.rows, select, out_specs=jax.P)
 
     def reduce(self, how: Reduction, entries: Array) -> Array:
+        if how == "sum":
+            _kernels.warn_if_slow_to_collide(entries)
         return _SEGMENT[how](entries, self.rows, self.num_rows, indices_are_sorted=True)
 
     def per_entry(self, stored: Array) -> Array:

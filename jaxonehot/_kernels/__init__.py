@@ -6,12 +6,13 @@ Callers use the names below. Each of them runs a kernel of some back end:
 - `reference.py` computes it in plain JAX, and is what the other back ends are tested against.
 - `cpu/` and `gpu/` replace the kernels that XLA runs badly on their platform.
 - `update.py` runs an optimizer's `RowProgram` on tables, by the strategies of `updating.py`.
-- `joining.py` lets several tables share a kernel, and `owners.py` lets several devices share a table.
+- `joining.py` lets several tables share a kernel, and `owners.py` several devices a table.
 - `dispatch.py` picks the back end when a program is compiled.
 
 All ids here are rows of a table, or else equal to its height, which stands for no row.
 """
 
+from jaxonehot._kernels.atomics import warn_if_slow_to_collide
 from jaxonehot._kernels.backend import Backend, Merged
 from jaxonehot._kernels.contribution import Contribution, Entries, all_ids, all_rows
 from jaxonehot._kernels.dispatch import register_lowering
@@ -68,5 +69,6 @@ __all__ = [
     "unpool",
     "unpool_p",
     "update_rows",
+    "warn_if_slow_to_collide",
     "write_rows",
 ]

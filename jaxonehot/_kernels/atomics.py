@@ -30,7 +30,7 @@ def warn_if_slow_to_collide(rows: Array) -> None:
 def _warn_once() -> None:
     warnings.warn(
         f"On a GPU jaxlib {jaxlib.version.__version__} adds floats very slowly where ids repeat, "
-        "as they do in a dense gradient, in x.T @ y and in ragged bags. Upgrade JAX and its CUDA "
+        "as they do in a dense gradient or in x.T @ y. Upgrade JAX and its CUDA "
         f"plugin to {'.'.join(map(str, _FIXED_IN))} or later.",
         stacklevel=4,
     )

@@ -1,7 +1,7 @@
 """What the `update_rows` kernel takes and gives, for each table."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
@@ -18,8 +18,8 @@ _STATIC = {"static": True}
 class TableUpdate:
     """A row program, and all that it needs to run on the rows that one gradient touches.
 
-    `plan_update` makes one. Its last three fields bind every back end, so that the results of all
-    of them have the same shapes.
+    `plan_update` makes one. `skips_merge`, `places` and `chunk` bind every back end, so that the
+    results of all of them have the same shapes.
     """
 
     program: RowProgram = dataclasses.field(metadata=_STATIC)
@@ -39,6 +39,10 @@ class TableUpdate:
     """How many places the merged gradient has."""
     chunk: int = dataclasses.field(metadata=_STATIC)
     """Unless it is 0, `places` is a multiple of it and the spare ones come last."""
+    owners: tuple[Any, ...] = dataclasses.field(default=(), metadata=_STATIC)
+    """The mesh axes that split the rows of all the `tables`, if that is known. No back end need
+    heed it, since `update_rows` then gives it one device's blocks. The `ids` that come back
+    may then be empty, unless the program has a result."""
 
     @property
     def unmerged(self) -> Unmerged:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,8 @@ from jaxonehot._kernels.cpu.updating import chunk_length
 from jaxonehot._kernels.dispatch import dispatch
 from jaxonehot._kernels.fence import fence
 from jaxonehot._kernels.interface import add_rows_in_order, compiled, merge
-from jaxonehot._kernels.joining import Unmerged
+from jaxonehot._kernels.joining import Unmerged, in_groups
+from jaxonehot._kernels.owners import is_for_owners, update_on_owners
 from jaxonehot._kernels.row_program import RowProgram
 from jaxonehot._kernels.slots import FEW_IDS
 from jaxonehot._kernels.table_update import TableUpdate, Updated
@@ -34,6 +36,7 @@ def plan_update(
     tables: Sequence[Array],
     shared: Sequence[Array],
     merged: Merged | None = None,
+    owners: tuple[Any, ...] = (),
 ) -> TableUpdate:
     """One table's share of a call to `update_rows`. See `TableUpdate` for the arguments."""
     gradient = vary_like(gradient, gradient)
@@ -47,7 +50,7 @@ def plan_update(
     places = _laid_out(gradient, height, tables).size
     chunk = _chunk_length(gradient, height, tables)
     return TableUpdate(
-        program, height, gradient, tables, list(shared), merged, skips_merge, places, chunk
+        program, height, gradient, tables, list(shared), merged, skips_merge, places, chunk, owners
     )
 
 
@@ -74,7 +77,7 @@ def _merge_on_platform(gradients: list[Unmerged]) -> list[Merged]:
 def update_rows(updates: Sequence[TableUpdate]) -> list[Updated]:
     """For each update: merge the gradient, run the program on its rows, and write them in place."""
     needed, combine = partition(list(updates), _has_work, _is_update)
-    done = _on_platform(needed) if needed else []
+    done = in_groups(_update_alike, needed, [_who_runs(update) for update in needed])
     return [_unchanged(each) if _is_update(each) else each for each in combine(done)]
 
 
@@ -111,6 +114,25 @@ def _is_update(value: object) -> bool:
 
 def _has_work(update: TableUpdate) -> bool:
     return update.places > 0 and len(update.program.jaxpr.outvars) > 0
+
+
+def _who_runs(update: TableUpdate) -> tuple[tuple[Any, ...], bool] | None:
+    if is_for_owners(update):
+        return update.owners, update.program.has_result
+    return None
+
+
+def _update_alike(updates: list[TableUpdate]) -> list[Updated]:
+    """Run updates that agree in `_who_runs` them."""
+    if not is_for_owners(updates[0]):
+        return _on_platform(updates)
+    if not updates[0].program.has_result:
+        return update_on_owners(updates, _on_platform)
+    # The owners' results are added up, so each row must have one place on all of them.
+    merger = reference.BACKEND._replace(merge_together=_merge_on_platform)
+    each = zip(updates, updating.merged_gradients(merger, updates), strict=True)
+    merged = [dataclasses.replace(update, merged=gradient) for update, gradient in each]
+    return update_on_owners(merged, _kernel_by_kernel)
 
 
 def _unchanged(update: TableUpdate) -> Updated:

@@ -3,20 +3,30 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Var
 
 from jaxonehot._core.arrays import expand, padded
+from jaxonehot._core.sharding import spec_of
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import interpret, plain_step
 from jaxonehot._kernels import Contribution, Merged, merge_all_for_update, plan_update, update_rows
-from jaxonehot._optimizers.plan import Plan, Source, Statistic
+from jaxonehot._optimizers.plan import Plan, Source, Statistic, TablePlan
 from jaxonehot._rowsparse import RowSparse
 
+Axes = tuple[Any, ...]
 
-def evaluate(plan: Plan, inputs: Sequence[Array | RowSparse]) -> list[Array | RowSparse]:
-    """The outputs of the update that `plan` was read from."""
+
+def evaluate(
+    plan: Plan, inputs: Sequence[Array | RowSparse], owners: Sequence[Axes] = ()
+) -> list[Array | RowSparse]:
+    """The outputs of the update that `plan` was read from.
+
+    `owners` holds the `row_owners` of each input, if they are known.
+    """
+    owners_of = dict(zip(plan.prelude.invars, owners, strict=False))
     given: dict[Var, Any] = dict(zip(plan.prelude.invars, inputs, strict=True))
     merged = _merged_for_statistics(plan, given)
 
@@ -39,7 +49,9 @@ def evaluate(plan: Plan, inputs: Sequence[Array | RowSparse]) -> list[Array | Ro
         arrays = [_rows_first(next(values), source) for source in table.sources]
         shared = [next(values) for _ in table.shared]
         arguments = table.program, gradient._parts, gradient.shape[0], arrays, shared
-        updates.append(plan_update(*arguments, merged.get(table.gradient)))
+        updates.append(
+            plan_update(*arguments, merged.get(table.gradient), _owners(table, owners_of))
+        )
 
     for table, update, updated in zip(plan.tables, updates, update_rows(updates), strict=True):
         outputs.update(zip(table.written_outputs, updated.written, strict=True))
@@ -59,6 +71,22 @@ def _merged_for_statistics(plan: Plan, given: dict[Var, Any]) -> dict[Var, Merge
     parts = [given[name]._parts for name in names]
     heights = [given[name].shape[0] for name in names]
     return dict(zip(names, merge_all_for_update(parts, heights), strict=True))
+
+
+def row_owners(value: Array | RowSparse) -> Axes:
+    """The mesh axes that split the rows of `value`. Only an Explicit mesh shows them."""
+    if isinstance(value, RowSparse):
+        return ()
+    return tuple(jax.tree.leaves(spec_of(value)[:1]))
+
+
+def _owners(table: TablePlan, owners_of: dict[Var, Axes]) -> Axes:
+    """The mesh axes that split the rows of all the arrays that `table` writes, if they agree."""
+    written = [table.sources[write.table] for write in table.program.writes]
+    all_axes = {owners_of.get(source.var, ()) for source in written}
+    if len(all_axes) == 1:
+        return all_axes.pop()
+    return ()
 
 
 def _rows_first(array: Array, source: Source) -> Array:

@@ -13,7 +13,7 @@ from jaxonehot._core.frameworks import holds_equinox_module
 from jaxonehot._core.sharding import partitioned, spec_of
 from jaxonehot._core.trees import is_tracer
 from jaxonehot._optimizers import checks, models
-from jaxonehot._optimizers.evaluation import evaluate
+from jaxonehot._optimizers.evaluation import evaluate, row_owners
 from jaxonehot._optimizers.placement import split_like
 from jaxonehot._optimizers.reading import read_update
 from jaxonehot._optimizers.state_fit import with_state_checked
@@ -157,12 +157,13 @@ def _rounded(update: Array) -> Array:
 def _on_rows(update: DenseUpdate, arguments: Arguments, apply: bool) -> tuple[Tree, Tree]:
     """Trace the update, read its plan, and run that, on any mesh."""
     arrays, combine_arguments = partition_arrays(arguments)
+    owners = list(map(row_owners, arrays))
     combine_results = None
 
     def on_arrays(*arrays: Array | RowSparse) -> list[Array | RowSparse]:
         nonlocal combine_results
         traced = trace_update(update, combine_arguments(arrays), apply)
-        outputs = evaluate(read_update(traced), traced.inputs)
+        outputs = evaluate(read_update(traced), traced.inputs, owners)
         result_arrays, combine_results = partition_arrays(traced.combine_outputs(outputs))
         return result_arrays
 

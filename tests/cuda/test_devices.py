@@ -5,6 +5,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxonehot as joh
+from tests.cuda.test_kernels import atomics_in
 from tests.devices.programs import (
     abstract_arguments,
     batch_loss,
@@ -41,6 +42,27 @@ def test_a_replicated_table_exchanges_ids_and_one_row_for_each_bag(h100, kind):
     compiled = compile_step(h100, tx, batch_loss, mesh, BILLION // 100, split=["batch"])
     assert compiled.temp_bytes < 256 * MB
     assert MB < exchanged_bytes(compiled.text) < 2 * MB
+
+
+def test_owners_update_their_rows_and_exchange_no_state(h100):
+    mesh = h100.mesh(8, AxisType.Explicit)
+    clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3))
+    sgd, adam = (
+        compile_step(h100, joh.lazy(rule), batch_loss, mesh, BILLION // 10, 256)
+        for rule in (optax.sgd(0.1), clipped)
+    )
+    assert exchanged_bytes(adam.text) <= exchanged_bytes(sgd.text) + 64
+    assert all("unique_indices=true" in scatter for scatter in adam.scatters)
+
+
+@either_mesh
+def test_replicas_of_a_table_add_by_no_atomics(h100, kind):
+    """Every device then does the same arithmetic on the same gathered gradient."""
+    mesh, tx = h100.mesh(8, kind), joh.lazy(optax.adam(1e-3))
+    step = training_step(tx, joh.data_parallel(example_loss, mesh))
+    arguments = abstract_arguments(tx, mesh, 10**6, 64, split=["batch"])
+    _, ptx = h100.compile_with_ptx(step, *arguments, donate_argnums=(0, 1))
+    assert not atomics_in(ptx)
 
 
 @either_mesh

@@ -101,6 +101,17 @@ def test_a_row_sparse_is_merged_added_and_built_without_atomics(h100):
     assert not atomics_in(h100.compile_with_ptx(compute, *arguments)[1])
 
 
+def test_bags_are_pooled_without_atomics_or_a_row_for_each_id(h100):
+    def pool(table, ids, offsets):
+        ragged = joh.MultiHot.from_offsets(ids.ravel(), offsets, len(table))
+        return joh.MultiHot(ids, len(table)) @ table, ragged @ table
+
+    ids = spec(64, 40, dtype=jnp.int32)
+    compiled, ptx = h100.compile_with_ptx(pool, spec(10**6, 128), ids, spec(64, dtype=jnp.int32))
+    assert not any("f32" in atomic or ".cas." in atomic for atomic in atomics_in(ptx))
+    assert compiled.temp_bytes < ids.size * 128 * 4 / 2
+
+
 def test_the_versions_that_warn_are_those_that_add_by_compare_and_swap(h100, monkeypatch):
     def transposed_product(ids, rows):
         return joh.OneHot(ids, 1000).T @ rows

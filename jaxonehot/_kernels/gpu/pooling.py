@@ -1,11 +1,13 @@
 """Pooling on a GPU, without storing a row for each id and without atomics."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxonehot._core.arrays import padded
-from jaxonehot._core.sharding import vary_like
+from jaxonehot._core.sharding import free_devices, vary_like
 from jaxonehot._kernels import reference
 from jaxonehot._kernels.atomics import warn_if_slow_to_collide
 from jaxonehot._kernels.contribution import Entries
@@ -57,6 +59,11 @@ def _ragged(table: Array, entries: Entries, num_bags: int) -> Array:
         some = jax.tree.map(lambda array: reference.read_rows_clipped(array, positions), entries)
         return reference.read_weighted(table, some.ids, some.weights)
 
+    if free_devices(table) > 1:
+        # Each read of a split table is an exchange between the devices, so one must serve.
+        rows = reference.read_weighted(table, entries.ids, entries.weights)
+        stored = functools.partial(reference.read_rows_clipped, lax.optimization_barrier(rows))
+        return run_sums(segments, stored)(starts)
     return run_sums(segments, read)(starts)
 
 

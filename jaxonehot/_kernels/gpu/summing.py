@@ -74,7 +74,7 @@ def sums_by_blocks(runs: Runs, parts: Sequence[Contribution]) -> Read:
 
 
 def sums_by_atomics(runs: Runs, parts: Sequence[Contribution]) -> Read:
-    """The same by one atomic add for each id. It takes fewer kernels, and its order is not fixed."""
+    """The same by one atomic add for each id. It takes fewer kernels, in no fixed order."""
     positions = jnp.arange(len(runs.keys), dtype=jnp.int32)
     starts_a_run = (positions == 0) | (runs.keys != jnp.roll(runs.keys, 1))
     numbers = jnp.cumsum(starts_a_run, dtype=jnp.int32) - 1
