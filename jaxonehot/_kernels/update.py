@@ -195,7 +195,8 @@ def _with_constant_spare_places(update: TableUpdate) -> TableUpdate:
 
     def on_one_row(row_id: Array, *operands: Array) -> list[Array]:
         is_row = row_id < update.height
-        held = [jnp.where(is_row, operand, lax.stop_gradient(operand)) for operand in operands]
+        # `jnp.where` would be an inner program, which could not run inside a `shard_map`.
+        held = [lax.select(is_row, operand, lax.stop_gradient(operand)) for operand in operands]
         return program.on_one_row(row_id, *held)
 
     operands = [var.aval for var in program.jaxpr.invars]
