@@ -1,6 +1,4 @@
-"""Pooling on a GPU, without storing a row for each id and without atomics."""
-
-import functools
+"""Pooling on a GPU, without storing a row for each id and mostly without atomics."""
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +22,11 @@ def pool(table: Array, entries: Entries, num_bags: int | None) -> Array:
     if not entries.ids.size:
         return reference.pool(table, entries, num_bags)
     if num_bags is not None:
-        return _ragged(table, entries, num_bags)
+        if max(free_devices(table), free_devices(entries.ids)) == 1:
+            return _ragged(table, entries, num_bags)
+        # Devices can share a scatter. For sums of runs they would exchange rows at each level.
+        warn_if_slow_to_collide(table)
+        return reference.pool(table, entries, num_bags)
     if entries.ids.shape[-1] >= _LONG_BAG:
         return _in_pieces(table, entries)
     return reference.pool(table, entries, None)
@@ -59,11 +61,6 @@ def _ragged(table: Array, entries: Entries, num_bags: int) -> Array:
         some = jax.tree.map(lambda array: reference.read_rows_clipped(array, positions), entries)
         return reference.read_weighted(table, some.ids, some.weights)
 
-    if free_devices(table) > 1:
-        # Each read of a split table is an exchange between the devices, so one must serve.
-        rows = reference.read_weighted(table, entries.ids, entries.weights)
-        stored = functools.partial(reference.read_rows_clipped, lax.optimization_barrier(rows))
-        return run_sums(segments, stored)(starts)
     return run_sums(segments, read)(starts)
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxonehot._core.sharding import vary_like
+from jaxonehot._core.sharding import on_every_device, vary_like
 from jaxonehot._kernels.gpu.writing import write_rows
 from jaxonehot._kernels.joining import Unmerged, all_keys, first_keys, offsets, repeated
 from jaxonehot._kernels.reference import read_rows_clipped
@@ -45,7 +45,7 @@ class Runs(NamedTuple):
 
 def find_runs(gradients: Sequence[Unmerged]) -> Runs:
     """The runs of gradients that are `joinable`, by one sort."""
-    keys = all_keys(gradients)
+    keys = on_every_device(all_keys(gradients))
     positions = vary_like(jnp.arange(keys.size, dtype=jnp.int32), keys)
     keys, order = lax.sort_key_val(keys, positions)
 

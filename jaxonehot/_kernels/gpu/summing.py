@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxonehot._core.arrays import expand, padded
+from jaxonehot._core.sharding import on_every_device
 from jaxonehot._kernels.contribution import Contribution, weighted
 from jaxonehot._kernels.gpu.sorting import Runs
 from jaxonehot._kernels.joining import offsets
@@ -89,7 +90,8 @@ def sums_by_atomics(runs: Runs, parts: Sequence[Contribution]) -> Read:
 
 def _in_sorted_order(parts: Sequence[Contribution], order: Array) -> Read:
     """Reading the row of each id from that of its bag, so that no row is stored for each id."""
-    parts = [_with_a_bag(part) for part in parts]
+    # If devices shared the rows, each read would be an exchange between them.
+    parts = [on_every_device(_with_a_bag(part)) for part in parts]
     rows = jnp.concatenate([part.rows for part in parts])
 
     bags = order
