@@ -91,7 +91,7 @@ def repeated(values: Sequence[int] | Array, counts: Sequence[int], dtype: np.dty
     if len(counts) == 1:
         return jnp.broadcast_to(values, counts)
     *starts, total = offsets(counts)
-    has_begun = jnp.arange(total, dtype=jnp.int32)[:, None] >= np.int32(starts[1:])
+    has_begun = jnp.arange(total, dtype=jnp.int32)[:, None] >= np.array([starts[1:]], np.int32)
     return values.at[has_begun.sum(1, dtype=jnp.int32)].get(mode="clip")
 
 

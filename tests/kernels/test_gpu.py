@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxonehot._kernels import Contribution, Entries, gpu, reference, scanning
+from jaxonehot._kernels import Contribution, Entries, add_rows_in_order, gpu, reference, scanning
 from jaxonehot._kernels.gpu import writing
 from jaxonehot._kernels.joining import Unmerged, joinable
-from tests.helpers import assert_close
+from tests.helpers import assert_close, spec
 from tests.kernels.cases import CASES, random_contribution, small_numbers
 from tests.kernels.test_backends import assert_is_merged
 from tests.kernels.test_update import make_update, momentum_program, outcome, sgd_program
@@ -107,6 +107,34 @@ def test_every_promise_of_distinct_ids_is_kept(rng, monkeypatch):
     outcome(gpu.backend_of(SMALL_CHUNKS), updates)
     jax.effects_barrier()
     assert kept and all(kept)
+
+
+def test_a_batch_of_symbolic_size_is_exported():
+    def compute(table, ids):
+        entries = Entries(ids.ravel(), None, jnp.sort(ids.ravel()))
+        return gpu.BACKEND.pool(table, Entries(ids), None), gpu.BACKEND.pool(table, entries, 9)
+
+    count, length = jax.export.symbolic_shape("count, length")
+    arguments = spec(9, 2), spec(count, length, dtype=jnp.int32)
+    exported = jax.export.export(jax.jit(compute))(*arguments)
+    values = jnp.arange(18.0).reshape(9, 2), jnp.int32([[1, 2], [1, 8]])
+    assert_close(exported.call(*values), jax.jit(compute)(*values))
+
+
+def test_adding_in_order_is_transposed(branches):
+    build = lambda rows: add_rows_in_order(jnp.zeros(4), jnp.arange(70) % 3, rows)
+    (rows,) = jax.jit(jax.linear_transpose(build, jnp.zeros(70)))(jnp.arange(4.0))
+    np.testing.assert_array_equal(rows, np.arange(70) % 3)
+
+
+@pytest.mark.parametrize("has_64_bits", [False, True])
+def test_the_kernels_trace_under_strict_promotion(has_64_bits, rng):
+    """Every platform traces them, so they must not trouble a strict program on a CPU either."""
+    updates = [make_update(rng, sgd_program, 9, 2, count) for count in (4, 4)]
+    updates.append(make_update(rng, momentum_program, 70, 2, 40))
+    with jax.enable_x64(has_64_bits):
+        with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+            jax.eval_shape(gpu.backend_of(SMALL_CHUNKS).update_rows, updates)
 
 
 @pytest.mark.parametrize("length, reverse", [(1, False), (4, True), (5, False), (39, True)])

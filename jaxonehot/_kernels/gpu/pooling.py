@@ -19,17 +19,20 @@ _PIECE = 16
 
 
 def pool(table: Array, entries: Entries, num_bags: int | None) -> Array:
-    if not entries.ids.size:
-        return reference.pool(table, entries, num_bags)
-    if num_bags is not None:
-        if max(free_devices(table), free_devices(entries.ids)) == 1:
-            return _ragged(table, entries, num_bags)
-        # Devices can share a scatter. For sums of runs they would exchange rows at each level.
-        warn_if_slow_to_collide(table)
-        return reference.pool(table, entries, num_bags)
-    if entries.ids.shape[-1] >= _LONG_BAG:
-        return _in_pieces(table, entries)
-    return reference.pool(table, entries, None)
+    ids = entries.ids
+    length = ids.shape[-1]
+    is_known = not jax.export.is_symbolic_dim(length)
+    if num_bags is None:
+        if is_known and length >= _LONG_BAG:
+            return _in_pieces(table, entries)
+        return reference.pool(table, entries, None)
+
+    # Devices can share a scatter. For sums of runs they would exchange rows at each level.
+    is_on_one_device = free_devices(table) == free_devices(ids) == 1
+    if is_on_one_device and is_known and length:
+        return _ragged(table, entries, num_bags)
+    warn_if_slow_to_collide(table)
+    return reference.pool(table, entries, num_bags)
 
 
 def _in_pieces(table: Array, entries: Entries) -> Array:

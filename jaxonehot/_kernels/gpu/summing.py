@@ -13,6 +13,7 @@ adds more than a block, however often an id repeats, and no two threads write to
 
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -105,7 +106,8 @@ def _in_sorted_order(parts: Sequence[Contribution], order: Array) -> Read:
     weights = None
     if any(part.weights is not None for part in parts):
         weights = read_rows_clipped(jnp.concatenate(list(map(_weight_of_each_id, parts))), order)
-    rows, bags, weights = lax.optimization_barrier((rows, bags, weights))
+    # One barrier for all three would make the bags depend on the rows, and could not be transposed.
+    rows, bags, weights = jax.tree.map(lax.optimization_barrier, (rows, bags, weights))
 
     def read(positions: Array) -> Array:
         of_bags = read_rows_clipped(rows, read_rows_clipped(bags, positions))
