@@ -1,8 +1,11 @@
 """The back end for GPUs, which also serves any platform that has none of its own.
 
-XLA's GPU compiler fuses a gather into the sum that follows it, so the reference serves for reading.
-Its scatters add by atomics, which are slow where ids collide and round differently in each run.
+XLA's scatters add by atomics, which are slow where ids collide and round differently in each run.
 These kernels sort the ids and add up each run in a fixed order, and then write every row once.
+
+- `sorting.py` finds the runs of equal ids, and `summing.py` adds up their rows.
+- `merging.py`, `updating.py` and `pooling.py` build the kernels from those, and from `writing.py`.
+- `form.py` holds the choices that no timing has settled.
 """
 
 import functools
