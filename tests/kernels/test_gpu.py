@@ -132,9 +132,12 @@ def test_the_kernels_trace_under_strict_promotion(has_64_bits, rng):
     """Every platform traces them, so they must not trouble a strict program on a CPU either."""
     updates = [make_update(rng, sgd_program, 9, 2, count) for count in (4, 4)]
     updates.append(make_update(rng, momentum_program, 70, 2, 40))
-    with jax.enable_x64(has_64_bits):
-        with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
-            jax.eval_shape(gpu.backend_of(SMALL_CHUNKS).update_rows, updates)
+    with (
+        jax.enable_x64(has_64_bits),
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+    ):
+        jax.eval_shape(gpu.backend_of(SMALL_CHUNKS).update_rows, updates)
 
 
 @pytest.mark.parametrize("length, reverse", [(1, False), (4, True), (5, False), (39, True)])
