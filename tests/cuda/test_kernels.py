@@ -149,3 +149,19 @@ def test_tables_share_a_sort_under_clipping_too(h100):
 def test_a_large_batch_takes_under_a_row_and_a_half_for_each_id(h100, rule, way):
     compiled = h100.compile(*step_on_bags(rule, way, spec(10**7, 128), 65536), **DONATED)
     assert compiled.temp_bytes <= 1.5 * 65536 * 32 * 128 * 4
+
+
+def test_large_tables_take_turns_with_their_temporaries(h100):
+    """Each table is too large to share a merge, and too small for chunks."""
+    tx = joh.lazy(ADAM)
+    count = 100_000
+
+    def step(tables, state, ids, rows):
+        grads = [joh.RowSparse(*each, tables[0].shape) for each in zip(ids, rows, strict=True)]
+        return tx.step(grads, state, tables)
+
+    tables = [spec(10**6, 128)] * 4
+    batch = [spec(count, dtype=jnp.int32)] * 4, [spec(count, 128)] * 4
+    compiled = h100.compile(step, tables, jax.eval_shape(tx.init, tables), *batch, **DONATED)
+    assert (compiled.sorts, compiled.loops) == (1, 0)
+    assert compiled.temp_bytes <= 1.5 * 4 * count * 128 * 4

@@ -45,6 +45,7 @@ RIVALS = {
     "pooling by one sum": Form(pool=reference.pool),
     "a merge for each table": Form(most_joined=0),
     "one merge at any size": Form(most_joined=2**62),
+    "no turns": Form(takes_turns=False),
     "no chunks": Form(most_at_once=2**62),
     "4 chunks from 16 MB": Form(most_at_once=2**22, num_chunks=4),
     "every chunk": Form(stops_early=False),

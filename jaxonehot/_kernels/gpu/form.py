@@ -25,6 +25,9 @@ class Form(NamedTuple):
     most_joined: int = 2**24
     """Tables share a merge up to this size in all. It saves kernels, and copies their gradients."""
 
+    takes_turns: bool = True
+    """Whether tables that share no merge wait for one another, which saves memory."""
+
     most_at_once: int = 2**25
     """A larger update goes in chunks. That saves memory, and takes a loop."""
 

@@ -23,10 +23,12 @@ class Batch(NamedTuple):
 
     gradients: Sequence[Unmerged]
     runs: Runs
-    sums: Read
 
-    def merged(self) -> list[Merged]:
-        rows = self.sums(self.runs.starts)
+    def sums(self, form: Form) -> Read:
+        return form.sums(self.runs, [part for each in self.gradients for part in each.parts])
+
+    def merged(self, form: Form) -> list[Merged]:
+        rows = self.sums(form)(self.runs.starts)
         if len(self.gradients) == 1:
             return [Merged(self.runs.ids, rows)]
         sizes = [gradient.size for gradient in self.gradients]
@@ -52,7 +54,7 @@ def merge_together(form: Form, gradients: Sequence[Unmerged]) -> list[Merged]:
 def _merge_joinable(form: Form, gradients: list[Unmerged]) -> list[Merged]:
     if needs_no_sort(gradients):
         return [_merge_by_comparing(gradients[0])]
-    return [merged for batch in batches(form, gradients) for merged in batch.merged()]
+    return [merged for batch in batches(form, gradients) for merged in batch.merged(form)]
 
 
 def needs_no_sort(gradients: Sequence[Unmerged]) -> bool:
@@ -78,9 +80,7 @@ def batches(form: Form, gradients: Sequence[Unmerged]) -> Iterator[Batch]:
     first = 0
     while first < len(gradients):
         members = _as_many_as_fit(gradients[first:], form.most_joined)
-        runs = all_runs.share(gradients[:first], members)
-        parts = [part for gradient in members for part in gradient.parts]
-        yield Batch(members, runs, form.sums(runs, parts))
+        yield Batch(members, all_runs.share(gradients[:first], members))
         first += len(members)
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxonehot._core.arrays import padded
-from jaxonehot._core.sharding import vary_like
+from jaxonehot._core.sharding import vary_like, varying_axes
 from jaxonehot._kernels import updating
 from jaxonehot._kernels.backend import Backend, Merged
 from jaxonehot._kernels.gpu import merging
@@ -50,19 +50,29 @@ def _update_joinable(form: Form, backend: Backend, updates: list[TableUpdate]) -
         return updating.update_at_once(backend, updates)
 
     results: list[Updated] = []
+    latest: list[Updated] = []
     for batch in merging.batches(form, gradients):
+        # XLA would otherwise compute the rows of many batches before it writes and frees any.
+        if form.takes_turns and latest and varying_axes(latest) == varying_axes(batch.runs):
+            latest, runs = lax.optimization_barrier((latest, batch.runs))
+            batch = batch._replace(runs=runs)
+        results += latest
         members = updates[len(results) : len(results) + len(batch.gradients)]
-        if len(members) == 1 and _is_large(form, members[0]):
-            ids = batch.runs.ids
-            sums = functools.partial(_sums_at_places, batch)
-            results.append(_update_in_chunks(form, backend, members[0], ids, sums))
-        else:
-            results += updating.update_merged(backend, members, batch.merged())
-    return results
+        latest = _update_batch(form, backend, members, batch)
+    return results + latest
 
 
-def _sums_at_places(batch: merging.Batch, places: Array) -> Array:
-    return batch.sums(read_rows_clipped(batch.runs.starts, places))
+def _update_batch(
+    form: Form, backend: Backend, updates: list[TableUpdate], batch: merging.Batch
+) -> list[Updated]:
+    if len(updates) > 1 or not _is_large(form, updates[0]):
+        return updating.update_merged(backend, updates, batch.merged(form))
+    sums = batch.sums(form)
+
+    def gradient_at(places: Array) -> Array:
+        return sums(read_rows_clipped(batch.runs.starts, places))
+
+    return [_update_in_chunks(form, backend, updates[0], batch.runs.ids, gradient_at)]
 
 
 def _update_merged(form: Form, backend: Backend, update: TableUpdate, merged: Merged) -> Updated:
