@@ -102,9 +102,43 @@ def test_only_a_constructor_checks_and_check_false_leaves_that_out(build):
         return joh.pool(build(ids, 5, check=check)[::-1].reshape(1, 2, 5), TABLE)
 
     ids = np.array([0, 7])
-    assert not jax.make_jaxpr(use, 1)(ids, False).effects
+    assert jax.jit(checkify.checkify(lambda ids: use(ids, False)))(ids)[0].get() is None
     assert "id 7" in jax.jit(checkify.checkify(lambda ids: use(ids, True)))(ids)[0].get()
     assert "callback" not in jax.jit(use, static_argnums=1).lower(ids, True).as_text()
+
+
+def checked_loss(table, ids):
+    return (joh.OneHot(ids, 5) @ table).sum()
+
+
+def in_a_scan(table, ids):
+    return jax.lax.scan(lambda _, ids: (None, checked_loss(table, ids)), None, ids[None])[1][0]
+
+
+AROUND_A_CHECK = {
+    "nothing": checked_loss,
+    "jit": jax.jit(checked_loss),
+    "scan": in_a_scan,
+    "cond": lambda table, ids: jax.lax.cond(ids[0] == 0, checked_loss, lambda *_: 0.0, table, ids),
+    "vmap": lambda table, ids: jax.vmap(checked_loss, (None, 0))(table, ids[None])[0],
+    "checkpoint": jax.checkpoint(checked_loss),
+}
+
+
+@pytest.mark.parametrize("grad", [lambda f: f, jax.grad, joh.grad], ids=["value", "jax", "ours"])
+@pytest.mark.parametrize("around", AROUND_A_CHECK)
+def test_a_check_has_no_effect_and_yet_is_reported(around, grad):
+    """An effect would take each call off JAX's fast path."""
+    run, ids = grad(AROUND_A_CHECK[around]), np.array([0, 7])
+    assert not jax.make_jaxpr(run)(TABLE, ids).effects
+    error, _ = jax.jit(checkify.checkify(run))(TABLE, ids)
+    assert "id 7 at position [1]" in error.get()
+
+
+def test_traced_ids_lower_for_any_platform(build):
+    step = jax.jit(jax.vmap(lambda ids: joh.grad(lambda t: (build(ids, 5) @ t).sum())(TABLE).rows))
+    exported = jax.export.export(step, platforms=["another"])(np.int32([[0, 1]]))
+    assert "stablehlo" in exported.mlir_module()
 
 
 def test_wide_traced_ids_are_checked_before_they_are_narrowed():

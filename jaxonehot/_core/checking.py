@@ -1,31 +1,66 @@
-"""Checks of traced values, which cost nothing unless `checkify` is there to report them."""
+"""Checks of traced values, which cost nothing unless `checkify` is there to report them.
 
-from collections.abc import Sequence
+A bare `checkify.debug_check` is an effect. An effect takes every call of a jitted function off
+JAX's fast path, and this one cannot be lowered for platforms that JAX does not know. So the check
+is kept in a parameter of a primitive that is the identity. `checkify` takes any primitive with a
+`call_jaxpr` for a call, and runs that jaxpr. Nothing else looks at it.
+
+The checked array passes through the primitive, or JAX would drop it as unused under `grad`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
-from jax.experimental import checkify
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
 
 
-def report_if(failed: Array, message: str, *details: Array) -> None:
-    """Have `checkify` report `message`, with `details` in its braces, if the scalar `failed`."""
-    failed, *values = _unless_batch_is_empty(failed, *details)
-    checkify.debug_check(~failed, message, *values)
+class _Checked(Primitive):
+    def bind(self, *args: Any, **params: Any) -> Any:
+        if "subfuns" not in params:
+            return super().bind(*args, **params)
+        # This is `checkify`, which hands over the jaxpr with its checks turned into values.
+        (body,) = params["subfuns"]
+        return body.call_wrapped(*args)
 
 
-@jax.custom_batching.custom_vmap
-def _unless_batch_is_empty(*scalars: Array) -> tuple[Array, ...]:
-    """The identity, but zeros under a `vmap` of size 0, where JAX's check would raise."""
-    return scalars
+checked_p = _Checked("jaxonehot_checked")
+checked_p.multiple_results = True
 
 
-@_unless_batch_is_empty.def_vmap
-def _over_a_batch(
-    size: int, is_mapped: Sequence[bool], *arrays: Array
-) -> tuple[tuple[Array, ...], tuple[bool, ...]]:
-    if size:
-        return _unless_batch_is_empty(*arrays), tuple(is_mapped)
-    pairs = zip(arrays, is_mapped, strict=True)
-    zeros = tuple(jnp.zeros(x.shape[1:] if mapped else x.shape, x.dtype) for x, mapped in pairs)
-    return zeros, (False,) * len(arrays)
+def checked(array: Array, check: Callable[[Array], object]) -> Array:
+    """`array`, on which `checkify` runs `check`, a function that calls `checkify.debug_check`."""
+
+    def body(array: Array) -> Array:
+        check(array)
+        return array
+
+    (array,) = checked_p.bind(array, call_jaxpr=jax.make_jaxpr(body)(array))
+    return array
+
+
+def _identity(array: Any, *, call_jaxpr: Any) -> list[Any]:
+    return [array]
+
+
+def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, call_jaxpr: Any) -> Any:
+    return checked_p.bind(*arrays, call_jaxpr=call_jaxpr), list(tangents)
+
+
+def _batch(batch: Any, arrays: Sequence[Array], axes: Sequence[Any], *, call_jaxpr: Any) -> Any:
+    (array,) = arrays
+    (axis,) = axes
+    if axis is None:
+        return checked_p.bind(array, call_jaxpr=call_jaxpr), [None]
+    if not array.size:
+        return [array], [axis]  # JAX's check would raise for an empty batch.
+    return [checked(array, jax.vmap(jaxpr_as_fun(call_jaxpr), axis))], [axis]
+
+
+checked_p.def_impl(_identity)
+checked_p.def_abstract_eval(_identity)
+ad.primitive_jvps[checked_p] = _jvp
+batching.fancy_primitive_batchers[checked_p] = _batch
+mlir.register_lowering(checked_p, lambda context, array, call_jaxpr: [array])

@@ -14,15 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental import checkify
 
-from jaxonehot._core.checking import report_if
+from jaxonehot._core.checking import checked
 from jaxonehot._core.containers import UnequalRows, to_numpy
 
 PAD: int = -1
 """The id that stands for nothing."""
-
-CHECK_SCOPE = "jaxonehot_ids"
-"""The name scope that tells our checks of traced ids from a user's own."""
 
 _OUT_OF_RANGE = (
     "{what} got id {value} at position {position}, outside the range 0 <= id < {num_classes}. "
@@ -150,43 +148,53 @@ def _canonical(
     given, wanted = np.iinfo(ids.dtype), np.iinfo(id_dtype(num_classes))
     scalar = ids.dtype.type
     is_masked = np.ma.isMaskedArray(ids)
+    mask = np.ma.getmaskarray(ids) if is_masked else False
     if is_masked:
-        is_padding = np.ma.getmaskarray(ids).copy()
         ids = ids.data
-    else:
-        is_padding = xp.zeros_like(ids, bool)
-    for value in {PAD, padding}:
-        if given.min <= value <= given.max:
-            is_padding |= ids == scalar(value)
-    if check:
+
+    def find_padding(ids: Any) -> Any:
+        is_padding = xp.zeros_like(ids, bool) | mask
+        for value in {PAD, padding}:
+            if given.min <= value <= given.max:
+                is_padding |= ids == scalar(value)
+        return is_padding
+
+    def find_bad(ids: Any) -> Any:
         outside = ids < 0
         if num_classes <= given.max:
             outside |= ids >= scalar(num_classes)
-        _report(ids, outside & ~is_padding, num_classes, what)
+        return outside & ~find_padding(ids)
+
+    if check and ids.size:
+        if isinstance(ids, jax.core.Tracer):
+            ids = checked(ids, lambda ids: _report(ids, find_bad(ids), num_classes, what))
+        else:
+            _raise_if_bad(ids, find_bad(ids), num_classes, what)
+    as_given = ids
     if given.max > wanted.max:
         ids = xp.clip(ids, scalar(max(given.min, wanted.min)), scalar(wanted.max))
     ids = ids.astype(wanted.dtype)
     if padding == PAD and not is_masked:
         return ids
-    return xp.where(is_padding, PAD, ids)
+    return xp.where(find_padding(as_given), PAD, ids)
 
 
-def _report(ids: Any, bad: Any, num_classes: int, what: str) -> None:
-    if not ids.size:
+def _report(ids: Array, bad: Array, num_classes: int, what: str) -> None:
+    # Masked reductions, unlike indexing, also work on ids that are sharded.
+    order = jnp.arange(ids.size).reshape(ids.shape)
+    first = jnp.min(jnp.where(bad, order, ids.size))
+    value = jnp.sum(jnp.where(order == first, ids, 0), dtype=ids.dtype)
+    message = _message(what, "{}", ["{}"] * ids.ndim, num_classes)
+    checkify.debug_check(~bad.any(), message, value, *jnp.unravel_index(first, ids.shape))
+
+
+def _raise_if_bad(ids: Any, bad: Any, num_classes: int, what: str) -> None:
+    if not bad.any():
         return
-    if isinstance(bad, jax.core.Tracer):
-        # Masked reductions, unlike indexing, also work on ids that are sharded.
-        order = jnp.arange(ids.size).reshape(ids.shape)
-        first = jnp.min(jnp.where(bad, order, ids.size))
-        value = jnp.sum(jnp.where(order == first, ids, 0), dtype=ids.dtype)
-        message = _message(what, "{}", ["{}"] * ids.ndim, num_classes)
-        with jax.named_scope(CHECK_SCOPE):
-            report_if(bad.any(), message, value, *jnp.unravel_index(first, ids.shape))
-    elif bad.any():
-        if not getattr(ids, "is_fully_addressable", True):
-            ids, bad = jax.device_put((ids, bad), jax.NamedSharding(ids.sharding.mesh, jax.P()))
-        position = np.unravel_index(np.asarray(bad).argmax(), ids.shape)
-        raise ValueError(_message(what, np.asarray(ids)[position], position, num_classes))
+    if not getattr(ids, "is_fully_addressable", True):
+        ids, bad = jax.device_put((ids, bad), jax.NamedSharding(ids.sharding.mesh, jax.P()))
+    position = np.unravel_index(np.asarray(bad).argmax(), ids.shape)
+    raise ValueError(_message(what, np.asarray(ids)[position], position, num_classes))
 
 
 def _message(what: str, value: Any, position: Any, num_classes: int) -> str:

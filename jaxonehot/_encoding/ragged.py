@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental import checkify
 
 from jaxonehot._core import containers
-from jaxonehot._core.checking import report_if
+from jaxonehot._core.checking import checked
 from jaxonehot._core.ids import PAD, canonical_ids, host_ids
 from jaxonehot._core.sharding import partitioned
 from jaxonehot._encoding.bags import Padded, is_concrete
@@ -227,15 +228,24 @@ def _traced_row_numbers(
     if not offsets.size:
         return ids, jnp.zeros(0, jnp.int32)
     offsets = offsets if offsets.dtype.itemsize >= 4 else offsets.astype(jnp.int32)
-    misplaced = _misplaced(offsets, ids.size, jnp)
-    if closed:
-        misplaced = misplaced.at[-1].max(offsets[-1] != ids.size)
+
+    def find_misplaced(offsets: Array) -> Array:
+        misplaced = _misplaced(offsets, ids.size, jnp)
+        if closed:
+            return misplaced.at[-1].max(offsets[-1] != ids.size)
+        return misplaced
+
+    def report(offsets: Array) -> None:
+        misplaced = find_misplaced(offsets)
+        place = misplaced.argmax()
+        message = _OFFSETS.format(size=ids.size, place="{}", value="{}")
+        checkify.debug_check(~misplaced.any(), message, place, offsets[place])
+
     if check:
-        place, message = misplaced.argmax(), _OFFSETS.format(size=ids.size, place="{}", value="{}")
-        report_if(misplaced.any(), message, place, offsets[place])
+        offsets = checked(offsets, report)
     starts = jnp.zeros(ids.size, jnp.int32).at[offsets[1 : offsets.size - closed]]
     rows = jnp.cumsum(starts.add(1, mode="drop"), dtype=jnp.int32)
-    return jnp.where(misplaced.any(), num_classes, ids), rows
+    return jnp.where(find_misplaced(offsets).any(), num_classes, ids), rows
 
 
 def to_padded(flat: Flat, num_classes: int, width: int | None) -> Padded:
