@@ -1,0 +1,95 @@
+// The interface of the inner loops. All that they are given has been checked, except for ids and
+// the numbers of bags, which `pool` checks as it goes.
+//
+// The files of this folder call no inline function of the standard library. The linker keeps just
+// one copy of such a function, and might keep the one that needs AVX-512.
+
+#ifndef JAXONEHOT_VECTOR_LOOPS_H_
+#define JAXONEHOT_VECTOR_LOOPS_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "../program.h"
+
+namespace jaxonehot {
+
+// Loops take this many values at a time on every instruction set, so all give the same sums.
+constexpr size_t kLanes = 16;
+constexpr size_t kCacheLine = 64;
+
+// How a table's elements are stored. A word is a float32 or an int32.
+enum class Element : uint8_t { kWord, kBfloat16, kFloat16 };
+
+struct Table {
+  char* data;
+  size_t height;
+  size_t width;
+  size_t row_bytes;
+  Element element;
+};
+
+// The ids of some bags, in one vector.
+struct Bags {
+  size_t num_bags;
+  size_t num_ids;
+  const int32_t* ids;
+  const float* weights;     // Null stands for ones.
+  const int32_t* segments;  // The bag of each id, or null if every bag has `bag_size` ids.
+  size_t bag_size;
+};
+
+struct Range {
+  size_t begin;
+  size_t end;
+};
+
+// One id of a gradient, and where it stood among them.
+struct Occurrence {
+  uint32_t id;
+  uint32_t position;
+};
+
+// A gradient whose occurrences are sorted by id. A group is those of one id.
+struct Groups {
+  size_t count;
+  const uint32_t*
+      starts;  // Where each group starts in `occurrences`, and then where the last ends.
+  const Occurrence* occurrences;
+  const float* const* rows;  // What is added, for each position.
+  const float* weights;      // Its factor. Null stands for ones.
+};
+
+struct Update {
+  Groups gradient;
+  size_t width;
+  const Instruction* code;
+  size_t code_length;
+  const Table* tables;
+  size_t num_tables;
+  const Table* vectors;  // What `take` reads from. Each has rows of one word, and at least one.
+  Table result;          // It has a row for each group.
+  size_t tile_rows;
+  size_t register_length;
+  // For each register, zero if it has one value that stands for all, and otherwise all ones.
+  const size_t* index_masks;
+};
+
+struct Loops {
+  const char* name;
+  // Sets the `sums` of the `owned` bags from the ids at `positions`.
+  void (*pool)(const Table& table, const Bags& bags, Range owned, Range positions, float* sums);
+  // Runs the program on the rows of some groups.
+  void (*update)(const Update& update, Range groups, uint32_t* registers);
+};
+
+extern const Loops kPortableLoops;
+extern const Loops kAvx2Loops;
+extern const Loops kAvx512Loops;
+
+// The best that this CPU can run.
+const Loops& ChosenLoops();
+
+}  // namespace jaxonehot
+
+#endif  // JAXONEHOT_VECTOR_LOOPS_H_

@@ -1,0 +1,81 @@
+// Loops along one row.
+
+#ifndef JAXONEHOT_VECTOR_ROW_H_
+#define JAXONEHOT_VECTOR_ROW_H_
+
+#include "elements.h"
+#include "loops.h"
+
+namespace jaxonehot {
+namespace {
+
+JAXONEHOT_INLINE size_t Least(size_t a, size_t b) { return a < b ? a : b; }
+
+// Calls `body` with each index below `count`. The calls must not depend on each other.
+template <typename Body>
+JAXONEHOT_INLINE void ForEach(size_t count, Body body) {
+  size_t start = 0;
+  for (; start + kLanes <= count; start += kLanes) {
+    JAXONEHOT_SIMD
+    for (size_t lane = 0; lane < kLanes; ++lane) body(start + lane);
+  }
+  const size_t rest = count % kLanes;
+  JAXONEHOT_SIMD
+  for (size_t lane = 0; lane < rest; ++lane) body(start + lane);
+}
+
+// Calls `body` with a value of the type that converts `element`.
+template <typename Body>
+JAXONEHOT_INLINE void WithTypeOf(Element element, Body body) {
+  switch (element) {
+    case Element::kWord:
+      return body(Word{});
+    case Element::kBfloat16:
+      return body(Bfloat16{});
+    case Element::kFloat16:
+      return body(Float16{});
+  }
+}
+
+template <typename Type>
+JAXONEHOT_INLINE typename Type::Stored* RowOf(const Table& table, size_t id) {
+  return reinterpret_cast<typename Type::Stored*>(table.data + id * table.row_bytes);
+}
+
+// Asks for the start of a row. The CPU itself foresees the rest of a long one. The row goes to the
+// second-level cache, which can wait for more lines at once than the first can.
+JAXONEHOT_INLINE void Prefetch(const void* row, size_t bytes) {
+  constexpr size_t kMostBytes = 2048;
+  const char* start = static_cast<const char*>(row);
+  bytes = Least(bytes, kMostBytes);
+  for (size_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(start + at, 0, 2);
+  // Such a row may reach into one more line.
+  if (bytes % kCacheLine != 0) __builtin_prefetch(start + bytes - 1, 0, 2);
+  // Without this, GCC finds that a function which only prefetches does nothing, and drops its
+  // calls.
+  asm volatile("");
+}
+
+// The least or greatest of two floats, or NaN if either is.
+JAXONEHOT_INLINE float Minimum(float a, float b) { return (a < b || a != a) ? a : b; }
+JAXONEHOT_INLINE float Maximum(float a, float b) { return (a > b || a != a) ? a : b; }
+
+// Combines the floats of a row, in an order that depends on their number alone.
+template <typename Combine>
+JAXONEHOT_INLINE float Reduce(const uint32_t* row, size_t width, float identity, Combine combine) {
+  float lanes[kLanes];
+  ForEach(kLanes, [&](size_t lane) { lanes[lane] = identity; });
+  for (size_t start = 0; start < width; start += kLanes) {
+    ForEach(Least(kLanes, width - start),
+            [&](size_t lane) { lanes[lane] = combine(lanes[lane], FloatOf(row[start + lane])); });
+  }
+  for (size_t half = kLanes / 2; half > 0; half /= 2) {
+    ForEach(half, [&](size_t lane) { lanes[lane] = combine(lanes[lane], lanes[lane + half]); });
+  }
+  return lanes[0];
+}
+
+}  // namespace
+}  // namespace jaxonehot
+
+#endif  // JAXONEHOT_VECTOR_ROW_H_
