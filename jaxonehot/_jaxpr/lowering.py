@@ -12,3 +12,8 @@ def is_partitioned(ctx: Any) -> bool:
         # Inside a `shard_map` over every axis, each device runs a program of its own.
         return not set(placement.manual_axes) >= set(placement.mesh.axis_names)
     return getattr(placement, "num_devices", 1) != 1
+
+
+def is_exported(ctx: Any) -> bool:
+    """Whether the program is for `jax.export`, and so may run where this package is missing."""
+    return ctx.module_context.lowering_parameters.for_export

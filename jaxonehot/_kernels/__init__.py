@@ -5,6 +5,7 @@ Callers use the names below. Each of them runs a kernel of some back end:
 - `backend.py` says what every kernel must compute.
 - `reference.py` computes it in plain JAX, and is what the other back ends are tested against.
 - `cpu/` and `gpu/` replace the kernels that XLA runs badly on their platform.
+- `native/` replaces some of those of `cpu/` with calls into the C++ core, where that is built.
 - `update.py` runs an optimizer's `RowProgram` on tables, by the strategies of `updating.py`.
 - `joining.py` lets several tables share a kernel, and `owners.py` several devices a table.
 - `dispatch.py` picks the back end when a program is compiled.
@@ -29,6 +30,7 @@ from jaxonehot._kernels.interface import (
     write_rows,
 )
 from jaxonehot._kernels.memory import memory_limit
+from jaxonehot._kernels.native.scope import beats_a_gather
 from jaxonehot._kernels.pooling import pool, pool_p, split_operands, unpool, unpool_p
 from jaxonehot._kernels.row_program import RowProgram, Write
 from jaxonehot._kernels.update import (
@@ -36,6 +38,7 @@ from jaxonehot._kernels.update import (
     merge_for_update,
     plan_update,
     scatter_into_zeros,
+    total,
     update_rows,
 )
 
@@ -51,6 +54,7 @@ __all__ = [
     "add_to_table",
     "all_ids",
     "all_rows",
+    "beats_a_gather",
     "fence",
     "memory_limit",
     "merge",
@@ -66,6 +70,7 @@ __all__ = [
     "scan",
     "scatter_into_zeros",
     "split_operands",
+    "total",
     "unpool",
     "unpool_p",
     "update_rows",

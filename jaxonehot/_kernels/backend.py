@@ -9,6 +9,7 @@ from jaxonehot._kernels.contribution import Contribution, Entries
 from jaxonehot._kernels.joining import Unmerged
 from jaxonehot._kernels.scanning import Combine, Identity
 from jaxonehot._kernels.table_update import TableUpdate, Updated
+from jaxonehot._kernels.totals import Total
 
 
 class Merged(NamedTuple):
@@ -78,6 +79,9 @@ class Backend(NamedTuple):
 
     update_rows: Callable[[list[TableUpdate]], list[Updated]]
     """For each table: merge its gradient, run its row program on those rows, and write them."""
+
+    total: Callable[..., Total]
+    """Like `total_of_merged`. A back end may work from the merged gradient or the unmerged one."""
 
     scan: Scan
     """For each state along axis 0, all those before it combined. It has no loop."""

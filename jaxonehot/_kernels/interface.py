@@ -10,8 +10,8 @@ from jaxonehot._kernels import reference
 from jaxonehot._kernels.atomics import warn_if_slow_to_collide
 from jaxonehot._kernels.backend import Merged
 from jaxonehot._kernels.contribution import Contribution, all_ids, all_rows
-from jaxonehot._kernels.cpu.bfloat16 import warn_if_widened
 from jaxonehot._kernels.dispatch import dispatch
+from jaxonehot._kernels.native.scope import warn_unless_written_in_place
 from jaxonehot._kernels.scanning import Combine, Identity
 
 
@@ -36,7 +36,7 @@ def read_rows_clipped(table: Array, ids: Array) -> Array:
 
 def write_rows(table: Array, ids: Array, rows: Array) -> Array:
     """`table` with `rows` at the distinct `ids`."""
-    warn_if_widened(table)
+    warn_unless_written_in_place(table)
     return compiled("write_rows", table, ids, rows)
 
 

@@ -22,6 +22,7 @@ from jaxonehot._kernels.contribution import (
 )
 from jaxonehot._kernels.joining import Unmerged
 from jaxonehot._kernels.table_update import TableUpdate, Updated
+from jaxonehot._kernels.totals import total_of_merged
 
 
 def read_rows(table: Array, ids: Array) -> Array:
@@ -119,6 +120,7 @@ BACKEND = Backend(
     add_to_table=add_to_table,
     add_distinct_to_table=add_to_table,
     update_rows=update_rows,
+    total=total_of_merged,
     scan=scanning.by_pairs,
     fence=lax.optimization_barrier,
 )

@@ -17,16 +17,18 @@ from jaxonehot._jaxpr.compat import is_staged
 from jaxonehot._kernels import reference, updating
 from jaxonehot._kernels.backend import Merged
 from jaxonehot._kernels.contribution import Contribution, all_ids, all_rows
-from jaxonehot._kernels.cpu.bfloat16 import warn_if_not_folded, warn_if_widened
+from jaxonehot._kernels.cpu.bfloat16 import warn_if_not_folded
 from jaxonehot._kernels.cpu.updating import chunk_length
 from jaxonehot._kernels.dispatch import dispatch
 from jaxonehot._kernels.fence import fence
 from jaxonehot._kernels.interface import add_rows_in_order, compiled, merge
 from jaxonehot._kernels.joining import Unmerged, in_groups
+from jaxonehot._kernels.native.scope import warn_unless_written_in_place
 from jaxonehot._kernels.owners import is_for_owners, update_on_owners
 from jaxonehot._kernels.row_program import RowProgram
 from jaxonehot._kernels.slots import FEW_IDS
 from jaxonehot._kernels.table_update import TableUpdate, Updated
+from jaxonehot._kernels.totals import Total, total_of_merged
 
 
 def plan_update(
@@ -42,7 +44,7 @@ def plan_update(
     gradient = vary_like(gradient, gradient)
     tables = list(tables)
     for write in program.writes:
-        warn_if_widened(tables[write.table])
+        warn_unless_written_in_place(tables[write.table])
         tables[write.table] = vary_like(tables[write.table], gradient)
 
     # For a few ids, merging would be most of the step, and a linear rule does not need it.
@@ -72,6 +74,20 @@ def merge_all_for_update(
 @jax.jit
 def _merge_on_platform(gradients: list[Unmerged]) -> list[Merged]:
     return dispatch("merge_together", gradients)
+
+
+def total(
+    terms: RowProgram,
+    gradient: tuple[Contribution, ...],
+    height: int,
+    merged: Merged,
+    shared: Sequence[Array],
+) -> Total:
+    """The sum of all that `terms` gives for the touched rows, which are also given `merged`."""
+    operands = _laid_out(gradient, height, []), merged, list(shared)
+    if not is_staged():
+        return total_of_merged(*operands, terms=terms)
+    return dispatch("total", *operands, terms=terms)
 
 
 def update_rows(updates: Sequence[TableUpdate]) -> list[Updated]:

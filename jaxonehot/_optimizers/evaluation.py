@@ -12,7 +12,14 @@ from jaxonehot._core.arrays import expand, padded
 from jaxonehot._core.sharding import spec_of
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import interpret, plain_step
-from jaxonehot._kernels import Contribution, Merged, merge_all_for_update, plan_update, update_rows
+from jaxonehot._kernels import (
+    Contribution,
+    Merged,
+    merge_all_for_update,
+    plan_update,
+    total,
+    update_rows,
+)
 from jaxonehot._optimizers.plan import Plan, Source, Statistic, TablePlan
 from jaxonehot._rowsparse import RowSparse
 
@@ -34,8 +41,11 @@ def evaluate(
         if not eqn.outvars or eqn.outvars[0] not in plan.statistics:
             return plain_step(eqn, operands)
         statistic = plan.statistics[eqn.outvars[0]]
-        height = given[statistic.gradient].shape[0]
-        return [_statistic(statistic, eqn, merged[statistic.gradient], height, operands)]
+        gradient = given[statistic.gradient]
+        rows = merged[statistic.gradient]
+        if eqn.primitive.name == "reduce_sum" and not eqn.outvars[0].aval.ndim and len(rows.ids):
+            return [_sum_of_all(statistic, gradient, rows, operands)]
+        return [_statistic(statistic, eqn, rows, gradient.shape[0], operands)]
 
     wanted = list(plan.dense_outputs.values())
     for table in plan.tables:
@@ -91,6 +101,17 @@ def _owners(table: TablePlan, owners_of: dict[Var, Axes]) -> Axes:
 
 def _rows_first(array: Array, source: Source) -> Array:
     return jnp.moveaxis(jnp.asarray(array, source.dtype), source.axis, 0)
+
+
+def _sum_of_all(
+    statistic: Statistic, gradient: RowSparse, merged: Merged, shared: Sequence[Array]
+) -> Array:
+    """`_statistic` for its commonest kind, which has a kernel of its own."""
+    height = gradient.shape[0]
+    touched = total(statistic.terms, gradient._parts, height, merged, shared)
+    no_id = jnp.full(1, height, merged.ids.dtype)
+    (terms,) = statistic.terms.on_rows(no_id, jnp.zeros_like(merged.rows[:1]), [], shared)
+    return touched.value + _times(height - touched.num_rows, terms.sum(dtype=terms.dtype))
 
 
 def _statistic(

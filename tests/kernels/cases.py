@@ -7,9 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxonehot._kernels import Contribution, Entries, cpu, gpu, reference
+from jaxonehot._kernels import Contribution, Entries, cpu, gpu, native, reference
 
-BACKENDS = {"reference": reference.BACKEND, "cpu": cpu.BACKEND, "gpu": gpu.BACKEND}
+BACKENDS = {
+    "reference": reference.BACKEND,
+    "cpu": cpu.BACKEND,
+    "gpu": gpu.BACKEND,
+    "native": native.BACKEND,
+}
 
 
 class Case(NamedTuple):

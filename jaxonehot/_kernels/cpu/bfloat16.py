@@ -25,9 +25,9 @@ def warn_if_widened(table: Array) -> None:
     if table.size >= _LARGE_TABLE and is_widened(table):
         warnings.warn(
             f"On a CPU this version of JAX converts a whole bfloat16 table, {table.shape}, "
-            "to write any of its rows. Upgrade JAX, or store the table in float32 and cast it "
-            "where it is looked up.",
-            stacklevel=3,
+            "to write any of its rows without jaxonehot's native core. Upgrade JAX, or store the "
+            "table in float32 and cast it where it is looked up.",
+            stacklevel=4,
         )
 
 

@@ -1,0 +1,82 @@
+"""The core's handlers, as functions of arrays. They have no rules, and are traced only to lower."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxonehot._jaxpr.interpreter import interpret
+from jaxonehot._kernels.contribution import Entries
+from jaxonehot._kernels.native.code import Code, encode
+from jaxonehot._kernels.native.library import Library
+from jaxonehot._kernels.native.translation import FLOATS
+from jaxonehot._kernels.table_update import TableUpdate, Updated
+
+_HAS_WEIGHTS = 1
+_HAS_SEGMENTS = 2
+
+
+def _form(entries: Entries) -> np.int32:
+    """Which arrays follow the ids, as `native/bags.h` reads it."""
+    form = 0
+    if entries.weights is not None:
+        form |= _HAS_WEIGHTS
+    if entries.segments is not None:
+        form |= _HAS_SEGMENTS
+    return np.int32(form)
+
+
+def _like(array: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def pool(core: Library, table: Array, entries: Entries, bag_shape: tuple[int, ...]) -> Array:
+    sums = jax.ShapeDtypeStruct(bag_shape + table.shape[1:], jnp.float32)
+    call = jax.ffi.ffi_call("jaxonehot_pool", sums)
+    return call(table, *jax.tree.leaves(entries), form=_form(entries))
+
+
+def read_rows(core: Library, table: Array, ids: Array) -> Array:
+    rows = jax.ShapeDtypeStruct(ids.shape + table.shape[1:], table.dtype)
+    return jax.ffi.ffi_call("jaxonehot_read_rows", rows)(table, ids)
+
+
+def write_rows(core: Library, table: Array, ids: Array, rows: Array) -> Array:
+    call = jax.ffi.ffi_call("jaxonehot_write_rows", _like(table), input_output_aliases={0: 0})
+    return call(table, ids, rows)
+
+
+def update_rows(core: Library, update: TableUpdate, code: Code) -> Updated:
+    """The ids come out in ascending order, with the spare places last."""
+    program = update.program
+    operands = list(update.tables)
+    for part in update.gradient:
+        operands += [part.rows, *jax.tree.leaves(part.entries)]
+    operands += map(_as_words, interpret(code.prelude, update.shared))
+
+    written = [write.table for write in program.writes]
+    types = [_like(update.tables[number]) for number in written]
+    types.append(jax.ShapeDtypeStruct((update.places,), jnp.int32))
+    if program.has_result:
+        row = program.jaxpr.outvars[-1].aval
+        types.append(jax.ShapeDtypeStruct((update.places, *row.shape), row.dtype))
+
+    instructions, num_registers = encode(code, core.op_numbers)
+    aliases = {table: result for result, table in enumerate(written)}
+    results = jax.ffi.ffi_call("jaxonehot_update_rows", types, input_output_aliases=aliases)(
+        *operands,
+        height=np.int64(update.height),
+        forms=np.array([_form(part.entries) for part in update.gradient], np.int32),
+        written=np.array(written, np.int32),
+        code=instructions,
+        num_tables=np.int32(len(update.tables)),
+        num_vectors=np.int32(code.num_vectors),
+        num_registers=np.int32(num_registers),
+    )
+    result = results[-1] if program.has_result else None
+    return Updated(list(results[: len(written)]), results[len(written)], result)
+
+
+def _as_words(value: Array) -> Array:
+    value = jnp.asarray(value)
+    return value.astype(jnp.float32 if value.dtype in FLOATS else jnp.int32)

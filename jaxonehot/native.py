@@ -1,0 +1,71 @@
+"""The native core: whether it runs, and its two settings.
+
+The core is an optional part of jaxonehot, written in C++, that makes steps on a CPU faster. It is
+used wherever it is built and can serve, so nothing here need be called.
+"""
+
+import os
+import warnings
+from typing import Any
+
+import jax
+
+from jaxonehot._kernels.native import library
+
+__all__ = ["describe", "is_active", "set_enabled", "use_huge_pages"]
+
+_HUGE_PAGE = 2**21
+
+
+def is_active() -> bool:
+    """Whether programs that are compiled for a CPU from now on can use the native core."""
+    return library.loaded() is not None
+
+
+def describe() -> str:
+    """The back end for CPUs in a few words, such as "native (AVX2)" or "XLA (no core is built)"."""
+    if core := library.loaded():
+        return f"native ({core.instruction_set})"
+    if library.path_if_built() is None:
+        return "XLA (no core is built)"
+    if not library.is_wanted():
+        return "XLA (the core is turned off)"
+    return "XLA (the core cannot be loaded)"
+
+
+def set_enabled(enabled: bool) -> None:
+    """Turn the core off or on. `JAXONEHOT_NATIVE=0` in the environment starts with it off.
+
+    It clears JAX's caches, so that each jitted function is compiled again.
+    """
+    library.switch(enabled)
+    jax.clear_caches()
+
+
+def use_huge_pages(tree: Any) -> bool:
+    """Move the large CPU arrays of `tree` into huge pages, in which a CPU finds rows sooner.
+
+    Call it once on the parameters and the state, outside `jit`. No value changes, and donation
+    keeps the arrays where they are. It needs the core and Linux 6.1. It warns and gives False if
+    an array stays as it was.
+    """
+    core = library.loaded()
+    if core is None:
+        return _refused(f"the back end is {describe()}")
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.core.Tracer):
+            raise TypeError(f"use_huge_pages needs arrays, got {leaf}. Call it outside jax.jit.")
+        if not isinstance(leaf, jax.Array) or leaf.nbytes < _HUGE_PAGE:
+            continue
+        for shard in leaf.block_until_ready().addressable_shards:
+            if shard.device.platform != "cpu":
+                continue
+            error = core.use_huge_pages(shard.data.unsafe_buffer_pointer(), shard.data.nbytes)
+            if error:
+                return _refused(f"the system says {os.strerror(error)!r}")
+    return True
+
+
+def _refused(reason: str) -> bool:
+    warnings.warn(f"Some arrays stay in small pages, since {reason}.", stacklevel=3)
+    return False
