@@ -10,15 +10,14 @@ from jax import Array
 from jaxonehot._core.trees import Combine
 from jaxonehot._encoding.tag import watch_tags
 from jaxonehot._jaxpr.compat import Program
-from jaxonehot._jaxpr.interpreter import all_built, interpret, trace
+from jaxonehot._jaxpr.interpreter import all_built, trace
 from jaxonehot._jaxpr.sources import is_raised_by_us
 from jaxonehot._transforms.backward.forms import DENSE, Form
 from jaxonehot._transforms.backward.replay import replay
 from jaxonehot._transforms.backward.sparsity import forms_in
 from jaxonehot._transforms.backward.values import SumOfRows
 from jaxonehot._transforms.decision import decide
-from jaxonehot._transforms.forward import onehots, postponing
-from jaxonehot._transforms.forward.eager import eager_step
+from jaxonehot._transforms.forward import onehots, postponing, stock_lookups
 from jaxonehot._transforms.forward.lookups import uses_of_inputs
 from jaxonehot._transforms.forward.spellings import has_one_hots
 from jaxonehot._transforms.forward.uses import Use
@@ -113,7 +112,7 @@ def _rewritten(program: Program, combine: Combine, postpones: list[bool]) -> Los
 
     def loss(*values: Array) -> tuple[Array, Any]:
         if not any(postpones):
-            return combine(interpret(program, values, eager_step))
+            return combine(stock_lookups.rewrite(program, values))
         pairs = zip(values, postpones, strict=True)
         marked = [postponing.OnlyLookedUp(value) if flag else value for value, flag in pairs]
         return combine(all_built(postponing.rewrite(program, marked)))
