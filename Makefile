@@ -7,6 +7,8 @@ JAX ?=
 TORCH ?= torch==2.13.0
 # What to pass to pytest, such as ARGS=tests/optimizers.
 ARGS ?=
+# NATIVE=0 runs through XLA alone. The native core is still built, for the tests of its own.
+NATIVE ?= 1
 # On a GPU, JAX gets the CUDA libraries that PyTorch brings, so that one set serves both.
 JAX_EXTRA ?= cuda13
 
@@ -24,19 +26,27 @@ BIN := $(VENV)/bin
 CUDA := .venvs/$(NAME)-cuda
 HOST := .venvs/$(NAME)-gpu-host
 COLAB := .venvs/$(NAME)-colab
+SANITIZED := .venvs/$(NAME)-sanitized
+CORE := jaxonehot/_kernels/native/libjaxonehot.so
+CORE_SOURCES := $(wildcard native/*.cc native/*.h native/vector/*)
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 INSTALL = $(BIN)/uv pip install --quiet --python
+# All environments share the core that `make native` puts in the checkout.
+INSTALL_CHECKOUT = SKBUILD_WHEEL_CMAKE=false $(INSTALL)
 JAX_PACKAGE := 'jax$(if $(GPU),[$(JAX_EXTRA)])$(if $(JAX),==$(JAX))'
 # JAX and PyTorch, or several test workers, must be able to share one GPU.
 export XLA_PYTHON_CLIENT_PREALLOCATE := false
+export JAXONEHOT_NATIVE ?= $(NATIVE)
 export UV_CONSTRAINT := .ci/constraints.txt
 REQUIREMENTS := pyproject.toml $(UV_CONSTRAINT)
 
 .PHONY: demo gpu test test-cuda test-gpu-host test-gpu-bench test-notebooks test-colab test-package
-.PHONY: lint bench bench-all docs clean
+.PHONY: native test-sanitized lint bench bench-all docs clean
 
-demo: $(VENV)/.examples
+demo: $(VENV)/.examples $(CORE)
 	$(BIN)/python -m examples.flights
+
+native: $(CORE)
 
 gpu:
 	$(PYTHON) .ci/run_gpu.py $(PART) --out '$(OUT)' --platform '$(PLATFORM)' --flights '$(FLIGHTS)' \
@@ -52,7 +62,7 @@ test test-cuda: export XLA_FLAGS += --xla_backend_optimization_level=0 \
 	--xla_gpu_disable_gpuasm_optimizations=true
 test: export JAX_COMPILATION_CACHE_DIR ?= $(abspath $(VENV))/compiled
 test: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0
-test: $(VENV)/.test $(if $(TORCH),$(VENV)/torch)
+test: $(VENV)/.test $(CORE) $(if $(TORCH),$(VENV)/torch)
 	JAX_PLATFORMS=cpu $(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
 test-cuda: $(CUDA)/ready
@@ -65,7 +75,7 @@ test-gpu-host: $(HOST)/ready flights.csv.zip
 test-gpu-bench: $(VENV)/.test $(VENV)/torch
 	$(MAKE) gpu PYTHON=$(BIN)/python PLATFORM=cpu SHORT=yes PART=bench OUT=$(VENV)/results
 
-test-notebooks: $(VENV)/.notebooks
+test-notebooks: $(VENV)/.notebooks $(CORE)
 	$(BIN)/python .ci/run_notebooks.py $(ARGS)
 
 # The notebook upgrades its environment, so each run makes a new one.
@@ -78,13 +88,28 @@ test-colab: $(BIN)/uv
 test-package: $(BIN)/uv
 	PATH="$(abspath $(BIN)):$$PATH" bash .ci/check_package
 
+# Python itself is not instrumented, so the sanitizer's library must be loaded first.
+SANITIZERS := -fsanitize=address,undefined -fsanitize=float-cast-overflow -fno-sanitize-recover=all
+test-sanitized: $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(SANITIZED)
+	CXXFLAGS='$(SANITIZERS) -g1' SKBUILD_CMAKE_DEFINE='CMAKE_CXX_FLAGS_RELEASE=-O1' \
+		SKBUILD_INSTALL_STRIP=false $(INSTALL) $(SANITIZED) --reinstall-package jaxonehot . $(JAX_PACKAGE)
+	grep --quiet __asan_report $(SANITIZED)/lib/*/site-packages/$(CORE)
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu PJRT_NPROC=4 \
+		$(SANITIZED)/bin/python tests/native/random_inputs.py 60
+
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CORE_SOURCES)
+	$(BIN)/clang-tidy --quiet $(filter %.cc,$(CORE_SOURCES)) -- -std=c++17 -Wall -Wextra -fopenmp-simd \
+		-DJAXONEHOT_LOOPS=kPortableLoops -DJAXONEHOT_LOOPS_NAME='"portable"' \
+		-isystem $(VENV)/lib/*/site-packages/jaxlib/include
 
 # PyTorch comes first, since it pins the CUDA libraries and JAX takes a range of them.
-bench: $(VENV)/fbgemm $(VENV)/.bench
+bench: $(VENV)/fbgemm $(VENV)/.bench $(CORE)
 	$(BIN)/python -m benchmarks.steps $(ARGS)
 
 bench-all: bench
@@ -96,15 +121,21 @@ docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict
 
 clean:
-	rm -rf .venvs site dist
+	rm -rf .venvs build site dist $(CORE)
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv
 
+# With no compiler the package has no core, and make goes on without one.
+$(CORE): $(CORE_SOURCES) native/CMakeLists.txt | $(BIN)/uv
+	rm -rf build/core $@
+	$(INSTALL) $(VENV) --no-deps --reinstall --target build/core .
+	-cp build/core/$@ $@
+
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.%: $(REQUIREMENTS) | $(BIN)/uv
-	$(INSTALL) $(VENV) --editable '.[$*]' $(JAX_PACKAGE)
+	$(INSTALL_CHECKOUT) $(VENV) --editable '.[$*]' $(JAX_PACKAGE)
 	touch $@
 
 $(VENV)/torch: | $(BIN)/uv
@@ -119,7 +150,7 @@ $(VENV)/fbgemm: $(VENV)/torch
 # XLA's GPU compiler needs the plugin at JAX's own version, and neither a driver nor cuDNN.
 $(CUDA)/ready: $(REQUIREMENTS) | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(CUDA)
-	$(INSTALL) $(CUDA) --editable '.[cuda-test]' 'jax$(if $(JAX),==$(JAX))'
+	$(INSTALL_CHECKOUT) $(CUDA) --editable '.[cuda-test]' 'jax$(if $(JAX),==$(JAX))'
 	$(INSTALL) $(CUDA) jax-cuda12-plugin==$$($(CUDA)/bin/python -c 'import jaxlib; print(jaxlib.__version__)')
 	touch $@
 
