@@ -10,12 +10,16 @@ import optax
 
 import jaxonehot as joh
 from benchmarks.steps.workloads import EPSILON, LEARNING_RATE, Batch, Workload
+from jaxonehot import native
 
 OPTAX = {
     "adam": optax.adam(LEARNING_RATE, eps=EPSILON),
     "adagrad": optax.adagrad(LEARNING_RATE, initial_accumulator_value=0.0, eps=EPSILON**2),
     "sgd": optax.sgd(LEARNING_RATE),
+    "yogi": optax.yogi(LEARNING_RATE),
+    "rowwise": joh.rowwise_adagrad(LEARNING_RATE, eps=EPSILON),
 }
+OPTAX["clipped"] = optax.chain(optax.clip_by_global_norm(1.0), OPTAX["adagrad"])
 
 
 class Jax:
@@ -25,9 +29,18 @@ class Jax:
         tx = OPTAX[work.optimizer] if form == "dense" else joh.lazy(OPTAX[work.optimizer])
         value_and_grad = jax.value_and_grad if form == "dense" else joh.value_and_grad
 
+        def look_up(x: Any, table: Any) -> Any:
+            if work.bag == 1:
+                return table[x]
+            if work.spelling == "stock":
+                return table[x].sum(1)
+            if work.spelling == "inside":
+                ids, values = x
+                return joh.MultiHot(ids, len(table), values) @ table
+            return x @ table
+
         def loss_fn(tables: Any, inputs: Any, target: Any) -> Any:
-            pairs = zip(inputs, tables, strict=True)
-            rows = [table[x] if work.bag == 1 else x @ table for x, table in pairs]
+            rows = [look_up(*pair) for pair in zip(inputs, tables, strict=True)]
             return ((sum(rows).astype(jnp.float32) - target) ** 2).sum() / 2
 
         def step(carry: Any, batch: Any) -> Any:
@@ -43,6 +56,7 @@ class Jax:
             data = [jax.tree.map(lambda *xs: jnp.asarray(np.stack(xs)), *data)]
         tables = [jnp.asarray(table, work.dtype) for table in work.tables()]
         self._carry, self._data = (tables, tx.init(tables)), itertools.cycle(data)
+        self._first_batch = data[0]
         scanned = lambda carry, stack: jax.lax.scan(step, carry, stack)
         self.step = jax.jit(scanned if in_scan else step, donate_argnums=0)
         jax.block_until_ready((self._carry, data))
@@ -54,11 +68,27 @@ class Jax:
             return [joh.MultiHot.from_offsets(ids, batch.offsets, height) for ids, height in pairs]
         if work.bag == 1:
             return [jnp.asarray(ids) for ids in batch.ids]
+        if work.spelling == "stock":
+            return [jnp.asarray(ids.reshape(work.batch, -1)) for ids in batch.ids]
         values = None if batch.values is None else batch.values.reshape(work.batch, -1)
+        if work.spelling == "inside":
+            return jax.device_put([(ids.reshape(work.batch, -1), values) for ids in batch.ids])
         return [joh.MultiHot(ids.reshape(work.batch, -1), n, values) for ids, n in pairs]
 
     def arguments(self) -> tuple[Any, ...]:
         return self._carry, next(self._data)
+
+    def without_the_core(self) -> "Jax":
+        """Compile the step now, through XLA alone. It clears what JAX has compiled so far."""
+        native.set_enabled(False)
+        self.step = self.step.lower(self._carry, self._first_batch).compile()
+        native.set_enabled(True)
+        return self
+
+    def in_huge_pages(self) -> "Jax":
+        if not native.use_huge_pages(self._carry):
+            raise OSError("There are no huge pages to be had.")
+        return self
 
     def start(self) -> None:
         self._carry, self._loss = self.step(*self.arguments())

@@ -5,14 +5,18 @@ import functools
 import time
 from typing import Any
 
+import jax
 import numpy as np
 
 from benchmarks.steps.contenders import Jax
+from benchmarks.steps.limit import PlainC
 from benchmarks.steps.workloads import WORKLOADS, Batch, Workload
 from benchmarks.timing import Queue, Timing, interleave, interleave_queues, run
 from benchmarks.torch_peer import has_torch
+from jaxonehot import native
 
 STEP, UPDATE, DENSE, PYTORCH, FBGEMM = "step", "update", "dense Optax", "PyTorch", "FBGEMM"
+NO_CORE, PLAIN_C = "step, no core", "plain C"
 FORMS = {STEP: "step", UPDATE: "update", DENSE: "dense"}
 ROUNDS = 6
 CALLS = 5
@@ -38,23 +42,39 @@ def peers(work: Workload, batches: list[Batch]) -> dict[str, Any]:
         return {}
     from benchmarks.steps.peers import Fbgemm, PyTorch
 
-    contenders: dict[str, Any] = {PYTORCH: PyTorch(work, batches)}
-    if Fbgemm.supports(work):
-        contenders[FBGEMM] = Fbgemm(work, batches)
-    return contenders
+    kinds: dict[str, Any] = {PYTORCH: PyTorch, FBGEMM: Fbgemm}
+    return {name: kind(work, batches) for name, kind in kinds.items() if kind.supports(work)}
+
+
+def has_core() -> bool:
+    return jax.default_backend() == "cpu" and native.is_active()
+
+
+def all_contenders(work: Workload, batches: list[Batch]) -> dict[str, Any]:
+    contenders: dict[str, Any] = {form: Jax(work, batches, FORMS[form]) for form in (STEP, UPDATE)}
+    if has_core():
+        contenders[NO_CORE] = Jax(work, batches, "step").without_the_core()
+    if work.optimizer != "rowwise":  # Optax lacks it.
+        contenders[DENSE] = Jax(work, batches, "dense")
+    if PlainC.supports(work):
+        contenders[PLAIN_C] = PlainC(work, batches)
+    return contenders | peers(work, batches)
 
 
 def compare(work: Workload, steps_per_wait: int = 1, only_dense: bool = False) -> Result:
     batches = work.batches(STEPS)
-    forms = (STEP, DENSE) if only_dense else (STEP, UPDATE, DENSE)
-    contenders = {name: Jax(work, batches, FORMS[name]) for name in forms}
-    if not only_dense:
-        contenders |= peers(work, batches)
+    if only_dense:
+        contenders = {name: Jax(work, batches, FORMS[name]) for name in (STEP, DENSE)}
+    else:
+        contenders = all_contenders(work, batches)
+    alike = dict(contenders)
+    if work.optimizer != "adagrad":
+        alike.pop(PLAIN_C, None)
     first = {name: _seconds(contender) for name, contender in contenders.items()}
-    after_one = _disagreement(work, contenders)
+    after_one = _disagreement(work, alike)
     timings = interleave_queues(contenders, 1, ROUNDS, CALLS)
-    # Dense Adam goes on moving rows that later batches do not touch, so only its first step agrees.
-    alike = {n: c for n, c in contenders.items() if (n, work.optimizer) != (DENSE, "adam")}
+    if work.optimizer in ("adam", "yogi"):
+        del alike[DENSE]  # It goes on moving rows that later batches do not touch.
     after_all = _disagreement(work, alike)
     if steps_per_wait > 1:
         # These passes over the same batches come after the check, since rounding grows in them.
@@ -74,13 +94,15 @@ def in_scan(work: Workload) -> Result:
     return Result(timings, _disagreement(work, ours | others))
 
 
-def growth(name: str) -> float:
-    """How many times longer our step takes on a table with ten times the rows."""
+def growth(name: str, huge_pages: bool) -> float:
+    """Our speed on a table with ten times the rows, as a share of that on the workload's own."""
     small = WORKLOADS[name]
     large = dataclasses.replace(small, heights=(10 * small.heights[0],))
     pair = {str(work.heights): Jax(work, work.batches(STEPS), "step") for work in (small, large)}
+    if huge_pages:
+        pair = {name: contender.in_huge_pages() for name, contender in pair.items()}
     before, after = interleave_queues(pair, 1, ROUNDS, CALLS).values()
-    return after.median / before.median
+    return before.median / after.median
 
 
 def crossover(heights: tuple[int, ...]) -> dict[int, float]:

@@ -18,6 +18,7 @@ TORCH: dict[str, Callable[[Any], torch.optim.Optimizer]] = {
     "adagrad": lambda params: torch.optim.Adagrad(params, LEARNING_RATE, eps=EPSILON),
     "sgd": lambda params: torch.optim.SGD(params, LEARNING_RATE),
 }
+FBGEMM = {"adagrad": "EXACT_ADAGRAD", "rowwise": "EXACT_ROWWISE_ADAGRAD"}
 
 torch.set_flush_denormal(True)  # XLA does so too, and it only makes PyTorch faster.
 
@@ -32,6 +33,10 @@ def _backward(rows: torch.Tensor, target: torch.Tensor) -> None:
 
 class PyTorch(TorchQueue):
     """`Embedding` or `EmbeddingBag` with `sparse=True`, and the optimizer's sparse path."""
+
+    @staticmethod
+    def supports(work: Workload) -> bool:
+        return work.optimizer in TORCH
 
     def __init__(self, work: Workload, batches: list[Batch]):
         layer, options = torch.nn.Embedding, {}
@@ -72,7 +77,7 @@ class Fbgemm(TorchQueue):
     @staticmethod
     def supports(work: Workload) -> bool:
         """Its CPU kernel has neither Adam nor bfloat16 tables, and needs a width that 4 divides."""
-        fits = work.optimizer == "adagrad" and work.dtype == "float32" and work.width % 4 == 0
+        fits = work.optimizer in FBGEMM and work.dtype == "float32" and work.width % 4 == 0
         return fits and importlib.util.find_spec("fbgemm_gpu") is not None
 
     def __init__(self, work: Workload, batches: list[Batch]):
@@ -84,7 +89,7 @@ class Fbgemm(TorchQueue):
             place = ops.EmbeddingLocation.DEVICE, ops.ComputeDevice.CUDA
         self._layer = ops.SplitTableBatchedEmbeddingBagsCodegen(
             [(height, work.width, *place) for height in work.heights],
-            optimizer=ops.OptimType.EXACT_ADAGRAD,
+            optimizer=ops.OptimType[FBGEMM[work.optimizer]],
             learning_rate=LEARNING_RATE,
             eps=EPSILON,
             bounds_check_mode=ops.BoundsCheckMode.NONE,

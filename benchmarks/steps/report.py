@@ -9,18 +9,21 @@ from pathlib import Path
 import jax
 
 from benchmarks.steps import measure
-from benchmarks.steps.measure import DENSE, FBGEMM, PYTORCH, STEP, UPDATE, Result
+from benchmarks.steps.measure import DENSE, FBGEMM, NO_CORE, PLAIN_C, PYTORCH, STEP, UPDATE, Result
 from benchmarks.steps.workloads import WORKLOADS
 from benchmarks.timing import machine, steps_per_wait
+from jaxonehot import native
 
 DOCS = Path(__file__).parents[2] / "docs"
-PEERS = DENSE, PYTORCH, FBGEMM
+PEERS = DENSE, PYTORCH, FBGEMM, PLAIN_C
 COLORS = {
     STEP: "#1a63b8",
     UPDATE: "#8ab8ea",
+    NO_CORE: "#4fb3a5",
     DENSE: "#999999",
     PYTORCH: "#ee6c3c",
     FBGEMM: "#8e5bb5",
+    PLAIN_C: "#222222",
 }
 HEIGHTS = 300, 1_000, 3_000, 10_000, 30_000, 100_000
 
@@ -39,8 +42,9 @@ def ratio_table(results: dict[str, Result]) -> str:
             return ""
         return f"**{times(result.ratio(peer))}** / {times(result.ratio(peer, UPDATE))}"
 
-    rows = [[title, *(cell(result, peer) for peer in PEERS)] for title, result in results.items()]
-    return table(["Step", *PEERS], rows)
+    others = [*PEERS, NO_CORE]
+    rows = [[title, *(cell(result, name) for name in others)] for title, result in results.items()]
+    return table(["Step", *others], rows)
 
 
 def time_table(results: dict[str, Result]) -> str:
@@ -50,21 +54,21 @@ def time_table(results: dict[str, Result]) -> str:
         cells = [str(timings.get(name, "")) for name in COLORS]
         return [title, *cells, first, f"{result.disagreement:.0e}"]
 
-    header = ["Step", "`step`", "`update`", *PEERS, "First call, s: ours / dense", "Disagreement"]
+    header = ["Step", *COLORS, "First call, s: ours / dense", "Disagreement"]
     return table(header, [row(*item) for item in results.items()])
 
 
 def plot(results: dict[str, Result], path: Path) -> None:
     from matplotlib.figure import Figure  # Only a run that rewrites the page needs it.
 
-    figure = Figure(figsize=(9, 0.6 * len(results) + 1.2), layout="constrained")
+    figure = Figure(figsize=(9, 0.7 * len(results) + 1.2), layout="constrained")
     axes = figure.subplots()
     for number, (name, color) in enumerate(COLORS.items()):
         found = [(y, r.timings[name]) for y, r in enumerate(results.values()) if name in r.timings]
         axes.barh(
-            [y + (number - 2) * 0.17 for y, _ in found],
+            [y + (number - 3) * 0.12 for y, _ in found],
             [t.median * 1e3 for _, t in found],
-            0.17,
+            0.12,
             xerr=[
                 [(t.median - t.low) * 1e3 for _, t in found],
                 [(t.high - t.median) * 1e3 for _, t in found],
@@ -77,18 +81,24 @@ def plot(results: dict[str, Result], path: Path) -> None:
     axes.set_yticks(range(len(results)), list(results), fontsize=8)
     axes.set_ylim(len(results) - 0.5, -0.5)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(COLORS), frameon=False)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, dpi=100)
 
 
 def scaling() -> str:
-    growth = [
-        [WORKLOADS[name].title, f"{measure.growth(name):.2f}"] for name in ("lookups", "bags")
-    ]
+    def share(name: str, huge_pages: bool) -> str:
+        try:
+            return f"{measure.growth(name, huge_pages):.2f}"
+        except OSError as error:
+            return str(error)
+
+    names = "lookups", "bags", "uniform"
+    growth = [[WORKLOADS[name].title, share(name, False), share(name, True)] for name in names]
+    header = ["Speed at 10,000,000 rows over that at 1,000,000", "By default", "In huge pages"]
     crossover = measure.crossover(HEIGHTS)
     return "\n\n".join(
         [
-            table(["Step", "Time at 10,000,000 rows over time at 1,000,000"], growth),
+            table(header, growth),
             table(
                 ["Rows, for 4,096 Zipf lookups and Adam", *(f"{height:,}" for height in crossover)],
                 [["Dense Optax's time over ours", *map(times, crossover.values())]],
@@ -99,7 +109,10 @@ def scaling() -> str:
 
 def hardware() -> str:
     fbgemm = metadata.packages_distributions().get("fbgemm_gpu", [])
-    return machine("optax", "torch", *fbgemm) + ("." if fbgemm else "; FBGEMM not installed.")
+    line = machine("optax", "torch", *fbgemm) + ("." if fbgemm else "; FBGEMM not installed.")
+    if jax.default_backend() == "cpu":
+        line += f" Back end: {native.describe()}."
+    return line
 
 
 def rewrite_page(results: dict[str, Result]) -> None:
@@ -124,6 +137,8 @@ def time_workload(name: str, is_rehearsal: bool) -> dict[str, Result]:
         work = work.for_rehearsal()
     results = {work.title: measure.compare(work, steps_per_wait(is_rehearsal))}
     if name == "sample":
+        if jax.default_backend() == "cpu":
+            results["The same, waiting once in 32 calls"] = measure.compare(work, 32)
         results["The same, each sample of a scan over 1,000"] = measure.in_scan(work)
     return results
 
@@ -150,6 +165,6 @@ def main(names: list[str], is_rehearsal: bool) -> None:
     if failed:
         sys.exit(f"Failed: {', '.join(failed)}")
 
-    # The page holds the figures of a whole run on a CPU.
-    if jax.default_backend() == "cpu" and not names and not is_rehearsal:
+    # The page holds the figures of a whole run on a CPU, with the core.
+    if measure.has_core() and not names and not is_rehearsal:
         rewrite_page(results)

@@ -34,6 +34,9 @@ class Workload:
     ragged: bool = False
     weighted: bool = False
     dtype: str = "float32"
+    spelling: str = "prebuilt"
+    """How the JAX loss gets its bags: as a "prebuilt" `MultiHot`, as arrays from which it builds
+    one "inside", or as ids for the "stock" `table[ids].sum(1)`."""
 
     def for_rehearsal(self) -> "Workload":
         """The same kind of step, on at most three small tables."""
@@ -80,6 +83,11 @@ WORKLOADS = {
     "bags-adam": Workload("1,024 bags of 32 Zipf ids, Adam", "adam"),
     "bags": Workload("The same bags, Adagrad", "adagrad"),
     "uniform": Workload("Bags of uniform ids, Adagrad", "adagrad", zipf=False),
+    "ragged": Workload("Ragged Zipf bags, 32 ids on average, Adagrad", "adagrad", ragged=True),
+    "stock": Workload("Zipf bags as `table[ids].sum(1)`, Adagrad", "adagrad", spelling="stock"),
+    "yogi": Workload("Zipf bags, Yogi", "yogi"),
+    "rowwise": Workload("Zipf bags, row-wise Adagrad", "rowwise"),
+    "clipped": Workload("Zipf bags, Adagrad after clipping by global norm", "clipped"),
     "sample": Workload(
         "One sample of 5 weighted ids into 65,536 x 256, SGD",
         "sgd",
@@ -89,15 +97,16 @@ WORKLOADS = {
         bag=5,
         zipf=False,
         weighted=True,
+        spelling="inside",
     ),
     "tables": Workload(
         "26 tables of 10 to 1,000,000 rows, 1,024 lookups each, Adagrad", "adagrad", _MIXED, bag=1
     ),
     "width-1": Workload("Zipf bags, Adagrad, width 1", "adagrad", width=1),
     "width-16": Workload("Zipf bags, Adagrad, width 16", "adagrad", width=16),
+    "width-100": Workload("Zipf bags, Adagrad, width 100", "adagrad", width=100),
     "width-256": Workload("Zipf bags, Adagrad, width 256", "adagrad", width=256),
     "bfloat16": Workload("Zipf bags, Adagrad, bfloat16 table", "adagrad", dtype="bfloat16"),
-    "ragged": Workload("Ragged Zipf bags, 32 ids on average, Adagrad", "adagrad", ragged=True),
     "small": Workload(
         "4,096 Zipf lookups into 1,000 rows, Adam", "adam", (1000,), batch=4096, bag=1
     ),
