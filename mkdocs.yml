@@ -7,6 +7,7 @@ nav:
       - Gradients: gradients.md
       - Optimizers: optimizers.md
       - Lazy and dense steps: lazy-vs-dense.md
+      - The native core: native.md
       - How it works: how-it-works.md
   - Data and layers:
       - Ids: ids.md

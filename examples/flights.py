@@ -21,6 +21,7 @@ from sklearn.metrics import roc_auc_score
 from tqdm import tqdm
 
 import jaxonehot as joh
+from jaxonehot import native
 
 # All of these are on the timetable. A tuple is a cross: one class for each combination.
 FEATURES = [
@@ -133,6 +134,8 @@ def main(flights, buckets=2**20, epochs=3):
     # Flights on one day share its weather, so a random split would give the answers away.
     past = (flights["month"] <= 10).to_numpy()
     print(f"Training on {past.sum():,} flights to October, testing on {(~past).sum():,} after.")
+    if jax.default_backend() == "cpu":
+        print(f"Back end: {native.describe()}.")
 
     rng, rows = np.random.default_rng(0), np.flatnonzero(past)
     order = np.concatenate([rng.permutation(rows) for _ in range(epochs)])

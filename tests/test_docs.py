@@ -47,7 +47,7 @@ def test_api_page_lists_every_public_name():
         for name, value in vars(jaxonehot).items()
         if not name.startswith("_") and not isinstance(value, types.ModuleType)
     ]
-    for module in ["jaxonehot.nnx", "jaxonehot.linen", "jaxonehot.equinox"]:
+    for module in ["jaxonehot.nnx", "jaxonehot.linen", "jaxonehot.equinox", "jaxonehot.native"]:
         public += [f"{module}.{name}" for name in importlib.import_module(module).__all__]
     listed = re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
     assert sorted(listed) == sorted(public)
