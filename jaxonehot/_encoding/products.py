@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxonehot import _kernels
 from jaxonehot._core.dtypes import wide_dtype
-from jaxonehot._core.ids import is_bad, is_class, past_the_end, poison
+from jaxonehot._core.ids import PAD, is_bad, is_class, past_the_end, poison
 from jaxonehot._core.sharding import joined_spec, partitioned, spec_of
 from jaxonehot._kernels import Entries
 
@@ -57,8 +57,12 @@ def add_to_classes(rows: Array, entries: Entries, num_classes: int) -> Array:
 
     def run(rows: Array, entries: Entries) -> Array:
         rows = rows.astype(wide_dtype(product_dtype(rows, entries.weights)))
+        # After a bad id no row is added, and the NaN is added to the zeros. Choosing between it and
+        # the sums would put a second table of zeros into the transpose, which XLA may then store.
+        is_spoiled = is_bad(entries.ids, num_classes).any()
+        entries = entries._replace(ids=jnp.where(is_spoiled, PAD, entries.ids))
         sums = _kernels.unpool(rows, for_kernels(entries, rows, num_classes), num_classes)
-        return poison(sums, is_bad(entries.ids, num_classes).any())
+        return sums + poison(jnp.zeros((), sums.dtype), is_spoiled)
 
     batch_axes = entries.ids.ndim - 1 if entries.segments is None else 1
     specs = lambda: jax.P(None, *spec_of(rows)[batch_axes:])
