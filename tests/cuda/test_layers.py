@@ -14,11 +14,19 @@ IDS = spec(2048, dtype=jnp.int32)
 
 @pytest.mark.parametrize("layer", [*ROW_MAJOR, equinox_linear])
 def test_a_one_hot_batch_through_a_stock_dense_layer(h100, layer):
-    kernel = spec(64, 50_000) if layer is equinox_linear else spec(50_000, 64)
-    for run in (joh.sparsify(layer), joh.value_and_grad(loss_of(layer))):
-        compiled = h100.compile(
-            lambda k, ids, run=run: run(k, joh.OneHot(ids, 50_000)), kernel, IDS
-        )
+    def compile(run):
+        return h100.compile(lambda k, ids: run(k, joh.OneHot(ids, 50_000)), kernel, IDS)
+
+    if layer is equinox_linear:
+        # The classes are its columns, so its gradient is an array, which must be reported.
+        kernel = spec(64, 50_000)
+        with pytest.warns(joh.DenseGradientWarning, match="made dense by `transpose`"):
+            backward = compile(joh.value_and_grad(loss_of(layer)))
+    else:
+        kernel = spec(50_000, 64)
+        backward = compile(joh.value_and_grad(loss_of(layer)))
+
+    for compiled in compile(joh.sparsify(layer)), backward:
         assert compiled.temp_bytes < 8 * MB
         assert compiled.loops == 0
 
