@@ -7,9 +7,13 @@ in JAX's error.
 
 Mixed-precision code scales only the float leaves. That would scale a bag's row and its weights, and
 so their product twice. So the weights are stored beside a unit that is scaled along with them.
+
+`shard_map` can join the leaves of several gradients end to end. The ids of each may be distinct
+while those of the whole are not. So a claim that ids are distinct also says how many they were.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -31,6 +35,8 @@ class Hidden(NamedTuple):
     weights: Array | None
     unit: Array | None
     segments: Array | None
+    claim: Array | None = None
+    """If `n` ids were distinct when they were stored, an empty array of shape `(0, n)`."""
 
 
 def hide(part: Contribution, height: int, batch_shape: tuple[int, ...] = ()) -> Hidden:
@@ -50,6 +56,20 @@ def reveal(part: Hidden, height: int) -> Contribution:
         # After scaling by zero the weights are zero too, and any divisor will do.
         weights = weights / jnp.where(part.unit == 0, 1, part.unit)
     return Contribution(_from_keys(part.ids, height), part.rows, weights, part.segments)
+
+
+def claimed_distinct(part: Hidden, batch_shape: tuple[int, ...] = ()) -> Hidden:
+    """`part`, with the claim that its ids differ."""
+    count = math.prod(part.ids.shape[len(batch_shape) :])
+    return part._replace(claim=jnp.zeros((*batch_shape, 0, count), bool))
+
+
+def is_distinct(part: Hidden) -> bool:
+    """Whether `part` holds just the ids that were claimed to differ."""
+    if part.claim is None:
+        return False
+    *batch_shape, _, count = part.claim.shape
+    return math.prod(part.ids.shape[len(batch_shape) :]) == count
 
 
 def _as_keys(ids: Array, height: int) -> Array:

@@ -16,7 +16,7 @@ from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import PAD, canonical_ids, id_dtype, past_the_end, static_count
 from jaxonehot._core.sharding import partitioned, spec_of
 from jaxonehot._kernels import Contribution, all_ids, all_rows
-from jaxonehot._rowsparse.opaque import Hidden, hide, reveal
+from jaxonehot._rowsparse.opaque import Hidden, claimed_distinct, hide, is_distinct, reveal
 
 
 class _Advising(type):
@@ -50,8 +50,6 @@ class RowSparse(metaclass=_Advising):
     _marker: Array
     """An empty vector. It holds the dtype, and shows which axes a `vmap` has added."""
     _shape: tuple[int, ...]
-    _distinct: bool
-    """Whether the ids are known to differ, so that there is nothing to merge."""
 
     __array_ufunc__ = None
 
@@ -82,7 +80,14 @@ class RowSparse(metaclass=_Advising):
             no_ids = jnp.zeros(0, id_dtype(height))
             parts = [Contribution.of(no_ids, jnp.zeros((0, *row_shape), dtype))]
         hidden = tuple(hide(part, height) for part in parts)
-        return cls.tree_unflatten((shape, distinct), (hidden, jnp.zeros(0, dtype)))
+        if distinct:
+            hidden = tuple(map(claimed_distinct, hidden))
+        return cls.tree_unflatten(shape, (hidden, jnp.zeros(0, dtype)))
+
+    @property
+    def _distinct(self) -> bool:
+        """Whether the ids are known to differ, so that there is nothing to merge."""
+        return len(self._hidden) == 1 and is_distinct(self._hidden[0])
 
     @property
     def _parts(self) -> tuple[Contribution, ...]:
@@ -149,12 +154,12 @@ class RowSparse(metaclass=_Advising):
         """The same rows in another dtype."""
         if not jnp.issubdtype(dtype, jnp.inexact):
             raise TypeError(f"A RowSparse casts to float and complex dtypes only, got {dtype}.")
-        return self._with(self._hidden, dtype, self._distinct)
+        return self._with(self._hidden, dtype)
 
-    def _with(self, hidden: Sequence[Hidden], dtype: DTypeLike, distinct: bool) -> "RowSparse":
+    def _with(self, hidden: Sequence[Hidden], dtype: DTypeLike) -> "RowSparse":
         """Another `RowSparse` of this shape."""
         marker = jnp.zeros_like(self._marker, dtype)
-        return self.tree_unflatten((self._shape, distinct), (tuple(hidden), marker))
+        return self.tree_unflatten(self._shape, (tuple(hidden), marker))
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, int) and other == 0:  # Where the built-in `sum` starts.
@@ -166,7 +171,9 @@ class RowSparse(metaclass=_Advising):
             )
         dtype = jnp.result_type(self.dtype, other.dtype)
         if isinstance(other, RowSparse):
-            return self._with(self._hidden + other._hidden, dtype, distinct=False)
+            # Without the claims, a sum has one structure whether or not its terms were merged.
+            terms = [part._replace(claim=None) for part in self._hidden + other._hidden]
+            return self._with(terms, dtype)
         table = jnp.asarray(other, dtype)
         return self._each(_add_to, table, spec=spec_of(table))
 
@@ -182,7 +189,7 @@ class RowSparse(metaclass=_Advising):
         for part in self._hidden:
             rows = part.rows.astype(wide_dtype(part.rows.dtype))
             scaled.append(part._replace(rows=scale(rows, factor)))
-        return self._with(scaled, scale(self._marker, factor).dtype, self._distinct)
+        return self._with(scaled, scale(self._marker, factor).dtype)
 
     def __mul__(self, factor: ArrayLike) -> "RowSparse":
         return self._scaled(jnp.multiply, factor)
@@ -217,13 +224,13 @@ class RowSparse(metaclass=_Advising):
             return f"RowSparse(shape={self._shape}, leaves={jax.tree.leaves(self)})"
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (self._hidden, self._marker), (self._shape, self._distinct)
+        return (self._hidden, self._marker), self._shape
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Self:
         self = object.__new__(cls)
         self._hidden, self._marker = children
-        self._shape, self._distinct = static
+        self._shape = static
         return self
 
 
@@ -231,8 +238,11 @@ def _unpickle(
     parts: Sequence[tuple[Any, ...]], marker: Array, shape: tuple[int, ...], distinct: bool
 ) -> RowSparse:
     """Pickles name this function. Each of `parts` holds the fields of a `Contribution`."""
-    hidden = tuple(hide(Contribution(*part), shape[0], marker.shape[:-1]) for part in parts)
-    return RowSparse.tree_unflatten((shape, distinct), (hidden, marker))
+    batch_shape = marker.shape[:-1]
+    hidden = tuple(hide(Contribution(*part), shape[0], batch_shape) for part in parts)
+    if distinct:
+        hidden = tuple(claimed_distinct(part, batch_shape) for part in hidden)
+    return RowSparse.tree_unflatten(shape, (hidden, marker))
 
 
 # The functions below take one gradient, without batch axes.

@@ -144,3 +144,29 @@ def test_many_rows_add_to_a_table(rng, branches):
     expected = np.ones((51, 256), np.float32)
     np.add.at(expected, ids, rows)
     assert_close(jnp.ones((50, 256)) + joh.RowSparse(ids, rows, (50, 256)), expected[:50])
+
+
+def merged_ones(ids, dtype=jnp.float32):
+    return joh.RowSparse(ids, jnp.ones(len(ids), dtype), (4,)).coalesce()
+
+
+@pytest.mark.devices(2)
+def test_merged_gradients_that_are_joined_end_to_end_are_merged_again():
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    on_device = lambda ids: merged_ones(ids, jnp.bfloat16)
+    join = jax.shard_map(on_device, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    joined = jax.jit(join)(jnp.int32([1, 2, 1, 1]))
+    for gradient in joined, pickle.loads(pickle.dumps(joined)):
+        assert not gradient._distinct
+        assert jax.jit(lambda g: jnp.zeros(4, g.dtype) + g)(gradient).tolist() == [0, 3, 1, 0]
+
+
+def test_ids_are_known_to_differ_for_as_long_as_they_do():
+    merged = merged_ones(jnp.int32([1, 2, 1]))
+    stacked = jax.vmap(merged_ones)(jnp.int32([[1, 2, 1], [1, 1, 1]]))
+    for gradient in merged, stacked:
+        assert (-gradient / 2).astype(jnp.bfloat16)._distinct
+        assert pickle.loads(pickle.dumps(gradient))._distinct
+        assert not (gradient + gradient)._distinct
+    plain = joh.RowSparse([1, 2, 1], jnp.ones(3), (4,))
+    assert jax.tree.structure(merged + plain) == jax.tree.structure(plain + plain)
