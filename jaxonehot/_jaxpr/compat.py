@@ -125,3 +125,8 @@ def callers(eqn: Eqn) -> list[Any]:
     traceback = eqn.source_info.traceback
     frames: list[Any] = traceback.frames if traceback else []
     return [f for f in frames if not f.file_name.startswith((_JAX_DIRECTORY, _OUR_DIRECTORY))]
+
+
+def is_mesh_mismatch(error: ValueError) -> bool:
+    """Whether an operand was on another mesh than the current one. Only the message shows it."""
+    return "should match the aval mesh" in str(error)

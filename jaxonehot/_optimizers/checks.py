@@ -1,11 +1,14 @@
 """What `lazy` checks in its gradients, before it reads the optimizer's update."""
 
+import contextlib
 import math
 import warnings
+from collections.abc import Iterator
 
 import jax
 from jax.tree_util import KeyPath
 
+from jaxonehot._jaxpr.compat import is_mesh_mismatch
 from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name
 from jaxonehot._rowsparse import RowSparse
 
@@ -22,6 +25,22 @@ that, so they are known by the names of their states."""
 
 _MANY_ROWS = 2**16
 _MANY_ELEMENTS = 2**22
+
+
+@contextlib.contextmanager
+def explaining_closed_over_arrays() -> Iterator[None]:
+    """The update is traced with Auto axes, to which only its arguments can be converted."""
+    try:
+        yield
+    except ValueError as error:
+        if not is_mesh_mismatch(error):
+            raise
+        raise ValueError(
+            "The optimizer closes over an array that is on an Explicit mesh, such as a traced "
+            "learning rate, and jaxonehot.lazy cannot read it there. Put it in the state, as in "
+            "jaxonehot.lazy(optax.inject_hyperparams(optax.sgd)(rate)), or use a Python number "
+            "or a NumPy array."
+        ) from error
 
 
 def check_sparse_gradients(grads: Tree, params: Tree) -> None:

@@ -173,6 +173,7 @@ def _on_rows(update: DenseUpdate, arguments: Arguments, apply: bool) -> tuple[Tr
         replaced, _ = partition_arrays((first, arguments.state))
         return [jax.P() if is_row_sparse(old) else jax.P(*spec_of(old)) for old in replaced]
 
-    result_arrays = partitioned(on_arrays, *arrays, out_specs=out_specs)
+    with checks.explaining_closed_over_arrays():
+        result_arrays = partitioned(on_arrays, *arrays, out_specs=out_specs)
     assert combine_results is not None
     return combine_results(result_arrays)

@@ -99,3 +99,17 @@ def test_the_step_of_a_split_table_has_the_derivative_of_a_whole_one(rng):
     expected = of_scale(0.1, table)
     with jax.set_mesh(mesh_of(4)):
         assert_close(of_scale(0.1, jax.device_put(table, jax.P("x"))), expected, 1e-5, 1e-5)
+
+
+def test_a_traced_rate_is_refused_with_a_way_out_that_works():
+    def step(make_rule, rate, table):
+        tx = joh.lazy(make_rule(rate))
+        return tx.step(joh.RowSparse([5, 5], jnp.ones(2), (8,)), tx.init(table), table)[0]
+
+    step = jax.jit(step, static_argnums=0)
+    with jax.set_mesh(mesh_of(4)):
+        table = jax.device_put(jnp.zeros(8), jax.P("x"))
+        with pytest.raises(ValueError, match=r"closes over an array.*inject_hyperparams"):
+            step(optax.sgd, 0.25, table)
+        stepped = step(optax.inject_hyperparams(optax.sgd), 0.25, table)
+    assert stepped.tolist() == [0, 0, 0, 0, 0, -0.5, 0, 0]
