@@ -47,7 +47,7 @@ RIVALS = {
     "one merge at any size": Form(most_joined=2**62),
     "no turns": Form(takes_turns=False),
     "no chunks": Form(most_at_once=2**62),
-    "4 chunks from 16 MB": Form(most_at_once=2**22, num_chunks=4),
+    "4 chunks from 16 MiB": Form(most_at_once=2**22, num_chunks=4),
     "every chunk": Form(stops_early=False),
     "scan by pairs": Form(scan=scanning.by_pairs),
     "scan by blocks of 16": Form(scan=functools.partial(scanning.by_blocks, 16)),
