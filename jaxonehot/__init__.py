@@ -7,7 +7,15 @@ from jaxonehot._devices import data_parallel, gather, scatter, shard_rows
 from jaxonehot._encoding import MultiHot, OneHot, pool
 from jaxonehot._labels import Vocabulary, batches, hash_features, onecold, onehot
 from jaxonehot._losses import cross_entropy
-from jaxonehot._optimizers import LazyTransformation, accumulate, ftrl, lazy, rowwise_adagrad
+from jaxonehot._optimizers import (
+    DeferredTransformation,
+    LazyTransformation,
+    accumulate,
+    deferred,
+    ftrl,
+    lazy,
+    rowwise_adagrad,
+)
 from jaxonehot._products import cumprod, prod, segment_prod
 from jaxonehot._rowsparse import RowSparse, todense
 from jaxonehot._transforms import DenseGradientWarning, grad, sparsify, value_and_grad
@@ -15,6 +23,7 @@ from jaxonehot._transforms import DenseGradientWarning, grad, sparsify, value_an
 __all__ = [
     "PAD",
     "ComponentArray",
+    "DeferredTransformation",
     "DenseGradientWarning",
     "LazyTransformation",
     "MultiHot",
@@ -27,6 +36,7 @@ __all__ = [
     "cross_entropy",
     "cumprod",
     "data_parallel",
+    "deferred",
     "ftrl",
     "gather",
     "grad",

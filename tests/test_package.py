@@ -18,8 +18,8 @@ LEVELS = [
     ["_jaxpr"],
     ["_kernels"],
     ["_components", "_encoding", "_products", "_rowsparse"],
-    ["_concatenate", "_labels", "_layers", "_losses", "_optimizers", "_transforms"],
-    ["_devices"],
+    ["_concatenate", "_labels", "_layers", "_losses", "_transforms"],
+    ["_devices", "_optimizers"],
     ["__init__", "equinox", "linen", "native", "nnx"],
 ]
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}

@@ -21,11 +21,20 @@ cannot be done on rows is found rather than listed. For SGD after clipping by no
 - `evaluation.py` runs a plan. The kernel `update_rows` reads and writes the rows.
 - `lazy.py` joins these. Around them, `checks.py` and `state_fit.py` check the arguments,
   `widening.py` chooses the dtypes, `models.py` suits Equinox and `placement.py` suits meshes.
-- `accumulate.py` and `rules.py` are optimizers that stand on `lazy`.
+- `deferred/`, `accumulate.py` and `rules.py` are optimizers that stand on `lazy`.
 """
 
 from jaxonehot._optimizers.accumulate import accumulate
+from jaxonehot._optimizers.deferred import DeferredTransformation, deferred
 from jaxonehot._optimizers.lazy import LazyTransformation, lazy
 from jaxonehot._optimizers.rules import ftrl, rowwise_adagrad
 
-__all__ = ["LazyTransformation", "accumulate", "ftrl", "lazy", "rowwise_adagrad"]
+__all__ = [
+    "DeferredTransformation",
+    "LazyTransformation",
+    "accumulate",
+    "deferred",
+    "ftrl",
+    "lazy",
+    "rowwise_adagrad",
+]

@@ -1,6 +1,6 @@
 """Gradient accumulation whose memory follows the ids."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,19 @@ from jaxonehot._core.sharding import partitioned
 from jaxonehot._core.trees import is_array, is_tracer
 from jaxonehot._kernels import Contribution, merge
 from jaxonehot._optimizers import checks, models
-from jaxonehot._optimizers.lazy import LazyTransformation, Update, checked_update, run_lazily
+from jaxonehot._optimizers.deferred import (
+    Call,
+    DeferredTransformation,
+    DeferredUpdate,
+    run_deferred,
+)
+from jaxonehot._optimizers.lazy import (
+    LazyTransformation,
+    Update,
+    checked_update,
+    if_due,
+    run_lazily,
+)
 from jaxonehot._optimizers.placement import split_like
 from jaxonehot._optimizers.state_fit import state_error
 from jaxonehot._optimizers.tracing import Arguments
@@ -53,6 +65,14 @@ class Gathered(NamedTuple):
         return self.ids.ndim > 0
 
 
+@overload
+def accumulate(
+    tx: DeferredTransformation, every: int, *, use_grad_mean: bool = True
+) -> DeferredTransformation: ...
+@overload
+def accumulate(
+    tx: optax.GradientTransformation, every: int, *, use_grad_mean: bool = True
+) -> LazyTransformation: ...
 def accumulate(
     tx: optax.GradientTransformation, every: int, *, use_grad_mean: bool = True
 ) -> LazyTransformation:
@@ -64,7 +84,7 @@ def accumulate(
     with `init(params, grads)`. There `grads` may come from `jax.eval_shape`.
 
     Args:
-        tx: A plain or a lazy optimizer.
+        tx: A plain, lazy or deferred optimizer. For a deferred one, the result has `catch_up`.
         every: How many gradients make one step.
         use_grad_mean: Whether to step on their mean, or else on their sum.
 
@@ -76,6 +96,7 @@ def accumulate(
     [-0.5, -0.5, 0.0]
     """
     inner_update = checked_update(tx)
+    optimizer = tx.update.optimizer if isinstance(tx.update, DeferredUpdate) else None
     if static_count(every, "every") < 1:
         raise ValueError(f"every must be 1 or more, got {every}.")
 
@@ -85,15 +106,19 @@ def accumulate(
         if grads is not None:
             sized = lambda grad, *held: _with_room(Gathered(*held), grad, every)
             gathered = map_to_many(sized, 3, grads, *gathered)
-        inner_state = split_like(tx.init(params), params)
+        if optimizer is None:
+            inner_state = split_like(tx.init(params), params)
+        else:
+            inner_state = tx.init(params, grads)
         return AccumulateState(jnp.int32(0), jnp.int32(0), inner_state, *gathered)
 
-    def update_if_due(
-        grads: Tree, state: Tree, params: Tree, is_due: Array, extra: dict[str, Any]
+    def step_if_due(
+        arguments: Arguments, apply: bool, is_due: Array, unrounded: Tree
     ) -> tuple[Tree, Tree]:
-        updates, new_state = inner_update(grads, state, params, **extra)
-        updates = jax.tree.map(lambda update: jnp.where(is_due, update, 0), updates)
-        return updates, jax.tree.map(lambda new, old: jnp.where(is_due, new, old), new_state, state)
+        if optimizer is not None:
+            return run_deferred(optimizer, arguments, apply, is_due, unrounded)
+        arguments = arguments._replace(extra={"is_due": is_due, "extra": arguments.extra})
+        return run_lazily(if_due(inner_update), arguments, apply, unrounded)
 
     def run(arguments: Arguments, apply: bool) -> tuple[Tree, AccumulateState]:
         grads, state, params, extra = arguments
@@ -116,21 +141,31 @@ def accumulate(
         tables = grads if params is None else params
         held = state.totals, state.ids, state.rows
         totals, unrounded, *gathered = map_to_many(gather, 5, grads, tables, *held)
-        inner = Arguments(totals, state.inner_opt_state, params, {"is_due": is_due, "extra": extra})
-        result, inner_state = run_lazily(update_if_due, inner, apply, unrounded)
+        inner = Arguments(totals, state.inner_opt_state, params, extra)
+        result, inner_state = step_if_due(inner, apply, is_due, unrounded)
 
         next_turn = jnp.where(is_due, 0, turn + 1)
         steps = jnp.where(is_due, optax.safe_increment(state.gradient_step), state.gradient_step)
         return result, AccumulateState(next_turn, steps, inner_state, *gathered)
 
-    return LazyTransformation(init, Update(run))
+    def catch_up(params: Tree, state: Tree, call: Call | None) -> tuple[Tree, AccumulateState]:
+        _check_is_ours(state)
+        params, inner_state = tx.update.catch_up(params, state.inner_opt_state, call)
+        return params, state._replace(inner_opt_state=inner_state)
+
+    if optimizer is None:
+        return LazyTransformation(init, Update(run))
+    return DeferredTransformation(init, DeferredUpdate(run, catch_up))
+
+
+def _check_is_ours(state: Tree) -> None:
+    if not all(hasattr(state, field) for field in AccumulateState._fields):
+        raise state_error(f"it is a {type(state).__name__}, which accumulate did not make")
 
 
 def _check_state(state: AccumulateState, grads: Tree, every: int) -> None:
     """Raise if the gradients that `state` holds were gathered for another round or table."""
-    if not all(hasattr(state, field) for field in AccumulateState._fields):
-        raise state_error(f"it is a {type(state).__name__}, which accumulate did not make")
-
+    _check_is_ours(state)
     structure: Any
     leaves, structure = jax.tree.flatten_with_path(grads, is_none_or_row_sparse)
     try:

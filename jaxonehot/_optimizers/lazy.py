@@ -112,6 +112,19 @@ def checked_update(tx: optax.GradientTransformation | optax.MultiSteps) -> Updat
     return models.on_trained_state(with_state_checked(tx.update, tx.init))
 
 
+def if_due(update: UpdateFunction) -> UpdateFunction:
+    """`update`, with its keywords in `extra`. Unless it `is_due`, it changes nothing."""
+
+    def update_if_due(
+        grads: Tree, state: Tree, params: Tree, is_due: Array, extra: dict[str, Any]
+    ) -> tuple[Tree, Tree]:
+        updates, new_state = update(grads, state, params, **extra)
+        updates = jax.tree.map(lambda update: jnp.where(is_due, update, 0), updates)
+        return updates, jax.tree.map(lambda new, old: jnp.where(is_due, new, old), new_state, state)
+
+    return update_if_due
+
+
 def run_lazily(
     update: UpdateFunction, arguments: Arguments, apply: bool, unrounded: Tree = None
 ) -> tuple[Tree, Tree]:

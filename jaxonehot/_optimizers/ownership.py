@@ -160,7 +160,7 @@ class Ownership:
         if eqn is not None:
             reason += f" (`{eqn.primitive.name}`)"
         raise Refusal(
-            f"lazy cannot run {_culprit(eqn)} on the touched rows of {self._names[table]} alone: "
+            f"lazy cannot run {culprit(eqn)} on the touched rows of {self._names[table]} alone: "
             f"it {reason}. Give the table a rule that treats each row alone, with "
             "optax.partition, and put any clipping by norm first in the chain. Or ask grad for a "
             "dense gradient, with sparse=False."
@@ -253,7 +253,7 @@ class Ownership:
             self.refuse(table, eqn, "takes a statistic of the whole table, its state or its update")
 
 
-def _culprit(eqn: Eqn | None) -> str:
+def culprit(eqn: Eqn | None) -> str:
     """The part of the optimizer that made `eqn`."""
     names = [] if eqn is None else functions_that_made(eqn)
     # In Optax, each part is a function that returns a local function called `update_fn`.

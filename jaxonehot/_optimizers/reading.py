@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
+from jax.extend import source_info_util
 from jax.extend.core import Literal, Var
 
 from jaxonehot._core.dtypes import wide_dtype
@@ -257,7 +258,9 @@ class _ProgramReader:
             return values[operand]
 
         for step in self._steps:
-            with step.eqn.ctx.manager:
+            # An error about the row program can then name the part of the optimizer at fault.
+            source = source_info_util.user_context(step.eqn.source_info.traceback)
+            with source, step.eqn.ctx.manager:
                 results = step.rule.on_one_row(row_id, list(map(value_of, step.operands)))
             values.update(zip(step.results, results, strict=True))
         return [values[rows] for rows in self._results]

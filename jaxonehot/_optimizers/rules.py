@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxonehot._core.arrays import expand
 from jaxonehot._core.dtypes import wide_dtype
@@ -60,7 +60,7 @@ def rowwise_adagrad(
     decays = not (_is_zero(weight_decay) and _is_zero(decoupled_weight_decay))
 
     def init(params: Tree) -> RowwiseAdagradState:
-        start = lambda weight: _one_for_each_row(jnp.asarray(weight), initial_accumulator_value)
+        start = lambda weight: one_for_each_row(jnp.asarray(weight), initial_accumulator_value)
         return RowwiseAdagradState(jnp.int32(0), jax.tree.map(start, params))
 
     def update(
@@ -174,9 +174,10 @@ def _widened(value: ArrayLike) -> Array:
     return jnp.asarray(value, _wide_dtype_of(value))
 
 
-def _one_for_each_row(weight: Array, value: float) -> Array:
-    """A real vector of `value` that is split over devices as the rows of `weight` are."""
-    dtype = jnp.finfo(wide_dtype(jnp.result_type(weight, float))).dtype
+def one_for_each_row(weight: Array, value: float, dtype: DTypeLike | None = None) -> Array:
+    """A vector of `value`, by default real, that is split over devices as `weight`'s rows are."""
+    if dtype is None:
+        dtype = jnp.finfo(wide_dtype(jnp.result_type(weight, float))).dtype
     if not is_tracer(weight):
         sharding = weight.sharding
         if isinstance(sharding, jax.NamedSharding):

@@ -1,0 +1,292 @@
+"""What the rows of one table owe: a stamp for each row, and the span from each time until now.
+
+Adding each step to a span for every earlier time would cost more as the run goes on. Two things
+keep the cost fixed, whatever the gap and the height.
+
+**Time goes round.** Each step also *sweeps* the next 256 rows, which it touches with a zero
+gradient. After a lap of `height / 256` steps every row has been paid, so the times can be used again.
+
+**Spans close.** Times come in blocks. When its block ends, a span takes no more steps, and points
+to a span of the next level, where only the start of each block has one. With blocks of 4, at time 14:
+
+    time       0 1 2 3 | 4 5 6 7 | 8 9 10 11 | 12 13
+    level 0              . o===>               o====>     open, like the one from 13
+                                     .
+    level 1    o======================================>   open
+                         o============================>   open
+                                   o==================>   open
+
+A row with the stamp 5 pays the span from 5 to 8, and then the one from 8 to now. A step is added to
+one block of each level, and with blocks of 256 three levels serve any table. Only a span of level 0
+has a drift, so that level stays open for as many more blocks as a momentum lasts.
+"""
+
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.ids import id_dtype
+from jaxonehot._core.sharding import vary_like
+from jaxonehot._core.trees import is_tracer
+from jaxonehot._kernels import fence
+from jaxonehot._optimizers.deferred import spans
+from jaxonehot._optimizers.deferred.spans import Form
+from jaxonehot._optimizers.rules import one_for_each_row
+
+SWEPT_ROWS = 256
+BLOCK = 256
+
+_LONGEST_LAP = 2**23
+"""A pointer is a float32, which counts exactly up to twice this. It allows for 2**31 rows."""
+
+_COLUMNS = 1 + spans.WIDTH
+"""An entry of the history is the number of the entry that follows it, and then a span."""
+
+_EMPTY = 0
+"""This entry stays all zeros: the span of no steps, which points to itself."""
+
+
+class Ledger(NamedTuple):
+    """One leaf's share of the state. A leaf that defers nothing has three scalars."""
+
+    stamps: Array
+    """For each row, the time up to which it has been stepped."""
+    clock: Array
+    """The time, and then the `_signature` of the spans, which is 0 if no row owes anything."""
+    history: Array
+    """The empty entry, and then the entries of each level."""
+
+    @property
+    def is_kept(self) -> bool:
+        return self.stamps.ndim > 0
+
+    @property
+    def height(self) -> int:
+        return len(self.stamps)
+
+    @property
+    def now(self) -> Array:
+        return self.clock[0]
+
+    @property
+    def is_owed(self) -> Array:
+        return self.clock[1] != 0
+
+
+class _Level(NamedTuple):
+    first: int
+    """Its first entry in the history."""
+    size: int
+    stride: int
+    """The steps from the start of one of its spans to that of the next."""
+    open_blocks: int
+
+    @property
+    def blocks(self) -> int:
+        return _pieces(self.size, BLOCK)
+
+    @property
+    def is_top(self) -> bool:
+        """Whether all its spans are always open, so that no later level is needed."""
+        return self.blocks <= self.open_blocks
+
+
+def is_worth_keeping(shape: tuple[int, ...]) -> bool:
+    """A table that one step would sweep whole is simply stepped whole."""
+    return len(shape) > 0 and shape[0] > SWEPT_ROWS and 0 not in shape
+
+
+def start(table: Array) -> Ledger:
+    history = jnp.zeros(_history_shape(len(table)), wide_dtype(table.dtype))
+    return Ledger(one_for_each_row(table, 0, jnp.int32), jnp.zeros(2, jnp.int32), history)
+
+
+def has_room(ledger: Ledger) -> bool:
+    """Whether the history has the shape that goes with the stamps."""
+    return ledger.history.shape == _history_shape(ledger.height)
+
+
+def not_kept() -> Ledger:
+    return Ledger(jnp.int32(0), jnp.int32(0), jnp.float32(0))
+
+
+def settled(ledger: Ledger) -> Ledger:
+    """A ledger at its start. Every row must have been paid, and stamped with 0."""
+    return ledger._replace(clock=jnp.zeros_like(ledger.clock))
+
+
+def swept_ids(ledger: Ledger) -> Array:
+    """The rows that the step at this time must touch."""
+    dtype = id_dtype(ledger.height)
+    count = _rows_a_step(ledger.height)
+    first = jnp.minimum(ledger.now.astype(dtype), ledger.height // count) * count
+    is_row = (jnp.arange(count) < ledger.height - first) & (ledger.now <= ledger.height // count)
+    return jnp.where(is_row, first + jnp.arange(count, dtype=dtype), ledger.height)
+
+
+def next_time(ledger: Ledger, ticks: Array) -> Array:
+    """The time after this step. One that does nothing to idle rows takes none."""
+    return jnp.where(ticks, (ledger.now + 1) % _lap(ledger.height), ledger.now)
+
+
+def with_step(ledger: Ledger, form: Form, step: spans.Step, ticks: Array, stamps: Array) -> Ledger:
+    """The ledger after a step, which has read the history and written the new `stamps`."""
+    levels = _levels_of(ledger, form)
+    then = next_time(ledger, ticks)
+    windows = [_window(level, ledger.now, then) for level in levels]
+    window = _Window(*map(jnp.concatenate, zip(*windows, strict=True)))
+
+    old = ledger.history.at[window.entries, 1 : 1 + form.width].get(mode="clip")
+    old = jnp.where(window.starts[:, None], 0, old)
+    is_last = window.pointers != _EMPTY
+    pointers = window.pointers.astype(old.dtype)[:, None]
+    new = jnp.concatenate([pointers, spans.extended(form, old, step, is_last)], axis=1)
+
+    # An entry is cleared as its time comes, since a span that has just closed points to it.
+    arrivals = jnp.stack([level.first + then // level.stride for level in levels])
+    has_arrived = jnp.stack([then % level.stride == 0 for level in levels])
+    is_renewed = (window.entries[:, None] == arrivals) & has_arrived
+    is_written = jnp.concatenate([window.is_open & ~is_renewed.any(1), has_arrived]) & ticks
+    entries = jnp.where(
+        is_written, jnp.concatenate([window.entries, arrivals]), len(ledger.history)
+    )
+    new = jnp.pad(new, [(0, len(levels)), (0, 0)])
+
+    # Unless XLA can see that the step's reads of the history come first, it copies the history.
+    stamps, new = fence((stamps, new))
+    history = ledger.history.at[entries, : 1 + form.width].set(new, mode="drop")
+    signature = jnp.where(ticks & ~ledger.is_owed, _signature(ledger, form), ledger.clock[1])
+    return Ledger(stamps, jnp.stack([then, signature]), history)
+
+
+class Debts(NamedTuple):
+    """What a row program needs to pay a row. All rows share it."""
+
+    history: Array
+    """It is flat."""
+    now: Array
+    flaw: Array
+    """0, or NaN if the history was written for another optimizer or another height."""
+
+    @classmethod
+    def of(cls, ledger: Ledger, form: Form) -> "Debts":
+        flaw = jnp.where(is_foreign(ledger, form), jnp.nan, 0).astype(ledger.history.dtype)
+        return cls(ledger.history.ravel(), ledger.now, flaw)
+
+
+def is_foreign(ledger: Ledger, form: Form) -> Array:
+    """Whether steps are owed whose spans have another form."""
+    return ledger.is_owed & (ledger.clock[1] != _signature(ledger, form))
+
+
+def is_known_to_be_foreign(ledger: Ledger, form: Form) -> bool:
+    if is_tracer(ledger.clock):
+        return False
+    _, signature = ledger.clock.tolist()
+    return signature not in (0, _signature(ledger, form))
+
+
+def paid(
+    debts: Debts, form: Form, height: int, stamps: Array, old: Mapping[int, Array]
+) -> dict[int, Array]:
+    """`spans.applied`, from each stamp until now. It takes one row, or an axis of rows."""
+    ndim = max(row.ndim for row in old.values())
+
+    def read(entry: Array, column: int) -> Array:
+        history, position = vary_like((debts.history, entry * _COLUMNS + column), (debts, entry))
+        return history.at[position].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def reader(entry: Array) -> spans.Reader:
+        def span(column: int) -> Array:
+            number = read(entry, 1 + column)
+            if column == 0 or column == form.first_of_curve:
+                number += debts.flaw
+            return lax.expand_dims(number, range(1, ndim)) if number.ndim else number
+
+        return span
+
+    levels = _levels(height, _open_blocks(form))
+    entries = [jnp.where(stamps == debts.now, _EMPTY, levels[0].first + stamps)]
+    for _ in levels[1:]:
+        entries.append(read(entries[-1], 0).astype(jnp.int32))
+    return spans.applied(form, list(map(reader, entries)), old)
+
+
+class _Window(NamedTuple):
+    """The entries that may be open at some time."""
+
+    entries: Array
+    is_open: Array
+    starts: Array
+    """Whether this step is the first of its span."""
+    pointers: Array
+    """If this step is its last, the entry that goes on from there."""
+
+
+def _window(level: _Level, now: Array, then: Array) -> _Window:
+    """The window of the step that takes the time from `now` to `then`."""
+    current = now // level.stride
+    if level.is_top:
+        numbers = jnp.arange(level.size, dtype=jnp.int32)
+        is_open = jnp.ones(level.size, bool)
+        pointers = jnp.full(level.size, _EMPTY, jnp.int32)
+    else:
+        blocks_back, offsets = jnp.divmod(
+            jnp.arange(level.open_blocks * BLOCK, dtype=now.dtype), BLOCK
+        )
+        numbers = (current // BLOCK - blocks_back) % level.blocks * BLOCK + offsets
+        is_open = (blocks_back > 0) | (numbers <= current)
+        next_block, into_block = jnp.divmod(then, level.stride * BLOCK)
+        closes = (into_block == 0) & (blocks_back == level.open_blocks - 1)
+        pointers = jnp.where(closes, level.first + level.size + next_block, _EMPTY)
+    return _Window(level.first + numbers, is_open, numbers * level.stride == now, pointers)
+
+
+def _history_shape(height: int) -> tuple[int, int]:
+    """It has room for the levels of any optimizer, so that `init` need not read the optimizer."""
+    last = _levels(height, open_blocks=1)[-1]
+    return last.first + last.size, _COLUMNS
+
+
+def _levels_of(ledger: Ledger, form: Form) -> list[_Level]:
+    return _levels(ledger.height, _open_blocks(form))
+
+
+def _levels(height: int, open_blocks: int) -> list[_Level]:
+    levels = [_Level(_EMPTY + 1, _lap(height), 1, open_blocks)]
+    while not levels[-1].is_top:
+        below = levels[-1]
+        levels.append(_Level(below.first + below.size, below.blocks, below.stride * BLOCK, 1))
+    return levels
+
+
+def _open_blocks(form: Form) -> int:
+    if form.drift is None:
+        return 1
+    return 1 + _pieces(form.drift.sampling.lifetime, BLOCK)
+
+
+def _rows_a_step(height: int) -> int:
+    return max(SWEPT_ROWS, _pieces(height, _LONGEST_LAP))
+
+
+def _lap(height: int) -> int:
+    """The steps until the time is 0 again. Unless they are less than a block, they fill blocks."""
+    steps = _pieces(height, _rows_a_step(height))
+    return steps if steps <= BLOCK else _pieces(steps, BLOCK) * BLOCK
+
+
+def _signature(ledger: Ledger, form: Form) -> int:
+    """A positive number for all that gives the history its meaning."""
+    numbers = [ledger.height, _open_blocks(form), *(n for place in form.places for n in place)]
+    if form.drift is not None:
+        numbers += [form.drift.momentum, form.drift.second_moment, form.drift.sampling.samples]
+    return 1 + zlib.crc32(" ".join(map(str, numbers)).encode()) // 4
+
+
+def _pieces(total: int, size: int) -> int:
+    return -(-total // size)

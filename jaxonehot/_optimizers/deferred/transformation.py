@@ -1,0 +1,123 @@
+"""`deferred`, as an Optax transformation."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.tree_util import KeyPath
+
+from jaxonehot._optimizers import models
+from jaxonehot._optimizers.deferred import ledger as ledgers
+from jaxonehot._optimizers.deferred.catching_up import Call, catch_up
+from jaxonehot._optimizers.deferred.optimizer import Optimizer
+from jaxonehot._optimizers.deferred.state import DeferredState
+from jaxonehot._optimizers.deferred.stepping import run_deferred
+from jaxonehot._optimizers.lazy import LazyTransformation, Update, checked_update
+from jaxonehot._optimizers.placement import split_like
+from jaxonehot._optimizers.trees import Tree, arrays_by_path
+from jaxonehot._rowsparse import is_row_sparse
+
+
+@dataclasses.dataclass(frozen=True)
+class DeferredUpdate(Update):
+    """An Optax transformation holds only two functions, so `update` carries the others."""
+
+    catch_up: Callable[[Tree, Tree, Call | None], tuple[Tree, Tree]]
+    optimizer: Optimizer | None = None
+    """What `deferred` was given. It is None once `accumulate` has wrapped that."""
+
+
+class DeferredTransformation(LazyTransformation):
+    """A `LazyTransformation` whose idle rows owe their steps, and that also has `catch_up`."""
+
+    def catch_up(
+        self,
+        params: Any,
+        state: Any,
+        fun: Callable[..., Any] | None = None,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[Any, Any]:
+        """Pay what is owed by the rows that `fun(params, *args, **kwargs)` reads.
+
+        Returns `(params, state)`, in which those rows are the dense run's. `fun` may return
+        anything. It is traced, and only as much of it runs as leads to its ids. A leaf that it uses
+        whole is caught up whole, and with no `fun` all are. A second call changes nothing.
+
+        Raises:
+            ValueError: If the ids of one lookup depend on the rows that another gave.
+        """
+        if fun is None and (args or kwargs):
+            raise TypeError("catch_up got arguments for a function, but None for that function.")
+        if fun is not None and not callable(fun):
+            raise TypeError(
+                f"catch_up needs a function of the parameters, such as the loss, got {fun!r}. "
+                "Call it as catch_up(params, state, loss_fn, batch)."
+            )
+        assert isinstance(self.update, DeferredUpdate)
+        return self.update.catch_up(params, state, None if fun is None else Call(fun, args, kwargs))
+
+
+def deferred(
+    tx: optax.GradientTransformation, *, extra_args: Mapping[str, Any] | None = None
+) -> DeferredTransformation:
+    """The run of the dense optimizer `tx`, at the cost of the rows that each batch touches.
+
+    Under momentum or weight decay, `tx` also moves the rows whose gradient is zero. Here a row owes
+    those steps, and pays them all at once when it is next needed. Call `catch_up` with the loss
+    before taking its gradient, and without a function before using or exporting a whole table.
+
+    `init(params)` gives each leaf of more than 256 rows a ledger, of about 5 bytes a row. With
+    `init(params, grads)` only the leaves with a sparse gradient get one, which is cheaper for large
+    dense layers. There `grads` may come from `jax.eval_shape`. Otherwise it is used as `lazy` is.
+
+    Args:
+        tx: An Optax optimizer.
+        extra_args: An example of each keyword that `tx.update` needs, such as `{"value": 0.0}`.
+
+    Raises:
+        ValueError: From the first update, if `lazy` would refuse `tx`, or if what `tx` does with a
+            zero gradient has no closed form, as for Lion.
+
+    >>> tx, table = joh.deferred(optax.sgd(0.5, momentum=0.5)), jnp.zeros(1000)
+    >>> state = tx.init(table)
+    >>> for row in (998, 999):
+    ...     table, state = tx.step(joh.RowSparse([row], jnp.ones(1), (1000,)), state, table)
+    >>> table[998:].tolist()
+    [-0.5, -0.5]
+    >>> table, state = tx.catch_up(table, state)
+    >>> table[998:].tolist()
+    [-0.75, -0.5]
+    """
+    if isinstance(tx, DeferredTransformation):
+        return tx
+    optimizer = Optimizer(checked_update(tx), dict(extra_args or {}))
+
+    def init(params: Tree, grads: Tree = None) -> DeferredState:
+        params = models.trainable(params)
+        gradients = arrays_by_path(grads)
+
+        def ledger_of(path: KeyPath, leaf: Any) -> ledgers.Ledger:
+            may_be_sparse = grads is None or is_row_sparse(gradients.get(path))
+            is_real = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+            if may_be_sparse and is_real and ledgers.is_worth_keeping(jnp.shape(leaf)):
+                return ledgers.start(jnp.asarray(leaf))
+            return ledgers.not_kept()
+
+        structure: Any
+        leaves, structure = jax.tree.flatten_with_path(params)
+        all_ledgers = [ledger_of(path, leaf) for path, leaf in leaves]
+        stamps, clocks, histories = (
+            structure.unflatten(ledger[field] for ledger in all_ledgers) for field in range(3)
+        )
+        inner_state, stamps = split_like((tx.init(params), stamps), params)
+        return DeferredState(inner_state, stamps, clocks, histories)
+
+    run = functools.partial(run_deferred, optimizer)
+    update = DeferredUpdate(run, functools.partial(catch_up, optimizer), optimizer)
+    return DeferredTransformation(init, update)
