@@ -257,7 +257,7 @@ def culprit(eqn: Eqn | None) -> str:
     """The part of the optimizer that made `eqn`."""
     names = [] if eqn is None else functions_that_made(eqn)
     # In Optax, each part is a function that returns a local function called `update_fn`.
-    update_functions = [name for name in names if "<locals>" in name and "update" in name]
+    update_functions = [name for name in names if "update" in name.partition("<locals>")[2]]
     name = next(iter(update_functions or names), "this optimizer")
     part = name.split(".<locals>")[0]
     if part in _USED_BY:

@@ -73,8 +73,8 @@ class Opaque:
 
     cause: Eqn | None = None
     """The equation at which it ceased to be one. It is None for an operand of the program."""
-    divides_by_root: bool = False
-    """Whether that was the root of a moment with something added, as `eps_root` is."""
+    terms: frozenset[Term] = frozenset()
+    """Those of that equation's operands, from which an error can guess what the user meant."""
 
 
 Value = Sum | Opaque
@@ -151,10 +151,12 @@ def _result(eqn: Eqn, operands: list[Value]) -> Value:
     if len(numbers) == len(sums) and name in compat.ELEMENTWISE:
         return constant(scalars.applied(eqn, numbers))
     result = _RULES[name](eqn, *sums) if name in _RULES else None
-    return Opaque(eqn) if result is None else result
+    if result is None:
+        return Opaque(eqn, frozenset().union(*sums))
+    return result
 
 
-def _same(eqn: Eqn, value: Sum) -> Value | None:
+def _same(eqn: Eqn, value: Sum) -> Sum | None:
     reorders = eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None
     is_float = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
     if _as_scalar(value) is None and (reorders or not is_float):
@@ -162,7 +164,7 @@ def _same(eqn: Eqn, value: Sum) -> Value | None:
     return value
 
 
-def _product(eqn: Eqn, one: Sum, other: Sum) -> Value | None:
+def _product(eqn: Eqn, one: Sum, other: Sum) -> Sum | None:
     for left, right in (one, other), (other, one):
         if (scalar := _as_scalar(right)) is not None:
             return scaled(left, scalar)
@@ -172,7 +174,7 @@ def _product(eqn: Eqn, one: Sum, other: Sum) -> Value | None:
     return None
 
 
-def _division(eqn: Eqn, numerator: Sum, divisor: Sum) -> Value | None:
+def _division(eqn: Eqn, numerator: Sum, divisor: Sum) -> Sum | None:
     if (scalar := _as_scalar(divisor)) is not None:
         return scaled(numerator, scalar.reciprocal())
     match [(term, factor) for term, factor in divisor.items() if term != Unit()]:
@@ -182,14 +184,18 @@ def _division(eqn: Eqn, numerator: Sum, divisor: Sum) -> Value | None:
     return None
 
 
-def _root(eqn: Eqn, value: Sum) -> Value | None:
+def _power(eqn: Eqn, value: Sum) -> Sum | None:
+    return value if eqn.params["y"] == 1 else None
+
+
+def _root(eqn: Eqn, value: Sum) -> Sum | None:
     match list(value.items()):
         case [(Old(variable), factor)]:
             return {Root(variable): factor.sqrt()}
-    return Opaque(eqn, divides_by_root=Unit() in value)
+    return None
 
 
-def _choice(eqn: Eqn, which: Sum, *cases: Sum) -> Value | None:
+def _choice(eqn: Eqn, which: Sum, *cases: Sum) -> Sum | None:
     index = _as_scalar(which)
     if index is None:
         return None
@@ -203,13 +209,14 @@ _KEEPING_ZEROS = (
 )
 """Primitives that are not elementwise, and give zeros if all their operands are zeros."""
 
-_RULES: dict[str, Callable[..., Value | None]] = {
+_RULES: dict[str, Callable[..., Sum | None]] = {
     **dict.fromkeys(scalars.KEEPING_VALUES, _same),
     **dict.fromkeys(["add", "add_any"], lambda eqn, one, other: added(one, other)),
     "sub": lambda eqn, one, other: added(one, scaled(other, MINUS_ONE)),
     "neg": lambda eqn, value: scaled(value, MINUS_ONE),
     "mul": _product,
     "div": _division,
+    "integer_pow": _power,
     "sqrt": _root,
     "select_n": _choice,
 }

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._optimizers.deferred import algebra, drift, spans
-from jaxonehot._optimizers.deferred.algebra import Old, Opaque, Quotient, Sum, Value
+from jaxonehot._optimizers.deferred.algebra import Old, Opaque, Quotient, Sum, Unit, Value
 from jaxonehot._optimizers.deferred.scalars import MINUS_ONE, ONE, ZERO, Scalar, options_in
 from jaxonehot._optimizers.deferred.spans import TABLE, Drift, Form, Place
 from jaxonehot._optimizers.evaluation import evaluate
@@ -190,13 +190,12 @@ class _TableReader(NamedTuple):
         reason += "closed form"
         if value.cause is not None:
             reason += f" (`{value.cause.primitive.name}`)"
-        if value.divides_by_root:
+        if value.cause and value.cause.primitive.name == "sqrt" and Unit() in value.terms:
             advice = f"Adam's eps_root must be a constant 0. {_STATIC_ARGS}"
+        elif Old(self.table) in value.terms:
+            advice = "If an L2 term comes before this rule, decouple it, as optax.adamw does."
         else:
-            advice = (
-                "If an L2 term is added to the gradient before a rule like Adam, decouple it, as "
-                "optax.adamw does."
-            )
+            advice = ""
         self.refuse(value.cause, reason, advice)
 
     def idle_step(self, changes: Mapping[int, Sum]) -> IdleStep:

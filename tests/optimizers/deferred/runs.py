@@ -11,27 +11,32 @@ from jax import lax
 import jaxonehot as joh
 
 
+HEIGHT = 300
+
+
 class Run(NamedTuple):
     params: Any
     state: Any
     losses: Any
 
 
-def loss_fn(params, batch):
-    """Column 0 has gradients near 1, and those of the later ones go down past Adam's `eps`."""
+def loss_fn(params, batch, scales=1.0):
     ids, targets = batch
-    rows = params["table"][ids]
-    scales = jnp.logspace(0, -9, rows.shape[1], dtype=rows.dtype)
-    return (scales * (rows + params["bias"] - targets[:, None]) ** 2).mean(0).sum()
+    errors = params["table"][ids] + params["bias"] - targets[:, None]
+    return (np.float32(scales) * errors**2).mean(0).sum()
 
 
-def make_params(height, width=4):
-    rng = np.random.default_rng(0)
-    table = rng.normal(size=(height, width)).astype(np.float32)
-    return {"table": table, "bias": np.zeros(width, np.float32)}
+def loss_near_eps(params, batch):
+    """The columns' gradients are such that `sqrt(v)` is far above `eps`, near it and below it."""
+    return loss_fn(params, batch, [1, 1e-5, 1e-6, 1e-7])
 
 
-def make_batches(steps, height, size=3):
+def make_params(height=HEIGHT):
+    table = np.random.default_rng(0).normal(size=(height, 4)).astype(np.float32)
+    return {"table": table, "bias": np.zeros(4, np.float32)}
+
+
+def make_batches(steps, height=HEIGHT, size=3):
     """The rows' frequencies differ widely, and the upper half of them is never touched."""
     rng = np.random.default_rng(1)
     ids = (height / 2) ** rng.random((steps, size)) - 1
@@ -93,8 +98,14 @@ def distance(actual, expected, start=0.0):
 def distances(run, dense, start):
     """Those of the table, of the worst array of the state, and of the losses."""
     state = jax.tree.map(distance, run.state.inner_state, dense.state)
-    return (
-        distance(run.params["table"], dense.params["table"], start["table"]),
-        max(jax.tree.leaves(state), default=0.0),
-        np.max(np.abs(run.losses / dense.losses - 1)),
-    )
+    table = distance(run.params["table"], dense.params["table"], start["table"])
+    losses = np.max(abs(np.asarray(run.losses) - dense.losses)) / np.mean(dense.losses)
+    return np.array([table, np.max([0, *jax.tree.leaves(state)]), losses])
+
+
+def assert_is_the_dense_run(tx, steps=700, loss=loss_fn, bound=1e-4):
+    """With `small_ledgers`, that many steps go round the times twice."""
+    params, batches = make_params(), make_batches(steps)
+    run = deferred_run(joh.deferred(tx), params, batches, loss=loss)
+    found = distances(run, dense_run(tx, params, batches, loss), params)
+    assert (found < bound).all(), found

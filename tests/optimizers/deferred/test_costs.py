@@ -1,0 +1,157 @@
+"""What a deferred step costs, from compiled memory, and where its arrays live."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from jax.sharding import AxisType
+
+import jaxonehot as joh
+from tests.helpers import MB, assert_close, spec, temp_bytes
+from tests.optimizers.deferred.runs import deferred_step
+
+ADAMW = optax.adamw(optax.warmup_cosine_decay_schedule(0.01, 0.1, 2, 1000), weight_decay=0.1)
+TX = joh.deferred(ADAMW)
+
+
+def loss(table, ids):
+    return jnp.tanh(table[ids]).mean()
+
+
+def large_step(height, fused=False, sharding=None):
+    """A step of 4,096 lookups, and its arguments. The first is to be donated."""
+    table = jax.ShapeDtypeStruct((height, 64), jnp.float32, sharding=sharding)
+
+    def placed(leaf):
+        if sharding is None:
+            return leaf
+        where = sharding if leaf.shape[:1] == (height,) else sharding.update(spec=jax.P())
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where)
+
+    state = jax.tree.map(placed, jax.eval_shape(TX.init, spec(height, 64)))
+    return deferred_step(TX, loss, fused=fused), (table, state), spec(4096, dtype=jnp.int32)
+
+
+@pytest.mark.parametrize("height", [257, 1000, 65_537, 10**6, 2**31 - 1])
+def test_the_ledger_takes_at_most_7_bytes_a_row(height):
+    state = jax.eval_shape(TX.init, spec(height, 64))
+    assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state[1:])) <= 7.1 * height
+
+
+def test_grads_spare_the_dense_leaves_their_ledgers():
+    params = {"table": spec(1000, 4), "kernel": spec(1000, 4), "small": spec(256, 4)}
+    grads = {**params, "table": joh.RowSparse([0], jnp.ones((1, 4)), (1000, 4))}
+    stamps = lambda *grads: jax.eval_shape(lambda p: TX.init(p, *grads), params).stamps
+    assert {name for name, x in stamps().items() if x.shape} == {"table", "kernel"}
+    assert {name for name, x in stamps(grads).items() if x.shape} == {"table"}
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("fused", [False, True])
+def test_no_temporary_grows_with_the_table(fused):
+    """The history alone takes 100 MB here."""
+    assert temp_bytes(*large_step(10**8, fused), donate_argnums=0) < 12 * MB
+
+
+@pytest.mark.cpu_only
+def test_catching_up_all_rows_works_in_place():
+    _, arguments, _ = large_step(10**8)
+    assert temp_bytes(TX.catch_up, *arguments, donate_argnums=(0, 1)) < 24 * MB
+
+
+def mesh_of(axis_type):
+    return jax.make_mesh((4,), ("x",), (axis_type,), devices=jax.devices()[:4])
+
+
+@pytest.mark.devices(4)
+@pytest.mark.cpu_only
+def test_no_device_gathers_a_sharded_table():
+    rows = jax.NamedSharding(mesh_of(AxisType.Auto), jax.P("x"))
+    step, arguments, ids = large_step(10**8, sharding=rows)
+    assert temp_bytes(step, arguments, ids, donate_argnums=0) < 32 * MB
+    assert temp_bytes(TX.catch_up, *arguments, donate_argnums=(0, 1)) < 32 * MB
+
+
+HEIGHT = 2000
+TABLE = np.random.default_rng(0).normal(size=(HEIGHT, 2)).astype(np.float32)
+BATCHES = np.random.default_rng(1).integers(0, 20, (4, 8)).astype(np.int32) * 99
+MOMENTUM = optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.5, 0.9))
+
+
+def pooled(table, ids):
+    return jnp.sin(joh.OneHot(ids, HEIGHT) @ table).mean()
+
+
+def in_blocks(mesh):
+    def on_device(block, ids):
+        own = ids - len(block) * lax.axis_index("x")
+        own = jnp.where((own >= 0) & (own < len(block)), own, joh.PAD)
+        return lax.psum(joh.OneHot(own, len(block)) @ block, "x")
+
+    lookup = jax.shard_map(on_device, mesh=mesh, in_specs=(jax.P("x"), jax.P()), out_specs=jax.P())
+    return lambda table, ids: jnp.sin(lookup(table, ids)).mean()
+
+
+def in_shares(mesh):
+    on_device = lambda table, ids: lax.pmean(pooled(table, ids), "x")
+    return jax.shard_map(on_device, mesh=mesh, in_specs=(jax.P(), jax.P("x")), out_specs=jax.P())
+
+
+def dense_run(tx):
+    table, state, losses = TABLE, tx.init(TABLE), []
+    for ids in BATCHES:
+        value, grads = jax.value_and_grad(pooled)(table, ids)
+        updates, state = tx.update(grads, state, table)
+        table = table + updates
+        losses.append(value)
+    return table, losses
+
+
+@pytest.mark.devices(4)
+@pytest.mark.parametrize(
+    "axis_type, make_loss, rows, batch, is_set",
+    [
+        (AxisType.Auto, lambda mesh: pooled, "x", "x", False),
+        (AxisType.Explicit, lambda mesh: pooled, "x", "x", True),
+        (AxisType.Explicit, lambda mesh: joh.data_parallel(pooled, mesh), "x", "x", False),
+        (AxisType.Explicit, in_blocks, "x", None, True),
+        (AxisType.Auto, in_shares, None, "x", True),
+    ],
+    ids=["Auto", "Explicit", "data_parallel", "blocks of rows", "shares of the batch"],
+)
+def test_a_run_on_a_mesh_is_the_dense_run(axis_type, make_loss, rows, batch, is_set):
+    tx, mesh = joh.deferred(MOMENTUM), mesh_of(axis_type)
+    step = jax.jit(deferred_step(tx, make_loss(mesh)))
+    place = lambda x, axis: jax.device_put(x, jax.NamedSharding(mesh, jax.P(axis)))
+
+    with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
+        start = place(TABLE, rows)
+        carry, losses = (start, jax.jit(tx.init)(start)), []
+        for ids in BATCHES:
+            carry, value = step(carry, place(ids, batch))
+            losses.append(value)
+        table, state = jax.jit(tx.catch_up)(*carry)
+    assert_close((table, losses), dense_run(MOMENTUM), atol=1e-5)
+    assert table.sharding.is_equivalent_to(start.sharding, 2)
+    assert state.stamps.sharding.is_equivalent_to(place(TABLE[:, 0], rows).sharding, 1)
+
+
+@pytest.mark.devices(4)
+def test_a_whole_run_inside_shard_map():
+    tx, mesh = joh.deferred(ADAMW), mesh_of(AxisType.Auto)
+
+    def on_device(block, batches):
+        def loss(block, ids):
+            own = ids - len(block) * lax.axis_index("x")
+            own = jnp.where((own >= 0) & (own < len(block)), own, joh.PAD)
+            return jnp.sin(lax.psum(joh.OneHot(own, len(block)) @ block, "x")).mean()
+
+        carry, _ = lax.scan(deferred_step(tx, loss), (block, tx.init(block)), batches)
+        return tx.catch_up(*carry)[0]
+
+    run = jax.shard_map(on_device, mesh=mesh, in_specs=(jax.P("x"), jax.P()), out_specs=jax.P("x"))
+    assert_close(jax.jit(run)(TABLE, BATCHES), dense_run(ADAMW)[0], atol=1e-5)
