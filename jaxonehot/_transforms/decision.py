@@ -13,8 +13,9 @@ LARGE_LEAF = 2**20
 
 _STAY_SPARSE = (
     "Use only rows that you look up on axis 0, with table[ids] or x @ table for a OneHot or "
-    "MultiHot x, and transform them afterwards (for an L2 term, use the optimizer's weight decay; "
-    "for stacked tables, one table with offset ids)."
+    "MultiHot x, and transform them afterwards (for an L2 term, use the optimizer's weight decay "
+    "under jaxonehot.deferred, since lazy would decay only the touched rows; for stacked tables, "
+    "one table with offset ids)."
 )
 
 

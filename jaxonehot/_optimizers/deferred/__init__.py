@@ -16,14 +16,15 @@ Such a *span* of steps is a few numbers, which all rows share. Each step is adde
 happens, with the rate that it really had, so no schedule is ever predicted. A row keeps only a
 *stamp*, the time of its last step, and pays by looking up the span from then until now.
 
-- `algebra.py` runs a row program on symbols, with a zero gradient.
+- `reading.py` traces the update. `algebra.py` runs its row program on symbols and `scalars.py`.
 - `idle.py` makes an `IdleStep` of the result, or refuses the optimizer.
 - `spans.py` adds a step to a span, and applies spans to a row.
 - `drift.py` is the part of a span that is not linear: Adam's momentum over the root of its moment.
 - `ledger.py` keeps a table's stamps and spans, at a cost that no gap and no height changes.
 - `paying.py` brings some rows of a table, or all of them, to the present.
 - `reads.py` finds the rows that a function reads.
-- `stepping.py` and `catching_up.py` are `update` and `catch_up`, and `transformation.py` joins them.
+- `stepping.py` is `update`, and `catching_up.py` is `catch_up`. Both work on the `state.py` of an
+  `optimizer.py`, and `transformation.py` joins them.
 """
 
 from jaxonehot._optimizers.deferred.catching_up import Call

@@ -21,6 +21,8 @@ from jax.extend.core import Literal
 
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
+from jaxonehot._jaxpr.control_flow import has_bodies
+from jaxonehot._jaxpr.inlining import inline
 from jaxonehot._optimizers.deferred import scalars
 from jaxonehot._optimizers.deferred.scalars import MINUS_ONE, ONE, ZERO, Scalar
 
@@ -81,7 +83,9 @@ Value = Sum | Opaque
 
 
 def evaluate(program: Program, operands: Sequence[Value]) -> list[Value]:
-    """The results of a flat program."""
+    """The results of `program`."""
+    if any(map(has_bodies, program.eqns)):
+        program = inline(program, lambda eqn: True)
     given = [*map(_of_array, program.consts), *operands]
     values = dict(zip([*program.constvars, *program.invars], given, strict=True))
 

@@ -12,8 +12,8 @@ at a few values of `r`, from 0 to infinity, and a row interpolates between those
     u = (r - centre) / (r + centre)          It runs from -1 to 1, and `centre` is near `eps[0]`.
     sum = m * polynomial(u) / (r + centre)
 
-The samples are Chebyshev points, and the polynomial is kept as a Chebyshev series. It is exact where
-`r` is far above or far below `eps`. In between, `_error` bounds the error of each step.
+The samples are Chebyshev points, and the polynomial is kept as a Chebyshev series. It is exact
+where `r` is far above or far below `eps`. In between, `_error` bounds the error of each step.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""Reading what an optimizer does to the rows that a gradient does not touch."""
+"""What an optimizer does to the rows that a gradient does not touch, or why that cannot be put off.
+
+An idle step may be linear in the table and its state. On top of that it may move the table by one
+decaying moment over the root of another, as Adam does. Anything else is refused.
+"""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -12,16 +16,12 @@ from jax.typing import DTypeLike
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._optimizers.deferred import algebra, drift, spans
 from jaxonehot._optimizers.deferred.algebra import Old, Opaque, Quotient, Sum, Unit, Value
-from jaxonehot._optimizers.deferred.scalars import MINUS_ONE, ONE, ZERO, Scalar, options_in
+from jaxonehot._optimizers.deferred.scalars import MINUS_ONE, ZERO, Scalar
 from jaxonehot._optimizers.deferred.spans import TABLE, Drift, Form, Place
-from jaxonehot._optimizers.evaluation import evaluate
 from jaxonehot._optimizers.ownership import Refusal, culprit
-from jaxonehot._optimizers.plan import Plan, TablePlan
-from jaxonehot._optimizers.reading import read_update
-from jaxonehot._optimizers.tracing import Arguments, TracedUpdate, trace_update
-from jaxonehot._optimizers.trees import Tree, UpdateFunction, arrays_by_path, leaf_name
-from jaxonehot._optimizers.widening import Widening
-from jaxonehot._rowsparse import is_row_sparse
+
+THE_TABLE = -1
+"""In a sum from `algebra.py`, the other variables are positions among the arrays of the state."""
 
 _WAYS_OUT = (
     "Ask grad for a dense gradient, with sparse=False, or give the table another rule with "
@@ -55,127 +55,19 @@ class IdleStep(NamedTuple):
         return spans.Step(changes, drift.Step(*map(compute, self.drift)))
 
 
-class Reading:
-    """An optimizer's update, traced once for the idle steps of all its sparse gradients.
-
-    The arguments may be abstract, unless `shared_values` is wanted.
-    """
-
-    def __init__(self, update: UpdateFunction, arguments: Arguments) -> None:
-        grads, state, params, _ = arguments
-        widening = Widening(grads, state, params)
-        wide_update = widening.around(update)
-
-        def dense_update(arguments: Arguments) -> tuple[Tree, Tree]:
-            return wide_update(*arguments[:3], **arguments.extra)
-
-        arguments = arguments._replace(grads=widening.widen(grads))
-        self._traced = trace_update(dense_update, arguments, applies=False)
-        self._state_paths = list(arrays_by_path(state))
-        self._first_of_state = len(arrays_by_path(grads))
-        paths = [path for path, grad in arrays_by_path(grads).items() if is_row_sparse(grad)]
-        self._inputs = dict(zip(paths, self._traced.sparse_inputs, strict=True))
-
-    def of_all(self) -> tuple[dict[KeyPath, IdleStep], Callable[[], dict[KeyPath, list[Array]]]]:
-        """Each table's idle step, and a function that computes its shared operands.
-
-        Raises:
-            Refusal: If any of them cannot be deferred.
-        """
-        plan = read_update(self._traced)
-        tables = dict(zip(self._inputs, plan.tables, strict=True))
-        steps = {path: self._idle_step(plan, table, path) for path, table in tables.items()}
-        return steps, lambda: _shared_values(self._traced, plan, tables)
-
-    def of_those_that_can_be_deferred(self) -> dict[KeyPath, IdleStep]:
-        """The others can owe nothing, since `update` refuses a sparse gradient for them."""
-        try:
-            return self.of_all()[0]
-        except Refusal:
-            pass  # Some leaf has a rule for dense gradients, so each must be asked alone.
-        steps = {}
-        for path, sparse_input in self._inputs.items():
-            try:
-                plan = read_update(self._traced._replace(sparse_inputs=[sparse_input]))
-                steps[path] = self._idle_step(plan, plan.tables[0], path)
-            except Refusal:
-                continue
-        return steps
-
-    def _idle_step(self, plan: Plan, table: TablePlan, path: KeyPath) -> IdleStep:
-        # Here a variable is known by its position among the inputs. The table may not be one.
-        sparse_input = self._inputs[path]
-        the_table = -1 if sparse_input.table is None else sparse_input.table
-        positions = {var: position for position, var in enumerate(plan.prelude.invars)}
-        sources = [positions.get(source.var) for source in table.sources]
-        written = [sources[write.table] for write in table.program.writes]
-
-        names = {the_table: "the table"}
-        for position in written:
-            assert position is not None
-            names[position] = f"state{keystr(self._state_paths[position - self._first_of_state])}"
-        reader = _TableReader(leaf_name(path), the_table, names)
-        dtype = self._traced.inputs[sparse_input.gradient].dtype
-        if not jnp.issubdtype(dtype, jnp.floating):
-            reader.refuse(None, f"its gradient is {dtype}, and only real tables are deferred")
-
-        rows: list[Value] = []
-        for number in table.program.reads:
-            position = sources[number]
-            is_variable = position in names and table.sources[number].axis == 0
-            rows.append({Old(position): ONE} if position is not None and is_variable else Opaque())
-        operands = [Opaque(), {}, *rows, *_shared_operands(plan, table)]
-        results = algebra.evaluate(table.program.jaxpr, operands)
-
-        changes = {}
-        for position, write, result in zip(written, table.program.writes, results, strict=False):
-            assert position is not None
-            changes[position] = reader.change_of(position, result, write.adds)
-        if table.program.has_result:
-            changes[the_table] = reader.change_of(the_table, results[-1], adds=True)
-        step = reader.idle_step(changes)
-
-        leaves = tuple(position - self._first_of_state for position in step.state_leaves)
-        shape = self._traced.inputs[sparse_input.gradient].shape
-        for position in step.state_leaves:
-            leaf = self._traced.inputs[position]
-            if leaf.shape != shape or not jnp.issubdtype(leaf.dtype, jnp.floating):
-                reader.refuse(None, f"{names[position]} takes part, and is not shaped as the table")
-        return step._replace(state_leaves=leaves)
-
-
-def _shared_operands(plan: Plan, table: TablePlan) -> list[Value]:
-    options = options_in(plan.prelude)
-    operands: list[Value] = []
-    for position, var in enumerate(table.shared):
-        aval: Any = var.aval
-        if aval.size == 1:
-            operands.append(algebra.constant(Scalar.operand(position, options.get(var))))
-        else:
-            operands.append(Opaque())
-    return operands
-
-
-def _shared_values(
-    traced: TracedUpdate, plan: Plan, tables: Mapping[KeyPath, TablePlan]
-) -> dict[KeyPath, list[Array]]:
-    wanted = dict(enumerate(var for table in tables.values() for var in table.shared))
-    values: Any = iter(evaluate(plan._replace(tables=[], dense_outputs=wanted), traced.inputs))
-    return {path: [next(values) for _ in table.shared] for path, table in tables.items()}
-
-
-class _TableReader(NamedTuple):
+class TableReader(NamedTuple):
     """Turns the sums that `algebra` gives for one table into an `IdleStep`."""
 
     name: str
-    table: int
-    variable_names: Mapping[int, str]
+    state: Sequence[tuple[KeyPath, Any]]
+    shape: tuple[int, ...]
+
+    def _name_of(self, variable: int) -> str:
+        return "the table" if variable == THE_TABLE else f"state{keystr(self.state[variable][0])}"
 
     def refuse(self, eqn: Eqn | None, reason: str, advice: str = "") -> NoReturn:
-        raise Refusal(
-            f"deferred cannot put off the idle steps of {culprit(eqn)} for {self.name}: {reason}. "
-            f"{advice} {_WAYS_OUT}".replace("  ", " ")
-        )
+        problem = f"deferred cannot put off the idle steps of {culprit(eqn)} for {self.name}: "
+        raise Refusal(" ".join(filter(None, [f"{problem}{reason}.", advice, _WAYS_OUT])))
 
     def change_of(self, variable: int, result: Value, adds: bool) -> Sum:
         """What a step adds to `variable`, given the `result` that is added to it or replaces it."""
@@ -186,13 +78,13 @@ class _TableReader(NamedTuple):
         return algebra.added(result, {Old(variable): MINUS_ONE})
 
     def _refuse_opaque(self, variable: int, value: Opaque) -> NoReturn:
-        reason = f"with a zero gradient, what it does to {self.variable_names[variable]} has no "
+        reason = f"with a zero gradient, what it does to {self._name_of(variable)} has no "
         reason += "closed form"
         if value.cause is not None:
             reason += f" (`{value.cause.primitive.name}`)"
         if value.cause and value.cause.primitive.name == "sqrt" and Unit() in value.terms:
             advice = f"Adam's eps_root must be a constant 0. {_STATIC_ARGS}"
-        elif Old(self.table) in value.terms:
+        elif Old(THE_TABLE) in value.terms:
             advice = "If an L2 term comes before this rule, decouple it, as optax.adamw does."
         else:
             advice = ""
@@ -205,17 +97,22 @@ class _TableReader(NamedTuple):
             for term, factor in change.items():
                 if isinstance(term, Old):
                     linear[target, term.variable] = factor
-                elif isinstance(term, Quotient) and target == self.table and not quotients:
+                elif isinstance(term, Quotient) and target == THE_TABLE and not quotients:
                     quotients.append((term, factor))
                 else:
-                    name = self.variable_names[target]
+                    name = self._name_of(target)
                     self.refuse(None, f"with a zero gradient, its change to {name} is not linear")
 
         involved = {variable for place in linear for variable in place}
         for term, _ in quotients:
             involved.update([term.variable, term.inverse.variable])
-        state = tuple(sorted(involved - {self.table}))
-        numbers = {variable: number for number, variable in enumerate([self.table, *state])}
+        state = tuple(sorted(involved - {THE_TABLE}))
+        for variable in state:
+            _, leaf = self.state[variable]
+            if leaf.shape != self.shape or not jnp.issubdtype(leaf.dtype, jnp.floating):
+                name = self._name_of(variable)
+                self.refuse(None, f"{name} takes part, and has no float for each of the table's")
+        numbers = {variable: number for number, variable in enumerate([THE_TABLE, *state])}
         linear = {(numbers[target], numbers[source]): x for (target, source), x in linear.items()}
 
         step = IdleStep(Form(_closure(list(linear)), None), state, linear, None)
@@ -231,9 +128,7 @@ class _TableReader(NamedTuple):
         coupled = [(target, source) for target, source in step.form.places if target != source]
         is_coupled = any(target in (m, v) or source == TABLE for target, source in coupled)
         if is_coupled or len({TABLE, m, v}) < 3:
-            self.refuse(
-                None, "it divides by the root of a moment, but its moments do not just decay"
-            )
+            self.refuse(None, "it divides by the root of a moment, and one does more than decay")
 
         b1 = self._decay(step.changes.get((m, m), ZERO), max)
         b2 = self._decay(step.changes.get((v, v), ZERO), min)

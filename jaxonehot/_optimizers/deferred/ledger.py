@@ -3,22 +3,19 @@
 Adding each step to a span for every earlier time would cost more as the run goes on. Two things
 keep the cost fixed, whatever the gap and the height.
 
-**Time goes round.** Each step also *sweeps* the next 256 rows, which it touches with a zero
-gradient. After a lap of `height / 256` steps every row has been paid, so the times can be used again.
+**Time goes round.** Each step also *sweeps* the next 256 rows: it touches them with a zero
+gradient. After a *lap* of `height / 256` steps every row has been paid, and the times are free.
 
-**Spans close.** Times come in blocks. When its block ends, a span takes no more steps, and points
-to a span of the next level, where only the start of each block has one. With blocks of 4, at time 14:
+**Spans close.** Times come in blocks. When its block ends, a span takes no more steps. It then
+points to a span of the next level, which has one for the start of each block. With blocks of 4:
 
-    time       0 1 2 3 | 4 5 6 7 | 8 9 10 11 | 12 13
-    level 0              . o===>               o====>     open, like the one from 13
-                                     .
-    level 1    o======================================>   open
-                         o============================>   open
-                                   o==================>   open
+    time      0   1   2   3   4   5   6   7   8   9   10  11  12  13  now
+    level 0                       o-----------|                   o--->
+    level 1                                   o----------------------->
 
-A row with the stamp 5 pays the span from 5 to 8, and then the one from 8 to now. A step is added to
-one block of each level, and with blocks of 256 three levels serve any table. Only a span of level 0
-has a drift, so that level stays open for as many more blocks as a momentum lasts.
+A row with the stamp 5 pays the span from 5 to 8, and then the one from 8 to now. A row with the
+stamp 13 pays one. A step is added to one block of each level, and with blocks of 256, three levels
+serve any table. Only level 0 has a drift, so it stays open for as long again as a momentum lasts.
 """
 
 import zlib
@@ -102,7 +99,8 @@ def is_worth_keeping(shape: tuple[int, ...]) -> bool:
 
 def start(table: Array) -> Ledger:
     history = jnp.zeros(_history_shape(len(table)), wide_dtype(table.dtype))
-    return Ledger(one_for_each_row(table, 0, jnp.int32), jnp.zeros(2, jnp.int32), history)
+    stamps = one_for_each_row(table, 0, jnp.int32)
+    return vary_like(Ledger(stamps, jnp.zeros(2, jnp.int32), history), table)
 
 
 def has_room(ledger: Ledger) -> bool:
@@ -157,7 +155,7 @@ def with_step(ledger: Ledger, form: Form, step: spans.Step, ticks: Array, stamps
     new = jnp.pad(new, [(0, len(levels)), (0, 0)])
 
     # Unless XLA can see that the step's reads of the history come first, it copies the history.
-    stamps, new = fence((stamps, new))
+    stamps, new = fence(vary_like((stamps, new), stamps))
     history = ledger.history.at[entries, : 1 + form.width].set(new, mode="drop")
     signature = jnp.where(ticks & ~ledger.is_owed, _signature(ledger, form), ledger.clock[1])
     return Ledger(stamps, jnp.stack([then, signature]), history)

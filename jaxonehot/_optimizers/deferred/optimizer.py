@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import KeyPath
 
-from jaxonehot._optimizers.deferred.idle import IdleStep, Reading
+from jaxonehot._optimizers.deferred.idle import IdleStep
+from jaxonehot._optimizers.deferred.reading import Reading
 from jaxonehot._optimizers.tracing import Arguments
 from jaxonehot._optimizers.trees import Tree, UpdateFunction
 from jaxonehot._rowsparse import RowSparse

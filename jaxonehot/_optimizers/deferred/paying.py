@@ -15,6 +15,7 @@ from jaxonehot._kernels import (
     Contribution,
     RowProgram,
     Write,
+    fence,
     plan_update,
     read_rows_clipped,
     update_rows,
@@ -54,7 +55,11 @@ def paid(debts: Debts, form: Form, height: int, stamps: Array, old: Sequence[Arr
 
 def pay_rows(account: Account, form: Form, ids: Array) -> Account:
     """Pay the rows at `ids`, which may repeat."""
-    return _pay(account, form, ids, account.ledger.now)
+    ledger = account.ledger
+    # A row that is up to date is left out, which spares the most frequent ones.
+    is_current = read_rows_clipped(ledger.stamps, ids) == ledger.now
+    ids = fence(jnp.where(is_current, ledger.height, ids))
+    return _pay(account, form, ids, ledger.now)
 
 
 def pay_all(account: Account, form: Form) -> Account:
@@ -64,13 +69,16 @@ def pay_all(account: Account, form: Form) -> Account:
     count = min(max(_ELEMENTS_AT_ONCE // max(row_size, 8), 1), ledger.height)
     dtype = id_dtype(ledger.height)
 
+    # XLA would route a constant 0 around the kernel's fence, and then copy the stamps.
+    new_stamp = jnp.where(ledger.is_owed, 0, ledger.now)
+
     def pay_piece(number: Array, arrays: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
         variables, stamps = arrays
         first = number.astype(dtype) * count
         offsets = jnp.arange(count, dtype=dtype)
         ids = first + jnp.minimum(offsets, ledger.height - first)
         piece = Account(variables, ledger._replace(stamps=stamps))
-        piece = _pay(piece, form, ids, jnp.int32(0))
+        piece = _pay(piece, form, ids, new_stamp)
         return piece.variables, piece.ledger.stamps
 
     pieces = jnp.where(ledger.is_owed, -(-ledger.height // count), 0)
@@ -89,10 +97,6 @@ def _pay(account: Account, form: Form, ids: Array, new_stamp: Array) -> Account:
         new_stamp, *debts = operands[len(variables) :]
         new = paid(Debts(*debts), form, height, stamp, old)
         return [new_stamp, *(new[variable] for variable in changed)]
-
-    # A row that is up to date is left out, which spares the most frequent ones.
-    stamps = read_rows_clipped(ledger.stamps, ids)
-    ids = jnp.where((stamps == ledger.now) & (stamps == new_stamp), height, ids)
 
     tables = [ledger.stamps, *variables]
     shared = [new_stamp, *Debts.of(ledger, form)]

@@ -16,9 +16,10 @@ from jax.tree_util import KeyPath
 from jaxonehot._optimizers import checks
 from jaxonehot._optimizers.deferred import ledger as ledgers
 from jaxonehot._optimizers.deferred import paying, spans
-from jaxonehot._optimizers.deferred.idle import IdleStep, Reading
+from jaxonehot._optimizers.deferred.idle import IdleStep
 from jaxonehot._optimizers.deferred.ledger import Debts, Ledger
 from jaxonehot._optimizers.deferred.optimizer import Optimizer, as_arrays
+from jaxonehot._optimizers.deferred.reading import Reading
 from jaxonehot._optimizers.deferred.state import (
     DeferredState,
     check_history,
@@ -211,9 +212,7 @@ def _with_dense_leaves_paid(
         return params, state, {}
 
     if params is None:
-        stand_in = lambda grad: (
-            jnp.zeros(grad.shape, grad.dtype) if is_row_sparse(grad) else jnp.zeros_like(grad)
-        )
+        stand_in = lambda grad: jnp.zeros(getattr(grad, "shape", ()), jnp.result_type(grad))
         params_or_zeros = jax.tree.map(stand_in, grads, is_leaf=is_row_sparse)
     else:
         params_or_zeros = params

@@ -3,13 +3,11 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
 
 import jaxonehot as joh
-
 
 HEIGHT = 300
 

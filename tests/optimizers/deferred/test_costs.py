@@ -22,7 +22,7 @@ def loss(table, ids):
     return jnp.tanh(table[ids]).mean()
 
 
-def large_step(height, fused=False, sharding=None):
+def large_step(height, sharding=None):
     """A step of 4,096 lookups, and its arguments. The first is to be donated."""
     table = jax.ShapeDtypeStruct((height, 64), jnp.float32, sharding=sharding)
 
@@ -33,7 +33,7 @@ def large_step(height, fused=False, sharding=None):
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where)
 
     state = jax.tree.map(placed, jax.eval_shape(TX.init, spec(height, 64)))
-    return deferred_step(TX, loss, fused=fused), (table, state), spec(4096, dtype=jnp.int32)
+    return deferred_step(TX, loss), (table, state), spec(4096, dtype=jnp.int32)
 
 
 @pytest.mark.parametrize("height", [257, 1000, 65_537, 10**6, 2**31 - 1])
@@ -51,10 +51,9 @@ def test_grads_spare_the_dense_leaves_their_ledgers():
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("fused", [False, True])
-def test_no_temporary_grows_with_the_table(fused):
+def test_no_temporary_grows_with_the_table():
     """The history alone takes 100 MB here."""
-    assert temp_bytes(*large_step(10**8, fused), donate_argnums=0) < 12 * MB
+    assert temp_bytes(*large_step(10**8), donate_argnums=0) < 12 * MB
 
 
 @pytest.mark.cpu_only
@@ -150,7 +149,11 @@ def test_a_whole_run_inside_shard_map():
             own = jnp.where((own >= 0) & (own < len(block)), own, joh.PAD)
             return jnp.sin(lax.psum(joh.OneHot(own, len(block)) @ block, "x")).mean()
 
-        carry, _ = lax.scan(deferred_step(tx, loss), (block, tx.init(block)), batches)
+        def step(carry, ids):
+            block, state = tx.catch_up(*carry, loss, ids)
+            return tx.step(joh.grad(loss)(block, ids), state, block), None
+
+        carry, _ = lax.scan(step, (block, tx.init(block)), batches)
         return tx.catch_up(*carry)[0]
 
     run = jax.shard_map(on_device, mesh=mesh, in_specs=(jax.P("x"), jax.P()), out_specs=jax.P("x"))

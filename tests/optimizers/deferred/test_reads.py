@@ -171,7 +171,7 @@ def test_nnx_optimizer_with_ids_from_a_random_stream():
         on_params = [lambda params: fun[0](nnx.merge(graph, params, rest, copy=True))] * len(fun)
         params, state = tx.catch_up(*nnx.as_pure((params, optimizer.opt_state)), *on_params)
         nnx.update(model, params)
-        nnx.update(optimizer.opt_state, state)
+        nnx.update(optimizer.opt_state, nnx.state(state))
 
     @nnx.jit
     def step(model, optimizer, dense, dense_optimizer):

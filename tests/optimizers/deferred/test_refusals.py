@@ -44,7 +44,9 @@ def test_a_rule_with_no_closed_form_is_refused_with_the_way_out(message):
 
 
 def test_another_leaf_may_have_a_rule_that_would_be_refused():
-    tx = optax.partition({0: optax.sgd(1.0, 0.5), 1: optax.lamb(0.1), 2: optax.lion(0.1)}, [0, 1, 2])
+    tx = optax.partition(
+        {0: optax.sgd(1.0, 0.5), 1: optax.lamb(0.1), 2: optax.lion(0.1)}, [0, 1, 2]
+    )
     tx, params = joh.deferred(tx), [TABLE] * 3
 
     @jax.jit
