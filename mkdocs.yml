@@ -6,7 +6,7 @@ nav:
   - Sparse training:
       - Gradients: gradients.md
       - Optimizers: optimizers.md
-      - Lazy and dense steps: lazy-vs-dense.md
+      - Lazy, deferred or dense: lazy-vs-dense.md
       - The native core: native.md
       - How it works: how-it-works.md
   - Data and layers:
