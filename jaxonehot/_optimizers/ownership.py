@@ -260,6 +260,8 @@ def culprit(eqn: Eqn | None) -> str:
     update_functions = [name for name in names if "update" in name.partition("<locals>")[2]]
     name = next(iter(update_functions or names), "this optimizer")
     part = name.split(".<locals>")[0]
+    if part == "with_extra_args_support":
+        return "this optimizer"  # It wraps one of our own rules, whose frames are left out.
     if part in _USED_BY:
         return f"{part} (a part of {_USED_BY[part]})"
     return part

@@ -6,9 +6,10 @@ from tests.helpers import MB
 from tests.optimizers.deferred.test_costs import TX, large_step
 
 
-def test_step_costs_the_same_for_any_table_and_has_no_loop(h100):
-    small, large = (h100.compile(*large_step(n), donate_argnums=0) for n in (10**6, 5 * 10**7))
-    assert large.temp_bytes < 1.05 * small.temp_bytes < 12 * MB
+def test_step_has_no_temporary_that_grows_and_no_loop(h100):
+    small, large = (h100.compile(*large_step(n), donate_argnums=0) for n in (10**6, 4 * 10**7))
+    # The larger has one more level of spans, and no table has more. Its stamps take 160 MB.
+    assert max(small.temp_bytes, large.temp_bytes) < 8 * MB
     assert large.loops == 0
 
 

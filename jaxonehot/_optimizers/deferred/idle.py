@@ -92,7 +92,7 @@ class TableReader(NamedTuple):
 
     def idle_step(self, changes: Mapping[int, Sum]) -> IdleStep:
         linear = {}
-        quotients = []
+        quotients: list[tuple[Quotient, Scalar]] = []
         for target, change in changes.items():
             for term, factor in change.items():
                 if isinstance(term, Old):

@@ -32,7 +32,8 @@ class DeferredState(NamedTuple):
 def ledgers_of(state: DeferredState, leaves: Mapping[KeyPath, Any]) -> dict[KeyPath, Ledger]:
     """The ledgers that are kept for any of `leaves`, which are gradients or parameters."""
     check_is_deferred(state)
-    stamps, clocks, histories = map(arrays_by_path, state[1:])
+    trees: list[Mapping[KeyPath, Any]] = [arrays_by_path(tree) for tree in state[1:]]
+    stamps, clocks, histories = trees
     kept = {}
     for path, leaf in leaves.items():
         if path not in stamps:

@@ -83,7 +83,7 @@ def _step(
     kept = ledgers_of(state, gradients)
 
     deferrals = {}
-    new_grads = {}
+    new_grads: dict[KeyPath, Array | RowSparse] = {}
     for path, (idle, shared) in _idle_steps(optimizer, arguments).items():
         gradient = gradients[path]
         assert isinstance(gradient, RowSparse)

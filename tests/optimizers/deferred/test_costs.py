@@ -33,7 +33,7 @@ def large_step(height, sharding=None):
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where)
 
     state = jax.tree.map(placed, jax.eval_shape(TX.init, spec(height, 64)))
-    return deferred_step(TX, loss), (table, state), spec(4096, dtype=jnp.int32)
+    return deferred_step(TX, loss), (table, state), placed(spec(4096, dtype=jnp.int32))
 
 
 @pytest.mark.parametrize("height", [257, 1000, 65_537, 10**6, 2**31 - 1])
