@@ -22,7 +22,7 @@ from jaxonehot._optimizers.trees import Tree, arrays_by_path
 from jaxonehot._rowsparse import is_row_sparse
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class DeferredUpdate(Update):
     """An Optax transformation holds only two functions, so `update` carries the others."""
 
