@@ -30,6 +30,7 @@ from jaxonehot._kernels.interface import (
     write_rows,
 )
 from jaxonehot._kernels.memory import memory_limit
+from jaxonehot._kernels.native.replacing import native_p
 from jaxonehot._kernels.native.scope import beats_a_gather
 from jaxonehot._kernels.pooling import pool, pool_p, split_operands, unpool, unpool_p
 from jaxonehot._kernels.row_program import RowProgram, Write
@@ -61,6 +62,7 @@ __all__ = [
     "merge_all_for_update",
     "merge_for_update",
     "merge_in_order",
+    "native_p",
     "plan_update",
     "pool",
     "pool_p",

@@ -1,5 +1,7 @@
 """Whole steps through the public functions: that the core runs them, and that nothing shows it."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from jax.experimental import checkify
 import jaxonehot as joh
 from tests.helpers import MB, assert_close, spec, temp_bytes
 from tests.native.helpers import by_xla, handlers_in, natively
+from tests.optimizers.deferred import runs
 from tests.optimizers.test_optax_catalogue import REFUSED, build, optimizers
 
 pytestmark = pytest.mark.cpu_only
@@ -211,3 +214,13 @@ def test_each_device_of_a_shard_map_runs_the_core():
     assert handlers_in(run.lower(tables, ids)) == set(BOTH)
     expected = [by_xla(one, TABLE, IDS), by_xla(one, -TABLE, IDS[::-1] // 2)]
     assert_close(run(tables, ids), np.concatenate(expected), 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_deferred_step_pays_and_steps_its_rows_natively(fused):
+    tx = joh.deferred(OPTIMIZERS["scheduled"])
+    table = spec(100_000, 64)
+    step = jax.jit(runs.deferred_step(tx, loss_fn, fused=fused), donate_argnums=0)
+    lowered = step.lower((table, jax.eval_shape(tx.init, table)), spec(128, 8, dtype=jnp.int32))
+    assert handlers_in(lowered) >= set(BOTH)
+    assert not re.search(r"f32\[100000,64\]\S* (scatter|copy)\(", lowered.compile().as_text())

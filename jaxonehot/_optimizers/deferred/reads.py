@@ -27,7 +27,7 @@ from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import Crossing, Nest, nest_of
 from jaxonehot._jaxpr.interpreter import interpret, plain_step, trace
 from jaxonehot._jaxpr.sources import Site
-from jaxonehot._kernels import pool_p
+from jaxonehot._kernels import native_p, pool_p
 from jaxonehot._optimizers.row_rules import row_wise
 from jaxonehot._optimizers.row_wise import shape_of
 from jaxonehot._transforms.windows import READS, indices_of, row_windows
@@ -112,6 +112,8 @@ class _Views(ForwardAnalysis[_Finding]):
     def of_results(self, eqn: Eqn, operands: list[_Finding]) -> list[_Finding]:
         if eqn.primitive.name in compat.ONE_TO_ONE:
             return operands
+        if eqn.primitive is native_p:
+            return operands[: eqn.params["count"]]  # It reads the rows that XLA's kernel read.
         looked_up = frozenset().union(*(operand.looked_up for operand in operands))
         views = set()
         for position, operand in enumerate(operands):

@@ -65,6 +65,16 @@ def test_any_other_use_reads_the_whole_table(name):
     assert reads_of(WHOLE[name]).whole == {0}
 
 
+@pytest.mark.parametrize("lookup", [lambda W: W[IDS], lambda W: W[IDS].sum(1)])
+def test_a_function_that_takes_a_gradient_reads_only_its_rows(lookup):
+    """The table is large, so that the kernels compute the lookup."""
+    table = jnp.zeros((5000, 64), jnp.bfloat16)
+    fun = joh.value_and_grad(lambda W: (lookup(W) ** 2).sum())
+    reads = Reads(trace(fun, table)[0])
+    assert not reads.whole
+    assert set(np.concatenate(reads.ids([table])[0], axis=None)) == set(IDS.ravel())
+
+
 def one_step_behind(params, trained=None):
     """Under `HALVE`, the rows from 256 on owe a halving. The sweep has stepped the others."""
     tx = joh.deferred(HALVE)
