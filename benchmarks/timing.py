@@ -1,11 +1,12 @@
 """Interleaved timing, so that a drift in the machine's speed reaches every contender alike."""
 
+import contextlib
 import functools
 import os
 import platform
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -39,6 +40,24 @@ class Timing:
         return Timing(self.median / steps, self.low / steps, self.high / steps, self.first)
 
 
+@contextlib.contextmanager
+def loading_openmp() -> Iterator[None]:
+    """Give each worker of an OpenMP library that is loaded inside a core of its own.
+
+    Left alone, Linux may put two of them on one core, where each spins while the other waits. That
+    makes a peer several times slower than it can be. JAX's threads are to stay free.
+    """
+    if not hasattr(os, "sched_getaffinity"):
+        yield
+        return
+    os.environ.setdefault("OMP_PROC_BIND", "true")
+    cores = os.sched_getaffinity(0)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
 def _ms(seconds: float) -> str:
     return f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:.0f}"
 
@@ -54,12 +73,14 @@ def interleave(
 ) -> dict[str, Timing]:
     """Time the contenders in turns of `calls` calls. Each must wait for its own result.
 
-    A turn opens with an untimed call, which absorbs the previous contender's spinning threads.
+    A turn opens with a pause, in which the previous contender's threads stop spinning, and then
+    with an untimed call.
     """
     first = {name: _seconds(call) for name, call in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
+            time.sleep(0.02)
             call()
             samples[name] += [_seconds(call) for _ in range(calls)]
     quartiles = {name: statistics.quantiles(times, n=4) for name, times in samples.items()}

@@ -5,8 +5,11 @@ import functools
 import jax
 import numpy as np
 
+from benchmarks.timing import loading_openmp
+
 try:
-    import torch
+    with loading_openmp():
+        import torch
 except ModuleNotFoundError:
     torch = None
 

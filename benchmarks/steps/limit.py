@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from benchmarks.steps.workloads import EPSILON, LEARNING_RATE, Batch, Workload
+from benchmarks.timing import loading_openmp
 
 FLAGS = "-O3", "-march=native", "-ffast-math", "-fopenmp", "-fPIC"
 
@@ -30,7 +31,8 @@ def _compiled_step() -> Any:
         except (OSError, subprocess.CalledProcessError) as error:
             print(f"Plain C is left out: {error}")
             return None
-        return ctypes.CDLL(str(Path(folder, "limit.so"))).step
+        with loading_openmp():
+            return ctypes.CDLL(str(Path(folder, "limit.so"))).step
 
 
 class PlainC:
