@@ -62,6 +62,8 @@ class _Translator:
         self._vectors: list[Any] = []
         self._repeats: dict[Any, Any] = {}
         """For each shared row that only repeats a number, that number."""
+        self.unrounded: dict[Value, Value] = {}
+        """For each result of bfloat16 arithmetic, its value in float32."""
 
         row_id, gradient, *others = program.jaxpr.invars
         self._sources = {row_id: ("row_id", 0), gradient: ("gradient", 0)}
@@ -201,9 +203,12 @@ def _is_float(atom: Any) -> bool:
 def _rounded(code: _Translator, eqn: Eqn, value: Value) -> Value:
     """Arithmetic is done in float32, so a 16-bit result needs rounding."""
     dtype = eqn.outvars[0].aval.dtype
-    if dtype in (jnp.bfloat16, jnp.float16):
-        return code.emit(f"round_to_{dtype.name}", value)
-    return value
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        return value
+    rounded = code.emit(f"round_to_{dtype.name}", value)
+    if dtype == jnp.bfloat16 and eqn.primitive.name != "convert_element_type":
+        code.unrounded[rounded] = value
+    return rounded
 
 
 def _elementwise(on_floats: str | None, on_integers: str | None = None, swap: bool = False) -> Rule:
@@ -248,6 +253,9 @@ def _convert(code: _Translator, eqn: Eqn, x: Value) -> Value:
         return code.emit("to_int", x) if _is_float(source) else x
     if not _is_float(source):
         x = code.emit("to_float", x)
+    if target.aval.dtype == jnp.float32:
+        # XLA does not round what it then widens, as in Adam with a bfloat16 momentum.
+        return code.unrounded.get(x, x)
     return _rounded(code, eqn, x)
 
 
