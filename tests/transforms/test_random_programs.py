@@ -83,5 +83,9 @@ def test_any_program_is_right_and_each_table_is_sparse_or_reported(seed):
     gradients, expected = check_law(f, seed)
     for table in (0, 1):
         if expected[table].any() and not isinstance(gradients[table], joh.RowSparse):
-            with pytest.raises((ValueError, joh.DenseGradientWarning), match="made dense by"):
-                jax.eval_shape(joh.grad(f, table, sparse=True), *arguments(11))
+            try:
+                gradient = jax.eval_shape(joh.grad(f, table, sparse=True), *arguments(11))
+            except (ValueError, joh.DenseGradientWarning) as report:
+                assert "made dense by" in str(report)
+            else:
+                assert isinstance(gradient, joh.RowSparse)

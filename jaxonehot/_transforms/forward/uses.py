@@ -126,10 +126,10 @@ class Reads(NamedTuple):
         """Whether the detours are to be run on the rows that are read, and not on the table."""
         if not self.are_only_lookups or self.detours in Detour.RESHAPE:
             return False
-        if Detour.OPT_IN in self.detours:
+        # By default these give an array as the gradient, and programs rely on that type.
+        if Detour.OPT_IN in self.detours or (Detour.WIDENING | Detour.RESHAPE) in self.detours:
             return has_opted_in
-        # The two together give an array as the gradient, and programs rely on that type.
-        return (Detour.WIDENING | Detour.RESHAPE) not in self.detours
+        return True
 
     def join(self, other: "Reads") -> "Reads":
         full_reads = [read for read in (self.in_full, other.in_full) if read]
