@@ -4,6 +4,7 @@ The core is an optional part of jaxonehot, written in C++, that makes steps on a
 used wherever it is built and can serve, so nothing here need be called.
 """
 
+import errno
 import os
 import warnings
 from typing import Any
@@ -15,6 +16,7 @@ from jaxonehot._kernels.native import library
 __all__ = ["describe", "is_active", "set_enabled", "use_huge_pages"]
 
 _HUGE_PAGE = 2**21
+_ATTEMPTS = 5
 
 
 def is_active() -> bool:
@@ -60,10 +62,18 @@ def use_huge_pages(tree: Any) -> bool:
         for shard in leaf.block_until_ready().addressable_shards:
             if shard.device.platform != "cpu":
                 continue
-            error = core.use_huge_pages(shard.data.unsafe_buffer_pointer(), shard.data.nbytes)
-            if error:
+            if error := _move(core, shard.data):
                 return _refused(f"the system says {os.strerror(error)!r}")
     return True
+
+
+def _move(core: library.Library, array: jax.Array) -> int:
+    """Gives 0, or the system's number for the error. Linux passes over a page that is busy."""
+    for _ in range(_ATTEMPTS):
+        error = core.use_huge_pages(array.unsafe_buffer_pointer(), array.nbytes)
+        if error != errno.EAGAIN:
+            break
+    return error
 
 
 def _refused(reason: str) -> bool:
