@@ -41,21 +41,35 @@ class Timing:
 
 
 @contextlib.contextmanager
+def _cores_given_back() -> Iterator[set[int]]:
+    """The cores that this thread may use, now and afterwards. Only Linux names any."""
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    try:
+        yield cores
+    finally:
+        if cores:
+            os.sched_setaffinity(0, cores)
+
+
+@contextlib.contextmanager
 def loading_openmp() -> Iterator[None]:
     """Give each worker of an OpenMP library that is loaded inside a core of its own.
 
     Left alone, Linux may put two of them on one core, where each spins while the other waits. That
     makes a peer several times slower than it can be. JAX's threads are to stay free.
     """
-    if not hasattr(os, "sched_getaffinity"):
-        yield
-        return
     os.environ.setdefault("OMP_PROC_BIND", "true")
-    cores = os.sched_getaffinity(0)
-    try:
+    with _cores_given_back():
         yield
-    finally:
-        os.sched_setaffinity(0, cores)
+
+
+@contextlib.contextmanager
+def on_the_first_core() -> Iterator[None]:
+    """Keep this thread on the core that OpenMP's workers leave to it."""
+    with _cores_given_back() as cores:
+        if cores:
+            os.sched_setaffinity(0, [min(cores)])
+        yield
 
 
 def _ms(seconds: float) -> str:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from benchmarks.steps.workloads import EPSILON, LEARNING_RATE, Batch, Workload
-from benchmarks.timing import loading_openmp
+from benchmarks.timing import loading_openmp, on_the_first_core
 
 FLAGS = "-O3", "-march=native", "-ffast-math", "-fopenmp", "-fPIC"
 
@@ -57,13 +57,14 @@ class PlainC:
 
     def start(self) -> None:
         arrays = self._table, self._squares, *next(self._data), self._errors
-        _compiled_step()(
-            *(ctypes.c_void_p(array.ctypes.data) for array in arrays),
-            self._work.batch,
-            self._work.width,
-            ctypes.c_float(LEARNING_RATE),
-            ctypes.c_float(EPSILON**2),
-        )
+        with on_the_first_core():
+            _compiled_step()(
+                *(ctypes.c_void_p(array.ctypes.data) for array in arrays),
+                self._work.batch,
+                self._work.width,
+                ctypes.c_float(LEARNING_RATE),
+                ctypes.c_float(EPSILON**2),
+            )
 
     def wait(self) -> None:
         """The step is over when `start` returns."""
