@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import jaxonehot as joh
 from tests.helpers import assert_close
@@ -65,6 +66,14 @@ def test_a_16_bit_table(dtype, rng):
     loss, args = loss_of(POOLED["weighted"]), operands(rng, dtype)
     value = natively(lambda *args: joh.grad(loss, has_aux=True)(*args)[1], *args, handlers=["pool"])
     assert_close(value, jax.jit(loss)(*args)[1])
+
+
+def test_checkify_sees_no_nan_in_a_fill_that_is_not_used(rng):
+    table, ids, weights = operands(rng)
+    loss = lambda table, ids: (jnp.take(table, ids, axis=0) * weights[..., None]).sum(1).sum()
+    checked = jax.jit(checkify.checkify(joh.value_and_grad(loss), checkify.nan_checks))
+    assert checked(table, ids.clip(0, 30))[0].get() is None
+    assert "nan" in checked(table, ids)[0].get()
 
 
 @pytest.mark.parametrize("outer", [jax.grad, joh.grad])

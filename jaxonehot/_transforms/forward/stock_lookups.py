@@ -158,8 +158,11 @@ def _sums(lookup: _Lookup, axes: Sequence[int]) -> Array:
     sums = pool(lookup.table, entries)
     if lookup.fill is None:
         return sums
-    filled = jnp.asarray(lookup.fill, lookup.table.dtype).astype(sums.dtype)
+    # The fill is often NaN. Unless an id is out of range it must meet no arithmetic, or `checkify`
+    # would report it.
+    fill = jnp.asarray(lookup.fill, lookup.table.dtype).astype(sums.dtype)
+    is_row = entries.ids < len(lookup.table)
+    missing = jnp.where(is_row, 0, fill)
     if entries.weights is not None:
-        filled = filled * entries.weights
-    missing = jnp.where(entries.ids < len(lookup.table), 0, filled).sum(-1)
-    return sums + expand(missing, sums.ndim)
+        missing *= jnp.where(is_row, 0, entries.weights)
+    return sums + expand(missing.sum(-1), sums.ndim)
