@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxonehot._core.dtypes import wide_dtype
-from jaxonehot._core.sharding import vary_like
+from jaxonehot._core.sharding import vary_like, varying_axes
 from jaxonehot._kernels import scanning, updating
 from jaxonehot._kernels.backend import Backend, Merged
 from jaxonehot._kernels.contribution import (
@@ -20,7 +20,7 @@ from jaxonehot._kernels.contribution import (
     row_per_id,
     weighted,
 )
-from jaxonehot._kernels.joining import Unmerged
+from jaxonehot._kernels.joining import Unmerged, in_groups
 from jaxonehot._kernels.table_update import TableUpdate, Updated
 from jaxonehot._kernels.totals import total_of_merged
 
@@ -107,6 +107,11 @@ def update_rows(updates: list[TableUpdate]) -> list[Updated]:
     return updating.run_strategies(BACKEND, updates)
 
 
+def fence(arrays: list[Array]) -> list[Array]:
+    """Inside `shard_map`, one barrier would mark all the arrays as varying wherever any does."""
+    return in_groups(lax.optimization_barrier, arrays, [varying_axes(array) for array in arrays])
+
+
 BACKEND = Backend(
     pool=pool,
     unpool=unpool,
@@ -122,5 +127,5 @@ BACKEND = Backend(
     update_rows=update_rows,
     total=total_of_merged,
     scan=scanning.by_pairs,
-    fence=lax.optimization_barrier,
+    fence=fence,
 )

@@ -111,6 +111,18 @@ def test_whole_step_inside_shard_map(axis_type):
     assert_close(by_rows, step(lambda W, ids: jnp.sin(joh.OneHot(ids, 16) @ W).sum(), TABLE, IDS))
 
 
+def test_each_device_may_keep_its_own_loss_beside_the_shared_gradient(branches):
+    def run(value_and_grad):
+        def on_device(W, ids):
+            value, grads = value_and_grad(lambda W: jnp.sin(W[ids]).sum())(W)
+            return value[None], joh.todense(grads)
+
+        specs = {"in_specs": (jax.P(), jax.P("x")), "out_specs": (jax.P("x"), jax.P())}
+        return jax.jit(jax.shard_map(on_device, mesh=mesh_of(AxisType.Auto), **specs))(TABLE, IDS)
+
+    assert_close(run(joh.value_and_grad), run(jax.value_and_grad))
+
+
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
 @pytest.mark.parametrize("bags", [(1, 5), (8, 2), (512, 32)])
 def test_no_device_gathers_a_sharded_table(bags, dtype):
