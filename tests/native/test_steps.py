@@ -2,6 +2,9 @@
 
 import re
 
+
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -201,6 +204,18 @@ def test_a_sharded_table_is_never_gathered(axis_type):
         f"f32[{HEIGHT},{WIDTH}]{{1,0}} all-gather" not in run.lower(table, IDS).compile().as_text()
     )
     assert_close(run(table, IDS), run(TABLE, IDS), 1e-5, 1e-5)
+
+
+@pytest.mark.devices(2)
+def test_a_bfloat16_table_that_is_left_to_xla_warns_if_it_is_converted():
+    """The table is on no mesh, so only compiling shows that the program is split."""
+    mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Auto,))
+    ids = jax.ShapeDtypeStruct((64, 8), jnp.int32, sharding=jax.NamedSharding(mesh, jax.P("batch")))
+    tx, table = optax.sgd(0.1), spec(1_000_000, 8, dtype=jnp.bfloat16)
+    step = make_step(tx, loss=stock_loss)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        used = temp_bytes(step, table, jax.eval_shape(tx.init, table), ids, donate_argnums=0)
+    assert (used > 8 * MB) == any("whole bfloat16 table" in str(each.message) for each in caught)
 
 
 @pytest.mark.devices(2)

@@ -56,7 +56,15 @@ def _by_xla(*operands: Any, count: int, call: Call) -> list[Any]:
     return list(operands[:count])
 
 
+def _warn_of_xla(call: Call, results: Sequence[Any]) -> None:
+    """The kernel was traced for the core, so nothing has warned yet of what XLA's costs."""
+    if call.name in ("write_rows", "update_rows"):
+        for result in results:
+            warn_if_widened(result)
+
+
 def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, count: int, call: Call) -> Any:
+    _warn_of_xla(call, operands[:count])
     return list(operands[:count]), list(tangents[:count])
 
 
@@ -69,9 +77,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, count: int, call: Call
 def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, count: int, call: Call) -> Any:
     if all(axis is None for axis in axes):
         return native_p.bind(*operands, count=count, call=call), [None] * count
-    if call.name in ("write_rows", "update_rows"):
-        for result in operands[:count]:
-            warn_if_widened(result)
+    _warn_of_xla(call, operands[:count])
     return list(operands[:count]), list(axes[:count])
 
 
@@ -81,7 +87,10 @@ def _lower_by_xla(context: Any, *operands: Any, count: int, call: Call) -> list[
 
 def _lower_for_cpu(context: Any, *operands: Any, count: int, call: Call) -> Any:
     # The partitioner would gather a whole table for a call that it cannot see into.
-    core = None if is_partitioned(context) or is_exported(context) else library.loaded()
+    if is_partitioned(context) or is_exported(context):
+        _warn_of_xla(call, context.avals_out)
+        return list(operands[:count])
+    core = library.loaded()
     if core is None:
         return list(operands[:count])
 

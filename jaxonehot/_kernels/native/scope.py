@@ -24,10 +24,13 @@ _WIDEST_ROW = 2**16
 
 
 def warn_unless_written_in_place(table: Array) -> None:
-    """Warn before rows of `table` are written, if XLA will convert all of it to do so."""
+    """Warn before rows of `table` are written, if XLA will convert all of it to do so.
+
+    Only compiling shows whether a program is split over devices, so `replacing.py` warns of that.
+    """
     if not is_widened(table):
         return
-    if free_devices(table) > 1 or len(table) >= 2**31 or library.loaded() is None:
+    if len(table) >= 2**31 or library.loaded() is None:
         warn_if_widened(table)
 
 
