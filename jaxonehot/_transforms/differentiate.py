@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxonehot._core.trees import Combine
 from jaxonehot._encoding.tag import watch_tags
 from jaxonehot._jaxpr.compat import Program
 from jaxonehot._jaxpr.interpreter import all_built, trace
@@ -90,7 +89,9 @@ def _traced_forward(loss: Loss, values: list[Any], leaves: list[Leaf]) -> _Forwa
     uses = uses_of_inputs(program)
     pairs = zip(uses, leaves, strict=True)
     postpones = [use.reads.should_postpone(bool(leaf.request)) for use, leaf in pairs]
-    rewritten = _rewritten(program, combine, postpones)
+    if any(postpones):
+        program = _postponed(program, values, postpones)
+    rewritten = lambda *values: combine(stock_lookups.rewrite(program, values))
     try:
         value, pullback, aux = jax.vjp(rewritten, *values, has_aux=True)
     except _NEEDS_A_VALUE as error:
@@ -107,17 +108,15 @@ def _without_one_hots(program: Program, values: list[Any]) -> Program:
     return trace(rewritten, *values)[0]
 
 
-def _rewritten(program: Program, combine: Combine, postpones: list[bool]) -> Loss:
-    """The loss, with what is done to each input that `postpones` moved behind its lookups."""
+def _postponed(program: Program, values: list[Any], postpones: list[bool]) -> Program:
+    """`program`, with what is done to each input that `postpones` moved behind its lookups."""
 
-    def loss(*values: Array) -> tuple[Array, Any]:
-        if not any(postpones):
-            return combine(stock_lookups.rewrite(program, values))
+    def rewritten(*values: Array) -> list[Array]:
         pairs = zip(values, postpones, strict=True)
         marked = [postponing.OnlyLookedUp(value) if flag else value for value, flag in pairs]
-        return combine(all_built(postponing.rewrite(program, marked)))
+        return [jnp.asarray(result) for result in all_built(postponing.rewrite(program, marked))]
 
-    return loss
+    return trace(rewritten, *values)[0]
 
 
 def _untraced_forward(loss: Loss, values: list[Any]) -> _Forward:

@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from jax.experimental import checkify
 
 import jaxonehot as joh
-from tests.helpers import assert_close
+from tests.helpers import MB, assert_close, spec, temp_bytes
 from tests.native.helpers import natively
 
 pytestmark = pytest.mark.cpu_only
@@ -27,8 +28,16 @@ POOLED = {
     "take, filling": lambda table, ids, w: (
         jnp.take(table, ids, axis=0, fill_value=2) * w[..., None]
     ).sum(1),
+    "vmap": lambda table, ids, w: jax.vmap(jax.vmap(lambda i: table[i]))(ids).sum(1),
+    "in a call": jax.jit(lambda table, ids, w: table[ids].sum(1)),
+    "in a checkpoint": jax.checkpoint(lambda table, ids, w: table[ids].sum(1)),
+    "in a loop": lambda table, ids, w: lax.map(lambda i: table[i].sum(1), jnp.stack([ids, -ids])),
+    "in a branch": lambda table, ids, w: lax.cond(
+        ids[0, 0] > 0, lambda: table[ids].sum(1), lambda: w
+    ),
 }
 READ = {
+    "scaled first": lambda table, ids, w: (2 * table)[ids].sum(1),
     "rows": lambda table, ids, w: table[ids],
     "rows, filling": lambda table, ids, w: jnp.take(table, ids, axis=0, fill_value=2),
     "along the row": lambda table, ids, w: table[ids].sum(-1),
@@ -66,6 +75,33 @@ def test_a_16_bit_table(dtype, rng):
     loss, args = loss_of(POOLED["weighted"]), operands(rng, dtype)
     value = natively(lambda *args: joh.grad(loss, has_aux=True)(*args)[1], *args, handlers=["pool"])
     assert_close(value, jax.jit(loss)(*args)[1])
+
+
+IN_A_LOOP = {
+    "index": lambda table, ids: table[ids],
+    "one id": lambda table, ids: table[ids[0]][None],
+    "vmap": lambda table, ids: jax.vmap(lambda i: table[i])(ids),
+    "cast first": lambda table, ids: jnp.take(table.astype(jnp.float32), ids, axis=0),
+}
+
+
+@pytest.mark.parametrize("name", IN_A_LOOP)
+def test_a_bfloat16_lookup_in_a_loop_of_the_loss_costs_its_batch(name, rng):
+    def loss(table, ids):
+        def turn(hidden, ids):
+            rows = IN_A_LOOP[name](table, ids).astype(jnp.float32)
+            return jnp.tanh(hidden + rows.sum(0) / 9), None
+
+        return lax.scan(turn, jnp.zeros(8), ids)[0].sum()
+
+    table, ids, _ = operands(rng, jnp.bfloat16)
+    ours = joh.value_and_grad(loss)
+    assert temp_bytes(ours, spec(1_000_000, 8, dtype=jnp.bfloat16), ids) < MB
+
+    ids = ids[3:]  # Above these are the ids that are out of range.
+    value, grads = jax.jit(ours)(table, ids)
+    expected = jax.jit(jax.value_and_grad(loss))(table.astype(np.float32), ids)
+    assert_close((value, grads.todense().astype(jnp.float32)), expected, rtol=0.02, atol=1e-3)
 
 
 def test_checkify_sees_no_nan_in_a_fill_that_is_not_used(rng):

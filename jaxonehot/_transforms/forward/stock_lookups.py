@@ -1,7 +1,8 @@
 """The pass that lets the kernels compute `table[ids]` and `(weights * table[ids]).sum(1)`.
 
 It changes values only in how they are computed. Each equation still runs, and gives the derivative
-as before. Its own result is then unused, so XLA never stores a row for each id.
+as before. Its own result is then unused, so XLA never stores a row for each id. Nor does it
+convert a whole bfloat16 table, as some versions do for a lookup inside a loop.
 """
 
 import math
@@ -18,8 +19,12 @@ from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import interpret
+from jaxonehot._jaxpr.rebuilding import can_rebuild, rebuild
 from jaxonehot._kernels import Entries, beats_a_gather, pool, read_rows
 from jaxonehot._transforms.forward.eager import eager_step
+from jaxonehot._transforms.windows import any_windows, indices_of
+
+_READS = ("gather", "dynamic_slice")
 
 
 class _Lookup(NamedTuple):
@@ -37,11 +42,13 @@ def rewrite(program: Program, args: Sequence[Any]) -> list[Any]:
     lookups: dict[Any, _Lookup] = {}
 
     def step(eqn: Eqn, operands: list[Any]) -> Sequence[Any]:
-        results = eager_step(eqn, operands)
-        if lookup := _lookup_made_by(eqn, operands):
-            lookups[eqn.outvars[0]] = lookup
-            return [_with_value(results[0], _rows(lookup))]
+        if read := _read_for_the_kernels(eqn):
+            lookup = lookups[eqn.outvars[0]] = _lookup_made_by(eqn, read, operands)
+            return [_with_value(eager_step(eqn, operands)[0], _rows(lookup))]
+        if _holds_a_lookup(eqn):
+            return rebuild(eqn, operands, lambda _, body, inputs: rewrite(body, inputs))
 
+        results = eager_step(eqn, operands)
         for position, atom in enumerate(eqn.invars):
             if isinstance(atom, Literal) or atom not in lookups:
                 continue
@@ -69,29 +76,40 @@ def _with_value_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tupl
 # Recognising lookups.
 
 
-def _lookup_made_by(eqn: Eqn, operands: list[Any]) -> _Lookup | None:
-    gather = _gather_of_first_operand(eqn)
-    if gather is None or not _reads_whole_rows(gather):
+def _read_for_the_kernels(eqn: Eqn) -> Eqn | None:
+    """The equation with which `eqn` looks rows up, if the kernels would do that sooner."""
+    read = _read_of_first_operand(eqn)
+    if read is None or not _reads_whole_rows(read):
         return None
-    table = operands[0]
-    if not beats_a_gather(table, gather.invars[1].aval.size):
-        return None
+    aval = read.invars[0].aval
+    table: Any = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=aval.sharding)
+    num_ids = math.prod(_ids_shape(read))
+    return read if beats_a_gather(table, num_ids) else None
 
-    if gather is eqn:
-        indices = operands[1]
-    else:
-        (indices,) = interpret(compat.bodies(eqn)[0]._replace(outvars=gather.invars[1:]), operands)
-    ids = jnp.asarray(indices)[..., 0]
+
+def _holds_a_lookup(eqn: Eqn) -> bool:
+    """Whether a call, a branch or a loop is worth rebuilding. A `shard_map` is left as it is."""
+    if not can_rebuild(eqn) or eqn.primitive.name == "shard_map":
+        return False
+    inner = (each for body in compat.bodies(eqn) for each in body.eqns)
+    return any(_read_for_the_kernels(each) or _holds_a_lookup(each) for each in inner)
+
+
+def _lookup_made_by(eqn: Eqn, read: Eqn, operands: list[Any]) -> _Lookup:
+    table, *starts = operands
+    if read is not eqn:
+        starts = interpret(compat.bodies(eqn)[0]._replace(outvars=read.invars[1:]), operands)
+    ids = indices_of(read, [table, *starts])[..., 0].reshape(_ids_shape(read))
     clipped = jnp.clip(ids, 0, len(table) - 1)
-    if gather.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+    if read.params.get("mode") != lax.GatherScatterMode.FILL_OR_DROP:
         return _Lookup(lax.stop_gradient(table), clipped, fill=None)
     ids = jnp.where(ids == clipped, ids, len(table))
-    return _Lookup(lax.stop_gradient(table), ids, gather.params["fill_value"])
+    return _Lookup(lax.stop_gradient(table), ids, read.params["fill_value"])
 
 
-def _gather_of_first_operand(eqn: Eqn) -> Eqn | None:
-    """`eqn` if it is a gather, or the gather that it ends in if it is a call, as `jnp.take` is."""
-    if eqn.primitive.name == "gather":
+def _read_of_first_operand(eqn: Eqn) -> Eqn | None:
+    """`eqn` if it is a read, or the read that it ends in if it is a call, as `jnp.take` is."""
+    if eqn.primitive.name in _READS:
         return eqn
     if eqn.primitive.name not in compat.CALLS or eqn.effects:
         return None
@@ -99,22 +117,44 @@ def _gather_of_first_operand(eqn: Eqn) -> Eqn | None:
     if not body.eqns or not body.invars or list(body.outvars) != list(body.eqns[-1].outvars):
         return None
     last = body.eqns[-1]
-    is_such_a_gather = last.primitive.name == "gather" and last.invars[0] is body.invars[0]
-    return last if is_such_a_gather else None
+    is_such_a_read = last.primitive.name in _READS and last.invars[0] is body.invars[0]
+    return last if is_such_a_read else None
 
 
-def _reads_whole_rows(gather: Eqn) -> bool:
-    table, indices = (atom.aval for atom in gather.invars)
-    row_axes = tuple(range(indices.ndim - 1, gather.outvars[0].aval.ndim))
-    is_plain = gather.params["dimension_numbers"] == lax.GatherDimensionNumbers(
-        row_axes, (0,), (0,)
+def _reads_whole_rows(read: Eqn) -> bool:
+    """Whether it gives a row for each id, after the axes of the ids.
+
+    `table[i]` for one `i`, and a `vmap` of that, also say where each row starts, and keep axis 0.
+    """
+    windows = any_windows(read)
+    assert windows is not None
+    numbers = windows.numbers
+    ndim = read.outvars[0].aval.ndim
+    are_rows_last = tuple(numbers.offset_dims) == tuple(
+        range(ndim - len(numbers.offset_dims), ndim)
     )
-    takes_all_of_a_row = tuple(gather.params["slice_sizes"][1:]) == table.shape[1:]
-    return is_plain and takes_all_of_a_row and indices.dtype == jnp.int32
+    keeps_row_axes = set(numbers.collapsed_slice_dims) <= {0} and not numbers.operand_batching_dims
+    if not (are_rows_last and keeps_row_axes and tuple(windows.sizes) == (1, *windows.shape[1:])):
+        return False
+
+    # Any start within a row is clipped to 0, unless the read gives its fill there.
+    fills = windows.mode == lax.GatherScatterMode.FILL_OR_DROP
+    indexed = numbers.start_index_map if fills else numbers.start_index_map[:1]
+    return tuple(indexed) == (0,) and read.invars[1].aval.dtype == jnp.int32
+
+
+def _ids_shape(read: Eqn) -> tuple[int, ...]:
+    result = read.outvars[0].aval
+    return result.shape[: result.ndim - read.invars[0].aval.ndim + 1]
 
 
 def _lookup_after(eqn: Eqn, operands: list[Any], position: int, lookup: _Lookup) -> _Lookup | None:
-    """What `eqn` makes of a lookup, if it only widens it or gives each row a weight."""
+    """What `eqn` makes of a lookup, if it only squeezes it, widens it or weights each row."""
+    if eqn.primitive.name == "squeeze" and _are_of_ids(eqn.params["dimensions"], lookup):
+        squeezed = lambda per_id: lax.squeeze(per_id, eqn.params["dimensions"])
+        ids, weights = jax.tree.map(squeezed, (lookup.ids, lookup.weights))
+        return lookup._replace(ids=ids, weights=weights)
+
     before = eqn.invars[position].aval
     after = eqn.outvars[0].aval if eqn.outvars else None
     if after is None or getattr(after, "dtype", None) != wide_dtype(lookup.table.dtype):
@@ -133,9 +173,11 @@ def _lookup_after(eqn: Eqn, operands: list[Any], position: int, lookup: _Lookup)
 
 
 def _sums_rows(eqn: Eqn, lookup: _Lookup) -> bool:
-    if eqn.primitive.name != "reduce_sum":
-        return False
-    return max(eqn.params["axes"], default=lookup.ids.ndim) < lookup.ids.ndim
+    return eqn.primitive.name == "reduce_sum" and _are_of_ids(eqn.params["axes"], lookup)
+
+
+def _are_of_ids(axes: Sequence[int], lookup: _Lookup) -> bool:
+    return max(axes, default=lookup.ids.ndim) < lookup.ids.ndim
 
 
 # Computing them.
