@@ -90,8 +90,9 @@ def _step(
         if path in kept:
             check_history(kept[path], idle, path)
         if idle.does_nothing:
-            continue
-        if path in kept:
+            if path in kept:
+                new_grads[path] = _spoilt_if_owed(gradient, kept[path])
+        elif path in kept:
             step = idle.numbers(shared, kept[path].history.dtype)
             deferrals[path] = _Deferral(idle, kept[path], step, step.does_anything & is_due)
             new_grads[path] = _with_sweep(gradient, deferrals[path])
@@ -190,6 +191,11 @@ def _with_sweep(gradient: RowSparse, deferral: _Deferral) -> RowSparse:
     ids = jnp.where(deferral.ticks, ledgers.swept_ids(deferral.ledger), deferral.ledger.height)
     sweep = paying.zero_gradient(ids, gradient.shape, gradient.dtype)
     return gradient + RowSparse._of([sweep], gradient.shape, gradient.dtype)
+
+
+def _spoilt_if_owed(gradient: RowSparse, ledger: Ledger) -> RowSparse:
+    """An optimizer with no idle steps cannot pay those of another, and under `jit` cannot raise."""
+    return gradient * jnp.where(ledger.is_owed, jnp.nan, 1).astype(gradient.dtype)
 
 
 def _whole(gradient: RowSparse, path: KeyPath) -> Array:

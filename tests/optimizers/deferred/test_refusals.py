@@ -113,6 +113,18 @@ def test_steps_that_another_optimizer_left_are_never_misread():
     assert np.isfinite(catch_up(*jax.jit(adam.catch_up)(table, state))[0]).all()
 
 
+def test_an_optimizer_with_no_idle_steps_does_not_drop_those_that_are_owed():
+    decaying, plain = (
+        joh.deferred(optax.chain(optax.add_decayed_weights(decay), optax.sgd(1.0)))
+        for decay in (0.5, 0.0)
+    )
+    table, state = jax.jit(decaying.step)(GRADS, decaying.init(TABLE), TABLE)
+    step = jax.jit(plain.step)
+    assert np.isnan(step(GRADS, state, table)[0][900]).all()
+    table, state = jax.jit(decaying.catch_up)(table, state)
+    assert step(GRADS, state, table)[0][900].tolist() == [-1.5, -1.5]
+
+
 @pytest.mark.usefixtures("small_ledgers")
 def test_a_curve_that_leaves_its_bound_turns_to_nan():
     """No schedule of the rate can do this, but an `eps` that jumps while steps are owed does."""
