@@ -116,6 +116,20 @@ def test_a_fused_step_stores_no_row_for_each_id(loss):
     assert used < ids.size * 64 * 4 / 4
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_deferred_step_pays_and_steps_natively(dtype):
+    tx, table = joh.deferred(OPTIMIZERS["scheduled"]), spec(1_000_000, 64, dtype=dtype)
+
+    def step(table, state, ids):
+        table, state = tx.catch_up(table, state, stock_loss, ids)
+        return tx.step(joh.grad(stock_loss)(table, ids), state, table)
+
+    arguments = table, jax.eval_shape(tx.init, table), spec(512, 8, dtype=jnp.int32)
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile()
+    assert compiled.as_text().count('custom_call_target="jaxonehot_update_rows"') == 2
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * MB
+
+
 def test_a_rule_that_the_core_lacks_goes_through_xla_beside_one_that_it_has():
     wavy = optax.stateless(lambda grads, _: jax.tree.map(jnp.sin, grads))
     tx = optax.partition({"a": optax.adam(0.1), "b": wavy}, {"a": "a", "b": "b"})

@@ -45,6 +45,7 @@ OPTIMIZERS = {
     "Adagrad with scheduled decay": optax.chain(
         optax.scale_by_rss(), optax.add_decayed_weights(COSINE), optax.scale(-0.1)
     ),
+    "schedule-free AdamW": optax.contrib.schedule_free_adamw(0.02, 10, weight_decay=0.1),
     "clipped, masked and partitioned": optax.chain(
         optax.clip_by_global_norm(1.0),
         optax.partition(
