@@ -24,7 +24,7 @@ happens, with the rate that it really had, so no schedule is ever predicted. A r
 - `paying.py` brings some rows of a table, or all of them, to the present.
 - `reads.py` finds the rows that a function reads.
 - `stepping.py` is `update`, and `catching_up.py` is `catch_up`. Both work on the `state.py` of an
-  `optimizer.py`, and `transformation.py` joins them.
+  `optimizer.py`, and `transformation.py` joins them. `nnx_objects.py` lets `catch_up` take Flax's.
 """
 
 from jaxonehot._optimizers.deferred.catching_up import Call

@@ -13,6 +13,7 @@ from jax.tree_util import KeyPath
 from jaxonehot._optimizers import models
 from jaxonehot._optimizers.deferred import ledger as ledgers
 from jaxonehot._optimizers.deferred.catching_up import Call, catch_up
+from jaxonehot._optimizers.deferred.nnx_objects import with_nnx_objects
 from jaxonehot._optimizers.deferred.optimizer import Optimizer
 from jaxonehot._optimizers.deferred.state import DeferredState
 from jaxonehot._optimizers.deferred.stepping import run_deferred
@@ -49,8 +50,11 @@ class DeferredTransformation(LazyTransformation):
         anything. It is traced, and only as much of it runs as leads to its ids. A leaf that it uses
         whole is caught up whole, and with no `fun` all are. A second call changes nothing.
 
+        An NNX model and the `opt_state` of its `nnx.Optimizer` are changed in place.
+
         Raises:
-            ValueError: If the ids of one lookup depend on the rows that another gave.
+            ValueError: If the ids of a lookup depend on rows that may owe steps, or if `fun`
+                writes to a `jax.Ref` or has an `io_callback`.
         """
         if fun is None and (args or kwargs):
             raise TypeError("catch_up got arguments for a function, but None for that function.")
@@ -60,7 +64,8 @@ class DeferredTransformation(LazyTransformation):
                 "Call it as catch_up(params, state, loss_fn, batch)."
             )
         assert isinstance(self.update, DeferredUpdate)
-        return self.update.catch_up(params, state, None if fun is None else Call(fun, args, kwargs))
+        call = None if fun is None else Call(fun, args, kwargs)
+        return with_nnx_objects(self.update.catch_up, params, state, call)
 
 
 def deferred(
