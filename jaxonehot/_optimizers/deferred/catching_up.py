@@ -17,7 +17,7 @@ from jaxonehot._jaxpr.interpreter import trace
 from jaxonehot._optimizers.deferred import paying
 from jaxonehot._optimizers.deferred.idle import IdleStep
 from jaxonehot._optimizers.deferred.optimizer import Optimizer
-from jaxonehot._optimizers.deferred.reads import Reads
+from jaxonehot._optimizers.deferred.reads import Reads, side_effect
 from jaxonehot._optimizers.deferred.state import (
     DeferredState,
     check_history,
@@ -116,6 +116,11 @@ def _reads(call: Call, params: Tree, paths: Sequence[KeyPath]) -> Reads | None:
         )
         return None
 
+    if site := side_effect(program):
+        raise ValueError(
+            f"catch_up runs part of the function before you do, and so would repeat {site}. "
+            "Give it a function that makes the same lookups and has no side effect."
+        )
     reads = Reads(program)
     if chained := reads.chained_lookup():
         site, table, source = chained

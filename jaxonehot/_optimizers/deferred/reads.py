@@ -48,6 +48,11 @@ class _Finding(NamedTuple):
     looked_up: frozenset[int] = frozenset()
     """The tables whose looked-up rows it depends on."""
 
+    @property
+    def tables(self) -> frozenset[int]:
+        """All the tables that it depends on."""
+        return self.looked_up | {view.table for view in self.views}
+
 
 class _Lookup(NamedTuple):
     tables: frozenset[int]
@@ -67,7 +72,7 @@ class Reads:
         self._lookups = analysis.lookups
 
     def chained_lookup(self) -> tuple[Site, int, int] | None:
-        """A lookup whose ids come from looked-up rows, with the table of each, if there is one."""
+        """A lookup whose ids come from a table's rows, with the table of each, if there is one."""
         for eqn, lookup in self._lookups.items():
             tables = lookup.tables - self.whole
             sources = lookup.ids_depend_on - self.whole
@@ -80,6 +85,20 @@ class Reads:
         walk = _Walk(self.whole)
         program, combine = trace(lambda *tables: walk.run(self._findings, tables)[1], *tables)
         return combine(interpret(program, tables))
+
+
+def side_effect(program: Program) -> Site | None:
+    """An operation that must not run once for the ids and again for the loss, if there is one."""
+    for eqn in program.eqns:
+        name = eqn.primitive.name
+        if name in ("io_callback", "swap", "addupdate"):
+            return Site.of(eqn)
+        if not eqn.effects:
+            continue
+        bodies = [compat.while_body(eqn)[0]] if name == "while" else compat.bodies(eqn)
+        if site := next(filter(None, map(side_effect, bodies)), None):
+            return site
+    return None
 
 
 def _row_axis(eqn: Eqn) -> int | None:
@@ -131,7 +150,7 @@ class _Views(ForwardAnalysis[_Finding]):
         # A bag's weights follow its ids among the operands, and may well be looked up.
         indices = operands[1:2] if eqn.primitive is pool_p else operands[1:]
         known = self.lookups.get(eqn, _Lookup(frozenset(), frozenset()))
-        sources = known.ids_depend_on.union(*(index.looked_up for index in indices))
+        sources = known.ids_depend_on.union(*(index.tables for index in indices))
         self.lookups[eqn] = _Lookup(known.tables | {view.table}, sources)
 
     def _of_nest(self, nest: Nest, operands: list[_Finding], inside: Any) -> list[_Finding]:

@@ -9,6 +9,7 @@ import optax
 import pytest
 from flax import nnx
 from jax import lax
+from jax.experimental import io_callback
 
 import jaxonehot as joh
 from jaxonehot._jaxpr.interpreter import trace
@@ -122,6 +123,7 @@ def test_a_second_catch_up_of_all_rows_changes_nothing():
     "fun",
     [
         lambda W: W[W[280].argmax() + 290],
+        lambda W: W[jnp.where(W[:, 0] > 0, 280, jnp.arange(HEIGHT))][jnp.array([270])],
         lambda W: W[lax.cond(W[280, 0] > 0, lambda: 290, lambda: 291)],
         lambda W: lax.scan(lambda i, _: (W[i].argmax(), None), jnp.int32(280), length=2)[0],
     ],
@@ -130,6 +132,20 @@ def test_ids_that_come_from_looked_up_rows_are_refused(fun):
     tx = joh.deferred(HALVE)
     with pytest.raises(ValueError, match=r"(?s)test_reads\.py.*ids depend on rows of the table"):
         tx.catch_up(TABLE, tx.init(TABLE), fun)
+
+
+def test_side_effects_are_refused_and_not_repeated():
+    tx, count = joh.deferred(HALVE), jax.new_ref(jnp.int32(0))
+
+    def counts(W):
+        count[...] += 1
+        return W[count[...]]
+
+    draws = jax.jit(lambda W: W[io_callback(lambda: np.int32(3), jnp.int32(0))])
+    for fun in counts, draws:
+        with pytest.raises(ValueError, match=r"(?s)would repeat.*test_reads\.py"):
+            tx.catch_up(TABLE, tx.init(TABLE), fun)
+    assert count[...] == 0
 
 
 def test_a_function_that_cannot_be_traced_gets_all_rows_with_a_warning():
@@ -173,15 +189,14 @@ class Sampling(nnx.Module):
         return (self.embed(jax.random.randint(self.rngs(), (20,), 200, HEIGHT)) ** 2).sum()
 
 
-def test_nnx_optimizer_with_ids_from_a_random_stream():
+@pytest.mark.parametrize("every", [None, 1])
+def test_nnx_optimizer_with_ids_from_a_random_stream(every):
     tx = joh.deferred(optax.adamw(0.1, weight_decay=0.5))
+    if every:
+        tx = joh.accumulate(tx, every)
 
     def catch_up(model, optimizer, *fun):
-        graph, params, rest = nnx.split(model, nnx.Param, ...)
-        on_params = [lambda params: fun[0](nnx.merge(graph, params, rest, copy=True))] * len(fun)
-        params, state = tx.catch_up(*nnx.as_pure((params, optimizer.opt_state)), *on_params)
-        nnx.update(model, params)
-        nnx.update(optimizer.opt_state, nnx.state(state))
+        tx.catch_up(model, optimizer.opt_state, *fun)
 
     @nnx.jit
     def step(model, optimizer, dense, dense_optimizer):
@@ -195,4 +210,5 @@ def test_nnx_optimizer_with_ids_from_a_random_stream():
     for _ in range(5):
         step(model, optimizer, dense, dense_optimizer)
     nnx.jit(catch_up)(model, optimizer)
+    catch_up(model, optimizer)
     assert_close(model.embed.embedding[...], dense.embed.embedding[...], atol=1e-5)
