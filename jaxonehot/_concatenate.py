@@ -19,11 +19,14 @@ def concatenate(parts: Iterable[Kept], axis: int = 0) -> Kept: ...
 def concatenate(parts: Iterable[OneHot | MultiHot], axis: int = 0) -> OneHot | MultiHot: ...
 @overload
 def concatenate(parts: Iterable[ArrayLike], axis: int = 0) -> Array: ...
+@overload
+def concatenate(parts: Iterable[OneHot | MultiHot | ArrayLike], axis: int) -> MultiHot | Array: ...
 def concatenate(parts: Iterable[Any], axis: int = 0) -> Any:
     """`jnp.concatenate` that keeps ids as ids, and names as names.
 
     `OneHot`s joined along a batch axis give a `OneHot`. With a `MultiHot` among them, or along the
-    class axis, they give a `MultiHot`; there each part's classes follow those of the one before.
+    class axis, they give a `MultiHot`; there each part's classes follow those of the one before,
+    and a dense array joins as one class for each of its columns.
     `ComponentArray`s joined along their last axis get all the names, and a repeated one raises.
     Subsets that make up a whole vector again, in its order, get its layout.
 

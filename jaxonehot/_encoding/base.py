@@ -14,9 +14,11 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from jaxonehot._encoding import reductions
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._encoding import indexing, reductions
 from jaxonehot._encoding.bags import Bags, is_concrete
-from jaxonehot._encoding.dense import to_dense
+from jaxonehot._encoding.dense import to_dense, to_scipy
+from jaxonehot._encoding.pairs import cross_product
 from jaxonehot._encoding.products import narrowed, product_dtype
 from jaxonehot._encoding.tag import tag
 
@@ -70,6 +72,16 @@ class Encoding(abc.ABC):
         [[1.0, 0.0, 2.0]]
         """
         return to_dense(self._bags(), self.num_classes, self._dtype_or(dtype))
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.csr_array`, with repeated ids added up and no padding.
+
+        SciPy has no 16-bit floats, so those become float32.
+
+        >>> joh.MultiHot([[0, 2, 2], [1, joh.PAD, joh.PAD]], 3).to_scipy().toarray().tolist()
+        [[1.0, 0.0, 2.0], [0.0, 1.0, 0.0]]
+        """
+        return to_scipy(self._bags(), self.num_classes, self.dtype)
 
     def reshape(self, *shape: int | Sequence[int]) -> Self:
         """Reshape the batch axes. `shape` includes the class axis, which must stay last.
@@ -139,8 +151,15 @@ class Encoding(abc.ABC):
     def __iter__(self) -> Iterator[Self]:
         return (self[i] for i in range(len(self)))
 
-    def __getitem__(self, key: Any) -> Self:
-        return self._from_bags(self._bags().indexed(_batch_key(key, self.shape)), self.num_classes)
+    def __getitem__(self, key: Any) -> Any:
+        batch, classes = indexing.split_key(key, self.shape)
+        bags = self._bags()
+        if classes is None:
+            return self._from_bags(bags.indexed(batch), self.num_classes)
+        if not all(map(indexing.is_whole, batch)):
+            bags = bags.indexed(batch)
+        chosen = self._from_bags(*indexing.with_classes_at(bags, self.num_classes, classes))
+        return chosen.todense()[..., 0] if indexing.is_one_class(classes) else chosen
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -184,16 +203,24 @@ class Transposed:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.moveaxis(self.T.__array__(dtype, copy), -1, 0)
 
-    def __matmul__(self, y: ArrayLike) -> Array:
-        y = jnp.asarray(y)
+    def __matmul__(self, y: ArrayLike | Encoding) -> Array:
         bags = self.T._bags()
+        # An encoding whose classes are summed over is no larger, dense, than the batch of x.
+        if not isinstance(y, Encoding) or y.ndim <= len(bags.shape):
+            y = jnp.asarray(y)
         if y.shape[: len(bags.shape)] != bags.shape:
             raise ValueError(
                 f"x.T @ y sums over the batch axes of x, {bags.shape}, so y must start with them. "
                 f"It has shape {y.shape}."
             )
-        sums = bags.transposed_product(y, self.T.num_classes)
-        return narrowed(sums, product_dtype(y, bags.weights))
+        if not isinstance(y, Encoding):
+            sums = bags.transposed_product(y, self.T.num_classes)
+            return narrowed(sums, product_dtype(y, bags.weights))
+        if y.ndim > self.T.ndim:
+            return jax.vmap(self.__matmul__, in_axes=len(bags.shape), out_axes=1)(y)
+        shape = self.T.num_classes, y.num_classes
+        dtype = product_dtype(jnp.zeros((), y._dtype_or(None)), bags.weights)
+        return narrowed(cross_product(bags, y._bags(), shape, wide_dtype(dtype)), dtype)
 
     def __rmatmul__(self, weight: ArrayLike) -> Array:
         weight = with_classes(weight, -1, self.T, "weight @ x.T")
@@ -248,37 +275,3 @@ def _batch_shape(old: tuple[int, ...], given: Any) -> tuple[int, ...]:
             f"{old[-1]} classes. End the shape with {old[-1]}, or reshape x.todense()."
         )
     return new[:-1]
-
-
-def _batch_key(key: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
-    """`key` without its ellipsis and its class axis, with concrete arrays in NumPy."""
-    items = [_index_item(item) for item in (key if isinstance(key, tuple) else (key,))]
-    used = sum(map(_axes_used, items))
-    dots = [i for i, item in enumerate(items) if item is Ellipsis]
-    if dots:
-        items[dots[0] : dots[0] + 1] = [slice(None)] * (len(shape) - used)
-    if dots or used >= len(shape):
-        last = items.pop() if items else None
-        if used > len(shape) or not (isinstance(last, slice) and last == slice(None)):
-            raise IndexError(
-                f"Only the batch axes {shape[:-1]} can be indexed, and the class axis must stay "
-                f"last and whole; got {key!r}. Use x.indices for the ids, or index x.todense()."
-            )
-    if is_concrete(items):
-        # JAX would clamp an index that is out of range, where NumPy raises.
-        np.broadcast_to(False, shape[:-1])[tuple(items)]
-    return tuple(items)
-
-
-def _index_item(item: Any) -> Any:
-    if isinstance(item, list | range) and not len(item):
-        return np.zeros(0, np.int32)
-    if isinstance(item, list | range) or hasattr(item, "__array__"):
-        return np.asarray(item) if is_concrete(item) else jnp.asarray(item)
-    return item
-
-
-def _axes_used(item: Any) -> int:
-    if item is None or item is Ellipsis or isinstance(item, bool):
-        return 0
-    return item.ndim if getattr(item, "dtype", None) == np.bool_ else 1

@@ -1,13 +1,18 @@
-"""Building the dense array, unless it cannot fit."""
+"""Other forms of the same array: the dense one, unless it cannot fit, and SciPy's."""
 
 import math
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.ids import host_ids
 from jaxonehot._core.sharding import partitioned
-from jaxonehot._encoding.bags import Bags
+from jaxonehot._encoding.bags import Bags, is_concrete
+from jaxonehot._encoding.flat import as_flat
 from jaxonehot._jaxpr.compat import is_staged
 from jaxonehot._kernels import memory_limit
 
@@ -32,3 +37,25 @@ def to_dense(bags: Bags, num_classes: int, dtype: np.dtype) -> Array:
 def _build(bags: Bags, num_classes: int, dtype: np.dtype) -> Array:
     run = lambda bags: bags.poisoned(bags.dense(num_classes).astype(dtype), num_classes)
     return partitioned(run, bags, out_specs=lambda: jax.P(*bags.spec))
+
+
+def to_scipy(bags: Bags, num_classes: int, dtype: np.dtype) -> Any:
+    """See `Encoding.to_scipy`."""
+    import scipy.sparse
+
+    shape = (*bags.shape, num_classes)
+    if len(shape) > 2:
+        raise ValueError(
+            f"A CSR array has at most two axes, and this encoding has shape {shape}. "
+            f"Call x.reshape(-1, {num_classes}).to_scipy()."
+        )
+    if not is_concrete(bags):
+        raise TypeError("SciPy cannot hold traced values. Call to_scipy outside the transform.")
+    flat = as_flat(jax.device_get(bags))
+    entries: Any = flat.compacted(np.ravel(flat.selection()))
+    ids = host_ids(entries.ids, num_classes, what="to_scipy")
+    weights = np.ones(ids.size, dtype) if entries.weights is None else entries.weights
+    if jnp.issubdtype(dtype, jnp.floating):
+        weights = weights.astype(wide_dtype(dtype))
+    places = (entries.rows, ids)[-len(shape) :]
+    return scipy.sparse.coo_array((weights, places), shape).tocsr()

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 
 from jaxonehot._core.ids import PAD, id_dtype, is_bad
@@ -17,15 +17,19 @@ from jaxonehot._encoding.base import Encoding
 from jaxonehot._encoding.flat import Flat, as_flat
 from jaxonehot._encoding.multihot import MultiHot
 from jaxonehot._encoding.onehot import OneHot
+from jaxonehot._encoding.ragged import as_weights
 
 
-def concatenate_encodings(parts: Sequence[Encoding], axis: int = 0) -> Encoding:
+def concatenate_encodings(parts: Sequence[Any], axis: int = 0) -> Encoding:
     """`jnp.concatenate` of `OneHot`s and `MultiHot`s, without the dense arrays.
 
     `OneHot`s joined along a batch axis give a `OneHot`, and all else a `MultiHot`, which is
-    ragged if any part is. Along the class axis, the classes of each part follow those before.
+    ragged if any part is. Along the class axis, the classes of each part follow those before,
+    and a part may be a dense array, each of whose columns becomes a class.
     """
     parts = list(parts)
+    if any(axis in (-1, part.ndim - 1) for part in parts if isinstance(part, Encoding)):
+        parts = [part if isinstance(part, Encoding) else _of_columns(part, parts) for part in parts]
     axis = _checked_axis(parts, axis)
     bags = _weighted_alike([part._bags() for part in parts])
     counts = [part.num_classes for part in parts]
@@ -37,6 +41,21 @@ def concatenate_encodings(parts: Sequence[Encoding], axis: int = 0) -> Encoding:
     return kind._from_bags(joined, counts[0])
 
 
+def _of_columns(dense: Any, parts: list[Any]) -> MultiHot:
+    """A dense array as bags that each name every class."""
+    shape = np.shape(dense)
+    batch = next(part.shape[:-1] for part in parts if isinstance(part, Encoding))
+    if not shape or shape[:-1] != batch:
+        raise ValueError(
+            f"Dense columns need the batch axes {batch} and then one more, got shape {shape}. "
+            "Give a single covariate as column[..., None]."
+        )
+    values: Any = as_weights(dense, shape)
+    # Built from the values, the ids lie on the same devices.
+    ids = jnp.zeros_like(values, jnp.int32) + lax.broadcasted_iota(jnp.int32, shape, len(batch))
+    return MultiHot._from_bags(Padded(ids, values), shape[-1])
+
+
 def _checked_axis(parts: list[Any], axis: int) -> int:
     if not parts:
         raise ValueError("concatenate needs at least one part.")
@@ -44,7 +63,8 @@ def _checked_axis(parts: list[Any], axis: int) -> int:
         if not isinstance(part, Encoding):
             raise TypeError(
                 f"concatenate cannot join a OneHot or MultiHot with part {place}, a "
-                f"{type(part).__name__}. Encode that part too, or call .todense() on the others."
+                f"{type(part).__name__}, along a batch axis. Encode that part too, or call "
+                ".todense() on the others. To add it as columns, pass axis=-1."
             )
     first = parts[0]
     axis = normalize_axis_index(axis, first.ndim)

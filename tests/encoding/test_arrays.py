@@ -45,8 +45,8 @@ def test_indexing_under_jit(layout):
     assert_is(jax.jit(lambda i: x[i])(3), dense[3])
 
 
-@pytest.mark.parametrize("key", [(0, 1), (..., 0), (..., None), (0, slice(2)), (0, 0, slice(None))])
-def test_the_class_axis_cannot_be_indexed(layout, key):
+@pytest.mark.parametrize("key", [(..., None), (0, [[1], [2]]), (0, 0, slice(None))])
+def test_the_class_axis_stays_last(layout, key):
     with pytest.raises(IndexError, match="todense"):
         layout[0][key]
 
