@@ -9,6 +9,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import jaxonehot as joh
 from benchmarks.timing import Queue, interleave_queues, machine, run, steps_per_wait
@@ -16,14 +17,15 @@ from benchmarks.torch_peer import TorchQueue, has_torch, tensor, torch
 
 SHAPES = [((1024, 1024), 0), ((1024, 1024), 1), ((2**20,), 0), ((131072, 8), 1)]
 SEGMENTS = [((2**20,), 1024), ((2**20,), 131072), ((16384, 64), 1024)]
-PRODUCTS = "prod", "cumprod", "segment"
+SEGMENTS_64 = [((1_000_000,), 1000), ((1_000_000,), 100_000), ((16384, 64), 1024)]
+PRODUCTS = "prod", "cumprod", "segment", "segment64"
 
 Rows = dict[str, dict[str, Queue]]
 
 
-def near_one(shape: tuple[int, ...]) -> np.ndarray:
+def near_one(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
     """Factors whose products stay in range, so that no peer is slowed by subnormals."""
-    return np.exp(np.random.default_rng(0).normal(0, 1e-3, shape)).astype(np.float32)
+    return np.exp(np.random.default_rng(0).normal(0, 1e-3, shape)).astype(dtype)
 
 
 def with_one(factor: float, x: np.ndarray) -> np.ndarray:
@@ -41,7 +43,8 @@ def value_and_pullback(fun: Callable, cotangent: jax.Array, x: jax.Array, *rest:
 class InJax:
     def __init__(self, fun: Callable, *arrays: np.ndarray):
         self._fun = fun
-        self._args = jax.device_put((near_one(jax.eval_shape(fun, *arrays).shape), *arrays))
+        result = jax.eval_shape(fun, *arrays)
+        self._args = jax.device_put((near_one(result.shape, result.dtype), *arrays))
 
     def start(self) -> None:
         self._result = value_and_pullback(self._fun, *self._args)
@@ -55,7 +58,7 @@ class InTorch(TorchQueue):
     def __init__(self, fun: Callable, x: np.ndarray):
         self._fun = fun
         self._leaf = tensor(x).requires_grad_()
-        self._cotangent = tensor(near_one(tuple(fun(self._leaf).shape)))
+        self._cotangent = tensor(near_one(tuple(fun(self._leaf).shape), x.dtype))
 
     def start(self) -> None:
         torch.autograd.grad(self._fun(self._leaf), self._leaf, self._cotangent)
@@ -81,10 +84,10 @@ def along_axes(name: str, shapes: list) -> Rows:
     return rows
 
 
-def by_segments(segments: list) -> Rows:
+def by_segments(segments: list, dtype: DTypeLike) -> Rows:
     rows = {}
     for shape, count in segments:
-        x = near_one(shape)
+        x = near_one(shape, dtype)
         ids = np.random.default_rng(1).integers(0, count, shape[0])
         ours = partial(joh.segment_prod, num_segments=count)
         contenders = {"ours": InJax(ours, x, ids.astype(np.int32))}
@@ -126,9 +129,16 @@ def main() -> None:
     steps = steps_per_wait(args.rehearse)
     print(f"{machine('torch')}. Calls between waits: {steps}.")
     shapes = [((16, 8), 0)] if args.rehearse else SHAPES
-    segments = [((16, 8), 4)] if args.rehearse else SEGMENTS
     for name in args.names or PRODUCTS:
-        rows = by_segments(segments) if name == "segment" else along_axes(name, shapes)
+        is_double = name == "segment64"
+        # The setting is global, since the rows compile on other threads.
+        jax.config.update("jax_enable_x64", is_double)
+        if name.startswith("segment"):
+            segments = SEGMENTS_64 if is_double else SEGMENTS
+            segments = [((16, 8), 4)] if args.rehearse else segments
+            rows = by_segments(segments, np.float64 if is_double else np.float32)
+        else:
+            rows = along_axes(name, shapes)
         report(name, rows, steps)
 
 

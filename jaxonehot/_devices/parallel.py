@@ -1,4 +1,4 @@
-"""The mean of a loss over examples, with the examples split between devices.
+"""The mean or sum of a loss over examples, with the examples split between devices.
 
 The parameters are left where they are, and the layout of each step to XLA's partitioner. A
 `shard_map` would have to be told their layout, which a trace on an Auto mesh cannot see, and would
@@ -8,7 +8,7 @@ otherwise copy a sharded table to every device.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -31,17 +31,24 @@ from jaxonehot._encoding.base import Encoding
 from jaxonehot._jaxpr.compat import is_staged
 from jaxonehot._rowsparse import is_row_sparse
 
-Loss = Callable[[Any, Any], Array]
+Loss = Callable[..., Any]
+Reduction = Literal["mean", "sum"]
 
 
 def data_parallel(
-    example_loss: Loss, mesh: Mesh | None = None, *, axis_name: AxisName | None = None
+    example_loss: Loss,
+    mesh: Mesh | None = None,
+    *,
+    axis_name: AxisName | None = None,
+    has_aux: bool = False,
+    reduction: Reduction = "mean",
 ) -> Loss:
     """`loss(params, batch)`: the mean of `example_loss(params, example)`, on all of a mesh.
 
     The loss and its gradient are those of one device, for any batch size; the mean of no examples
     is 0. `params` may hold tables from `shard_rows`, and under `joh.grad` a table's gradient stays
-    a `RowSparse`. Like `jax.jit`, it traces `example_loss` once for each shape.
+    a `RowSparse`. Any further arguments of `loss`, by position or keyword, go whole to every
+    example. Like `jax.jit`, it traces `example_loss` once for each shape.
 
     Args:
         example_loss: Returns a scalar. An example is `batch` without axis 0 of each array; scalars
@@ -49,6 +56,9 @@ def data_parallel(
         mesh: By default that of `jax.set_mesh`, else that of the arguments, else all devices.
             Inside `jax.shard_map` the batch is one device's share, and the mean is over all shares.
         axis_name: The mesh axis, or tuple of axes, that splits the batch. By default all do.
+        has_aux: Whether `example_loss` returns `(scalar, aux)`. So does `loss` then, with each
+            array of `aux` stacked over the examples, as by `jax.vmap`.
+        reduction: "mean" or "sum".
 
     >>> loss = joh.data_parallel(lambda w, x: w * x, jax.make_mesh((2,), ("x",)))
     >>> value, gradient = jax.value_and_grad(loss)(2.0, jnp.array([1.0, 2.0, 6.0]))
@@ -57,19 +67,29 @@ def data_parallel(
     """
     if not callable(example_loss):
         raise TypeError(f"data_parallel needs example_loss(params, example), got {example_loss!r}.")
+    if reduction not in ("mean", "sum"):
+        raise ValueError(
+            f"reduction must be 'mean' or 'sum', got {reduction!r}. "
+            "For the loss of each example, return it as the aux of has_aux=True."
+        )
     if mesh is not None:
         _axes(checked_mesh(mesh, "data_parallel"), axis_name)
 
     @functools.partial(jax.jit, static_argnums=(1, 2))
-    def mean_over_examples(arrays: list[Array], rest: _Rest, mesh: AnyMesh) -> Array:
-        mean = lambda arrays: _mean(example_loss, mesh, axis_name, *rest.combine(arrays))
-        return _left_to_the_partitioner(mean, arrays, mesh)
+    def over_examples(arrays: list[Array], rest: _Rest, mesh: AnyMesh) -> tuple[Array, Any]:
+        def run(arrays: list[Array]) -> tuple[Array, Any]:
+            params, batch, args, kwargs = rest.combine(arrays)
+            one = lambda example: _pair(example_loss(params, example, *args, **kwargs), has_aux)
+            return _reduced(one, batch, mesh, axis_name, reduction)
 
-    def loss(params: Any, batch: Any) -> Array:
+        return _left_to_the_partitioner(run, arrays, mesh)
+
+    def loss(params: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
         _check_batch(batch)
-        arrays, rest = _Rest.split((params, batch))
+        arrays, rest = _Rest.split((params, batch, args, kwargs))
         chosen = _default_mesh(arrays) if mesh is None else _least_strict(mesh, arrays)
-        return mean_over_examples([_onto(chosen, x) for x in arrays], rest, chosen)
+        value, aux = over_examples([_onto(chosen, x) for x in arrays], rest, chosen)
+        return (value, aux) if has_aux else value
 
     return loss
 
@@ -145,8 +165,8 @@ def _can_meet(other: AnyMesh | None, mesh: Mesh) -> bool:
     return list(other.devices.flat) == list(mesh.devices.flat)
 
 
-def _left_to_the_partitioner(fun: Callable[[Any], Array], arrays: Any, mesh: AnyMesh) -> Array:
-    """The scalar `fun(arrays)`, traced with the Explicit axes of `mesh` made Auto."""
+def _left_to_the_partitioner(fun: Callable[[Any], Any], arrays: Any, mesh: AnyMesh) -> Any:
+    """`fun(arrays)`, traced with the Explicit axes of `mesh` made Auto."""
     context = jax.sharding.get_abstract_mesh()
     context = context if context.manual_axes else mesh.abstract_mesh
     with jax.sharding.use_abstract_mesh(context):
@@ -155,7 +175,10 @@ def _left_to_the_partitioner(fun: Callable[[Any], Array], arrays: Any, mesh: Any
         return fun(arrays)
 
 
-def _mean(loss: Loss, mesh: AnyMesh, axis_name: AxisName | None, params: Any, batch: Any) -> Array:
+def _reduced(
+    loss: Loss, batch: Any, mesh: AnyMesh, axis_name: AxisName | None, reduction: Reduction
+) -> tuple[Array, Any]:
+    """The mean or sum of the first result of `loss(example)`, and the stack of its second."""
     context, axes = jax.sharding.get_abstract_mesh(), _axes(mesh, axis_name)
     manual = tuple(axis for axis in axes if axis in context.manual_axes)
     axes = tuple(axis for axis in axes if axis not in manual)
@@ -166,18 +189,20 @@ def _mean(loss: Loss, mesh: AnyMesh, axis_name: AxisName | None, params: Any, ba
     mesh = mesh.update(axis_types=context.axis_types)
     if axes:
         arrays = lax.with_sharding_constraint(arrays, jax.NamedSharding(mesh, jax.P(axes)))
-    losses = jax.vmap(lambda arrays: _scalar(loss(params, restore(arrays))))(arrays)
+    losses, aux = jax.vmap(lambda arrays: loss(restore(arrays)))(arrays)
     # The last example and its copies share one weight. A weight of 0 would turn an infinite loss
     # or gradient into NaN.
     wide = losses.astype(wide_dtype(losses.dtype))
     if spare:
         wide = wide / jnp.where(jnp.arange(length + spare) < length - 1, 1, 1 + spare)
-    mean = wide.sum() / max(length, 1)
+        aux = jax.tree.map(lambda x: x[:length], aux, is_leaf=lambda x: isinstance(x, Encoding))
+    value = wide.sum() / max(length, 1) if reduction == "mean" else wide.sum()
     if manual:
-        mean = lax.pmean(vary_over(mean, frozenset(manual)), manual)
+        over_shares = lax.pmean if reduction == "mean" else lax.psum
+        value = over_shares(vary_over(value, frozenset(manual)), manual)
     if axes:
-        mean = lax.with_sharding_constraint(mean, jax.NamedSharding(mesh, jax.P()))
-    return mean.astype(losses.dtype)
+        value = lax.with_sharding_constraint(value, jax.NamedSharding(mesh, jax.P()))
+    return value.astype(losses.dtype), aux
 
 
 def _filled(x: Any, spare: int) -> Any:
@@ -197,12 +222,20 @@ def _filled(x: Any, spare: int) -> Any:
     return jax.tree.map(fill, x)
 
 
+def _pair(result: Any, has_aux: bool) -> tuple[Array, Any]:
+    if not has_aux:
+        return _scalar(result), None
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"With has_aux example_loss must return (scalar, aux), got {result!r}.")
+    return _scalar(result[0]), result[1]
+
+
 def _scalar(value: Any) -> Array:
     is_number = is_array(value) or isinstance(value, int | float | complex)
     if not is_number or jnp.shape(value):
         got = f"shape {jnp.shape(value)}" if is_number else f"a {type(value).__name__}"
         raise TypeError(
             f"example_loss must return one scalar for one example, got {got}. "
-            "Reduce it with .sum() or .mean(); data_parallel takes the mean over the examples."
+            "Reduce it with .sum() or .mean(), or to return more beside it pass has_aux=True."
         )
     return jnp.asarray(value, jnp.result_type(value, float))

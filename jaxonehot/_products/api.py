@@ -10,8 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxonehot._core.arrays import padded
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import PAD, canonical_ids, is_bad, past_the_end, poison, static_count
+from jaxonehot._core.sharding import partitioned, spec_of, vary_like
 from jaxonehot._products.kinds import Cumprod, Prod, SegmentProd
 from jaxonehot._products.rules import product
 
@@ -21,8 +23,10 @@ def prod(
     axis: int | Sequence[int] | None = None,
     *,
     keepdims: bool = False,
+    initial: ArrayLike | None = None,
     where: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
+    promote_integers: bool = True,
 ) -> Array:
     """`jnp.prod`, with no overflow or underflow on the way and exact derivatives at zeros.
 
@@ -30,22 +34,27 @@ def prod(
         x: The factors. A subnormal counts as zero.
         axis: An axis, several, or None for all. The product of no factors is 1.
         keepdims: Whether the reduced axes stay, with length 1.
-        where: Booleans that broadcast to `x`. A factor that is left out has no effect on the
+        initial: A scalar that is one more factor of each product.
+        where: Booleans that broadcast with `x`. A factor that is left out has no effect on the
             value or the gradient, even if it is NaN.
         dtype: The result's dtype, by default that of `jnp.prod`. Floats multiply in the widest
             of their own dtype, this one and float32.
+        promote_integers: Whether, with no `dtype`, small integers give the default integer type.
 
     >>> jax.grad(joh.prod)(jnp.array([3.0, 0.0, 5.0])).tolist()
     [0.0, 15.0, 0.0]
     >>> float(joh.prod(jnp.array([2.0**100, 2.0**100, 2.0**-120, 2.0**-80])))
     1.0
     """
-    x, dtype = _factors(x, dtype, "prod")
+    x, dtype = _factors(x, dtype, "prod", promote_integers)
+    x = _masked(x, where, axis)
     axes = _axes(axis, x.shape)
-    if where is not None:
-        x = jnp.where(_mask(where, x.shape), x, np.ones((), x.dtype))
-    result = product(Prod(axes), x, None).astype(dtype)
-    return result if keepdims else result.squeeze(axes)
+    if initial is None:
+        result = product(Prod(axes), x, None).squeeze(axes)
+    else:
+        result = _prod_from(initial, x, axes)
+    result = result.astype(dtype)
+    return jnp.expand_dims(result, axes) if keepdims else result
 
 
 def cumprod(
@@ -53,6 +62,7 @@ def cumprod(
     axis: int | None = None,
     *,
     reverse: bool = False,
+    include_initial: bool = False,
     where: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
 ) -> Array:
@@ -62,19 +72,21 @@ def cumprod(
         x: The factors.
         axis: The axis to run along. None flattens `x` first.
         reverse: Whether to run from the last factor to the first.
-        where: Booleans that broadcast to `x`. A factor that is left out counts as 1.
+        include_initial: Whether the run opens with the product of no factors, 1, and so is one
+            longer. With `reverse` that entry comes last.
+        where: Booleans that broadcast with `x`. A factor that is left out counts as 1.
         dtype: The result's dtype, as for `prod`.
 
     >>> joh.cumprod(jnp.array([2.0**100, 2.0**100, 2.0**-120, 2.0**-80]))[1::2].tolist()
     [inf, 1.0]
     """
     x, dtype = _factors(x, dtype, "cumprod")
-    if where is not None:
-        x = jnp.where(_mask(where, x.shape), x, np.ones((), x.dtype))
+    x = _masked(x, where, axis)
     if axis is None:
         x, axis = _flatten(x), 0
     kind = Cumprod(_axis(axis, x.shape, "cumprod"), bool(reverse))
-    return product(kind, x, None).astype(dtype)
+    result = product(kind, x, None).astype(dtype)
+    return _with_one(result, kind) if include_initial else result
 
 
 def segment_prod(
@@ -106,7 +118,8 @@ def segment_prod(
             f"segment_prod needs one id for each row of x, got segment_ids of shape {ids.shape} "
             f"for x of shape {x.shape}. Put the factors along axis 0, and give a vector of ids."
         )
-    result = product(SegmentProd(count), *_vary_alike(x, past_the_end(ids, count)))
+    operands = x, past_the_end(ids, count)
+    result = product(SegmentProd(count), *vary_like(operands, operands))
     bad = is_bad(ids, count).any()
     if not jnp.issubdtype(dtype, jnp.inexact):
         return poison(result, bad).astype(dtype)
@@ -114,7 +127,37 @@ def segment_prod(
     return (result * poison(jnp.ones((), result.dtype), bad)).astype(dtype)
 
 
-def _factors(x: Any, dtype: DTypeLike | None, what: str) -> tuple[Array, np.dtype]:
+def _prod_from(initial: Any, x: Array, axes: tuple[int, ...]) -> Array:
+    """The product with `initial` among its factors. Multiplying afterwards could overflow."""
+    initial = jnp.asarray(initial, x.dtype)
+    if initial.ndim:
+        raise ValueError(
+            f"initial must be a scalar, got shape {initial.shape}. "
+            "For one value in each product, concatenate the values to x."
+        )
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    length = Prod(axes).length(x.shape)
+
+    def run(initial: Array, x: Array) -> Array:
+        lines = x.transpose(*kept, *axes).reshape(*(x.shape[axis] for axis in kept), length)
+        lines = lax.pad(lines, initial, [(0, 0, 0)] * len(kept) + [(1, 0, 0)])
+        return product(Prod((len(kept),)), lines, None)[..., 0]
+
+    specs = lambda: jax.P(*(spec_of(x)[axis] for axis in kept))
+    return partitioned(run, initial, x, out_specs=specs)
+
+
+def _with_one(products: Array, kind: Cumprod) -> Array:
+    """Running products after a 1. Their axis may no longer divide between devices."""
+    size = products.shape[kind.axis] + 1
+    pad = lambda products: padded(products, kind.axis, size, 1, start=int(not kind.reverse))
+    spec = [None if axis == kind.axis else names for axis, names in enumerate(spec_of(products))]
+    return partitioned(pad, products, out_specs=lambda: jax.P(*spec))
+
+
+def _factors(
+    x: Any, dtype: DTypeLike | None, what: str, promote_integers: bool = True
+) -> tuple[Array, np.dtype]:
     """`x` in the dtype to multiply in, and the result's dtype."""
     try:
         x = jnp.asarray(x)
@@ -122,7 +165,8 @@ def _factors(x: Any, dtype: DTypeLike | None, what: str) -> tuple[Array, np.dtyp
         raise TypeError(f"{what} needs an array of numbers, got {x!r:.80}.") from error
     if dtype is None and jnp.issubdtype(x.dtype, jnp.inexact):
         dtype = x.dtype
-    dtype = jax.eval_shape(jnp.prod, x).dtype if dtype is None else dtype
+    if dtype is None:
+        dtype = jax.eval_shape(lambda x: jnp.prod(x, promote_integers=promote_integers), x).dtype
     if not jnp.issubdtype(dtype, jnp.number):
         raise TypeError(f"{what} needs a numeric dtype, got {np.dtype(dtype)}. Leave dtype out.")
     dtype = jax.dtypes.canonicalize_dtype(dtype)
@@ -157,17 +201,26 @@ def _axes(axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(axes)
 
 
-def _mask(where: Any, shape: tuple[int, ...]) -> Array:
+def _masked(x: Array, where: Any, axis: Any) -> Array:
+    """`x`, broadcast with `where`, and with 1 for each factor that is left out."""
+    if where is None:
+        return x
     where = jnp.asarray(where)
     if where.dtype != bool:
         raise TypeError(f"where must be boolean, got {where.dtype}. Pass where != 0.")
-    sizes = zip(where.shape[::-1], shape[::-1], strict=False)
-    if where.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+    sizes = zip(where.shape[::-1], x.shape[::-1], strict=False)
+    if any(1 not in pair and pair[0] != pair[1] for pair in sizes):
         raise ValueError(
-            f"where has shape {where.shape}, which does not broadcast to x's shape {shape}. "
+            f"where has shape {where.shape}, which does not broadcast with x's shape {x.shape}. "
             "Give it x's shape, or length 1 along the axes that it does not depend on."
         )
-    return where
+    # `jnp.prod` resolves such an axis against x, and then reduces that axis of the broadcast array.
+    if where.ndim > x.ndim and (axis is None or (np.asarray(axis) < 0).any()):
+        raise ValueError(
+            f"where has shape {where.shape}, with more axes than x's {x.shape}, so axis={axis} "
+            "could mean those of either. Count axes from the front, or broadcast x first."
+        )
+    return jnp.where(where, x, np.ones((), x.dtype))
 
 
 def _flatten(x: Array) -> Array:
@@ -175,13 +228,3 @@ def _flatten(x: Array) -> Array:
     sharding = jax.typeof(x).sharding
     names = tuple(jax.tree.leaves(tuple(sharding.spec)))
     return x.reshape(x.size, out_sharding=sharding.update(spec=jax.P(names)) if names else None)
-
-
-def _vary_alike(*arrays: Array) -> list[Array]:
-    """Inside `shard_map`, mark each array as varying over every mesh axis that any of them does."""
-    axes = [jax.typeof(array).manual_axis_type.varying for array in arrays]
-    missing = [tuple(frozenset().union(*axes) - own) for own in axes]
-    return [
-        lax.pcast(array, names, to="varying") if names else array
-        for array, names in zip(arrays, missing, strict=True)
-    ]

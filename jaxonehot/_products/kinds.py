@@ -141,12 +141,12 @@ class SegmentProd:
     def of_floats(self, request: Request) -> Array:
         x, ids, tangents, cotangent, is_sequential = request
         # Sorting is slow on a CPU, and scatter-adds that collide are slow on a GPU.
-        if not (is_sequential and request.is_plain and x.dtype == np.float32 and len(x) < 2**31):
+        if not (is_sequential and request.is_plain and len(x) < 2**31):
             return self._by_sort(request)
         total = tally.over_segments(x, ids, self.count)
         if cotangent is None and not tangents:
             return total.value()
-        if cotangent is not None and self.count <= len(x):
+        if cotangent is not None and self.count <= len(x) and x.dtype == np.float32:
             return total.segment_gradient(x, ids, cotangent)
         own = jax.tree.map(lambda table: jnp.take(table, ids, axis=0, mode="clip"), total)
         if cotangent is not None:

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxonehot._core.arrays import padded
+from jaxonehot._core.sharding import vary_like
 from jaxonehot._products import scaled
 from jaxonehot._products.scaled import Scaled
 
@@ -18,6 +20,8 @@ from jaxonehot._products.scaled import Scaled
 _COUNT_BITS = 8
 # Up to this many factors a product, storing its tables costs more than it saves.
 _SHORT = 8
+# This many mantissas, each under 2, multiply within the range of float64.
+_BATCH = 1000
 
 
 class Tally(NamedTuple):
@@ -94,24 +98,49 @@ def over_axes(x: Array, axes: tuple[int, ...]) -> Tally:
 
 
 def over_segments(x: Array, ids: Array, count: int) -> Tally:
-    """The tally of each segment of float32 `x`, by two scatter-adds and no sort.
-
-    A sum of logarithms in float64 is closer to the truth than a product in float32.
-    """
-
-    def total(terms: Array) -> Array:
-        return jnp.zeros((count, *x.shape[1:]), terms.dtype).at[ids].add(terms, mode="drop")
-
-    zero, infinity = _special(x)
-    own = _finite_part(x)
-    logs = total(_log2(abs(own.mantissa).astype(np.float64)) + own.exponent)
+    """The tally of each segment, by scatters and no sort."""
+    zeros, infinities = (flag.astype(np.int64) for flag in _special(x))
     # The top bit of the sum is the parity of the negative factors.
-    flags = [flag.astype(np.int64) for flag in (zero, infinity, jnp.signbit(x))]
-    packed = total(flags[0] | flags[1] << 31 | flags[2] << 63)
-    exponent = jnp.floor(logs)
-    mantissa = jnp.exp2(logs - exponent).astype(x.dtype)
+    packed = _sums(zeros | infinities << 31 | jnp.signbit(x).astype(np.int64) << 63, ids, count)
+    own = _finite_part(x)
+    multiply = _by_logarithms if x.dtype == np.float32 else _by_batches
+    mantissa, exponent = multiply(Scaled(abs(own.mantissa), own.exponent), ids, count)
     counts = _saturate(packed & 2**31 - 1, packed >> 31 & 2**31 - 1)
-    return Tally(jnp.where(packed < 0, -mantissa, mantissa), exponent.astype(np.int64), counts)
+    return Tally(jnp.where(packed < 0, -mantissa, mantissa), exponent, counts)
+
+
+def _sums(terms: Array, ids: Array, count: int) -> Array:
+    return jnp.zeros((count, *terms.shape[1:]), terms.dtype).at[ids].add(terms, mode="drop")
+
+
+def _by_logarithms(factors: Scaled, ids: Array, count: int) -> Scaled:
+    """A sum of logarithms in float64 is closer to the truth than a product in float32."""
+    logs = _sums(_log2(factors.mantissa.astype(np.float64)) + factors.exponent, ids, count)
+    exponent = jnp.floor(logs)
+    return Scaled(jnp.exp2(logs - exponent).astype(np.float32), exponent.astype(np.int64))
+
+
+def _by_batches(factors: Scaled, ids: Array, count: int) -> Scaled:
+    """Multiply in a batch of float64 mantissas at a time, and move what grew to the exponents."""
+    size = min(len(ids), _BATCH)
+    length = len(ids) + -len(ids) % size
+    row = factors.mantissa.shape[1:]
+    batches = (
+        padded(ids, 0, length, count).reshape(-1, size),
+        padded(factors.mantissa, 0, length, 1).reshape(-1, size, *row),
+    )
+
+    def step(total: Scaled, batch: tuple[Array, Array]) -> tuple[Scaled, None]:
+        ids, mantissas = batch
+        products = total.mantissa.at[ids].multiply(mantissas, mode="drop")
+        mantissa, carry = scaled.split_bits(products.at[ids].get(mode="clip"))
+        exponent = total.exponent.at[ids].get(mode="clip") + carry
+        # The copies of an id write the same values, so its carry counts once.
+        write = lambda table, rows: table.at[ids].set(rows, mode="drop")
+        return Scaled(write(products, mantissa), write(total.exponent, exponent)), None
+
+    start = Scaled(jnp.ones((count, *row), np.float64), _sums(factors.exponent, ids, count))
+    return lax.scan(step, vary_like(start, batches), batches)[0]
 
 
 def _log2(mantissa: Array) -> Array:

@@ -40,6 +40,40 @@ def test_any_batch_size_gives_the_loss_and_gradient_of_one_device(make_mesh, rng
     assert_close(both_gradients(loss)(WEIGHTS, x), expected)
 
 
+@pytest.mark.parametrize("count", [5, 8])
+def test_a_sum_with_aux_and_shared_arguments(make_mesh, rng, count):
+    def one(w, x, shift, *, mode):
+        value = getattr(jnp, mode)(w * x + shift)
+        return value**2, {"named": joh.ComponentArray(v=value), "best": joh.OneHot(x.argmax(), 3)}
+
+    def plain(w, x, shift, mode):
+        losses, aux = jax.vmap(lambda x: one(w, x, shift, mode=mode))(x)
+        return losses.sum(), aux
+
+    loss = joh.data_parallel(one, make_mesh(4), has_aux=True, reduction="sum")
+    both = lambda f: jax.jit(
+        jax.value_and_grad(functools.partial(f, mode="max"), (0, 2), has_aux=True)
+    )
+    arguments = WEIGHTS, examples(rng, count), np.float32([1, 2, 3])
+    assert_close(both(loss)(*arguments), both(plain)(*arguments))
+
+
+def test_a_sum_inside_shard_map_is_over_all_shares(make_mesh):
+    mesh = make_mesh(2)
+    loss = joh.data_parallel(lambda w, x: (w * x, -x), has_aux=True, reduction="sum")
+    specs = {"in_specs": (jax.P(), jax.P("x")), "out_specs": (jax.P(), jax.P("x"))}
+    x = joh.shard_rows(np.arange(4, dtype="f"), mesh, "x")
+    value, aux = jax.jit(jax.shard_map(loss, mesh=mesh, **specs))(2.0, x)
+    assert (value, aux.tolist()) == (12, [0, -1, -2, -3])
+
+
+def test_a_wrong_reduction_or_aux_is_explained(make_mesh):
+    with pytest.raises(ValueError, match="got 'none'"):
+        joh.data_parallel(normalising, reduction="none")
+    with pytest.raises(TypeError, match=r"must return \(scalar, aux\)"):
+        joh.data_parallel(normalising, make_mesh(2), has_aux=True)(WEIGHTS, np.ones((2, 3)))
+
+
 def test_the_mean_of_no_examples_is_zero(make_mesh, rng):
     loss = joh.data_parallel(normalising, make_mesh(4))
     value, (gradient, _) = both_gradients(loss)(WEIGHTS, examples(rng, 0))

@@ -40,6 +40,51 @@ def test_cumprod_mask():
     assert joh.cumprod([2, 9, 3], where=[True, False, True]).tolist() == [2, 2, 6]
 
 
+@pytest.mark.parametrize("axis", [None, 1, (2, 0), ()])
+def test_initial_and_a_mask_that_is_larger_than_x(axis, rng):
+    x, where = rng.uniform(0.5, 2, (2, 1, 4)).astype("f"), rng.random((3, 4)) > 0.3
+
+    def both(prod):
+        fun = lambda x, initial: prod(x, axis, initial=initial, where=where, keepdims=True)
+        gradients = jax.grad(lambda *args: fun(*args).sum(), (0, 1))
+        return jax.jit(lambda *args: (fun(*args), gradients(*args)))(x, 3.0)
+
+    assert_close(both(joh.prod), both(jnp.prod))
+
+
+def test_initial_is_a_factor_like_any_other():
+    assert joh.prod(np.float32([2.0**100] * 2), initial=2.0**-120) == 2.0**80
+    assert joh.prod(np.zeros((0, 2), "f"), 0, initial=3).tolist() == [3, 3]
+    assert_close(joh.prod(np.int8([2, 3]), initial=2.5), jnp.prod(np.int8([2, 3]), initial=2.5))
+
+
+def test_a_mask_with_more_axes_than_x():
+    x, where = np.float32([2, 3, 5]), np.array([[True, False, True], [False, True, True]])
+    assert_close(joh.prod(x, 0, where=where), jnp.prod(x, 0, where=where))
+    assert joh.prod(x, 1, where=where).tolist() == [10, 15]
+
+
+@pytest.mark.parametrize("given", [bool, np.int8, np.float16])
+def test_integers_need_not_be_promoted(given):
+    x = np.array([100, 3, 7], given)
+    assert_close(joh.prod(x, promote_integers=False), jnp.prod(x, promote_integers=False))
+
+
+def test_cumprod_can_open_with_one():
+    x = np.float32([[2, 3, 5], [1, 0, 7]])
+    expected = jnp.cumulative_prod(x, axis=-1, include_initial=True)
+    assert_close(joh.cumprod(x, -1, include_initial=True), expected)
+    assert_close(joh.cumprod(x[:, ::-1], 1, reverse=True, include_initial=True), expected[:, ::-1])
+    assert joh.cumprod(x[:0], include_initial=True).tolist() == [1]
+
+
+def test_one_more_factor_along_a_sharded_axis():
+    with jax.set_mesh(jax.make_mesh((2,), ("x",))):
+        x = jax.device_put(np.float32([2, 3]), jax.P("x"))
+        assert joh.prod(x, initial=5) == 30
+        assert joh.cumprod(x, include_initial=True).tolist() == [1, 2, 6]
+
+
 def test_empty_inputs():
     empty = jnp.zeros((0, 2))
     assert joh.prod(empty, 0).tolist() == [1, 1]
@@ -106,6 +151,8 @@ def test_traced_bad_id_gives_nan_and_a_checkify_error():
         (lambda x: joh.cumprod(x, (0, 1)), TypeError, r"axis, got \(0, 1\)"),
         (lambda x: joh.prod(x, where=np.ones(2, bool)), ValueError, r"where has shape \(2,\)"),
         (lambda x: joh.prod(x[0], where=x > 0), ValueError, r"where has shape \(2, 3\)"),
+        (lambda x: joh.prod(x[0], -1, where=x > 0), ValueError, "axis=-1 could mean"),
+        (lambda x: joh.prod(x, initial=x[0]), ValueError, r"scalar, got shape \(3,\)"),
         (lambda x: joh.prod(x, where=x), TypeError, "boolean, got float32"),
         (lambda x: joh.prod(x, dtype=bool), TypeError, "numeric dtype, got bool"),
         (lambda x: joh.prod({"a": 1}), TypeError, "array of numbers, got {'a': 1}"),

@@ -9,6 +9,7 @@ import pytest
 
 import jaxonehot as joh
 from benchmarks.products_exact import LENGTH, ZEROS, cases, exact, is_right, score
+from tests.helpers import assert_close
 
 WAYS = {
     "prod": joh.prod,
@@ -104,6 +105,28 @@ def test_long_products_return_from_far_outside_the_range(way, rng):
     truth = (x[:550].astype(float) * x[550:]).prod()
     value, gradient = jax.jit(jax.value_and_grad(way))(x)
     np.testing.assert_allclose([value, *gradient], [truth, *truth / x], rtol=2e-5)
+
+
+def test_long_float64_segments_return_from_far_outside_the_range(rng):
+    # Mantissas near 2 grow as fast as any can, and one segment has most of them.
+    x = np.repeat([2.0**900, 2.0**-902], 1600) * rng.uniform(1.99, 2, 3200) * ([-1] + [1] * 3199)
+    ids = np.tile(np.where(rng.random(1600) < 0.99, 2, rng.integers(-1, 2, 1600)), 2)
+    pairs = x[:1600] * x[1600:]
+    truth = np.array([pairs[ids[:1600] == segment].prod() for segment in range(4)])
+    with jax.enable_x64():
+        value, pullback = jax.vjp(lambda x: joh.segment_prod(x, ids, 4), x)
+        assert_close(value, truth, 1e-13, 0)
+        assert_close(*pullback(np.ones(4)), np.where(ids < 0, 0, truth[ids] / x), 1e-13, 0)
+
+
+@pytest.mark.parametrize("derivative", [jax.jacrev, jax.jacfwd])
+def test_special_float64_factors_of_a_segment_follow_ieee(derivative):
+    rows = np.array(list(itertools.product([0.0, -0.0, np.inf, np.nan, -3.0], repeat=3)))
+    way = WAYS["segment_prod"]
+    with np.errstate(all="ignore"), jax.enable_x64():
+        others = np.stack([np.delete(rows, i, 1).prod(1) for i in range(3)], 1)
+        got = jax.jit(jax.vmap(lambda x: (way(x), derivative(way)(x))))(rows)
+        np.testing.assert_equal(jax.device_get(got), (rows.prod(1), others))
 
 
 def test_exponents_beyond_int32_do_not_wrap():
