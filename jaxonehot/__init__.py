@@ -1,6 +1,6 @@
 """One-hot inputs, sparse gradients, exact products and named vectors for JAX."""
 
-from jaxonehot._components import ComponentArray, hessian, jacobian
+from jaxonehot._components import ComponentArray, ComponentMatrix, hessian, jacobian
 from jaxonehot._concatenate import concatenate
 from jaxonehot._core.ids import PAD
 from jaxonehot._devices import data_parallel, gather, scatter, shard_rows
@@ -23,6 +23,7 @@ from jaxonehot._transforms import DenseGradientWarning, grad, sparsify, value_an
 __all__ = [
     "PAD",
     "ComponentArray",
+    "ComponentMatrix",
     "DeferredTransformation",
     "DenseGradientWarning",
     "LazyTransformation",

@@ -14,6 +14,7 @@ from jaxonehot._components.base import OPERANDS, NamedVector
 from jaxonehot._components.layout import Layout, Name
 from jaxonehot._components.matching import require_alike
 from jaxonehot._components.packing import as_jax_array, pack
+from jaxonehot._components.patterns import Matcher
 from jaxonehot._components.printing import vector_repr
 from jaxonehot._components.stretches import matmul, sharded_like
 from jaxonehot._components.trees import put_together, take_apart
@@ -142,10 +143,11 @@ class ComponentArray(NamedVector, rank=1):
         ([True, True, True, False], [True, True, False, True])
         """
         chosen = np.zeros(self._layout.size, bool)
+        matcher = Matcher(self._layout)
         for pattern in patterns:
             if not isinstance(pattern, str):
                 raise TypeError(f"A pattern is a string, got {pattern!r}. Try `mask(*patterns)`.")
-            for start, stop in self._layout.matching(pattern):
+            for start, stop in matcher.stretches(pattern):
                 chosen[start:stop] = True
         mask = self._like(jnp.asarray(chosen))
         vars(mask)["_flags"] = chosen  # Under `jit` the data is traced, and `p[mask]` needs values.
@@ -186,6 +188,8 @@ class ComponentArray(NamedVector, rank=1):
 
         def __getattribute__(self, name: str) -> Any:
             if name in _OWN_NAMES and name in self._layout.first_steps:
+                if name in _YIELDING_NAMES:
+                    return indexing.component(self, name)
                 _warn_of_shadowing(name, calling_package(depth=1))
             return object.__getattribute__(self, name)
 
@@ -259,6 +263,8 @@ def _flatten_with_keys(p: ComponentArray) -> tuple[tuple[tuple[Any, Any]], tuple
     return ((jax.tree_util.GetAttrKey(storage.leaf_name(p._layout)), p._data),), p._layouts
 
 
+# These are common names for a parameter, so a component wins over the method.
+_YIELDING_NAMES = frozenset({"mean", "std", "var"})
 _OWN_NAMES = frozenset(name for name in dir(ComponentArray) if not name.startswith("_"))
 jax.tree_util.register_pytree_with_keys(
     ComponentArray, _flatten_with_keys, ComponentArray._unflatten, ComponentArray._flatten

@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from jaxonehot._components import labelled
 from jaxonehot._components.layout import Layout
 from jaxonehot._components.matching import require_alike
 from jaxonehot._components.stretches import unsharded
+from jaxonehot._core.frameworks import instance_test
 from jaxonehot._jaxpr.frames import (
     caller_is_jax_operator,
     is_pandas_update,
@@ -67,6 +69,20 @@ def _both_ways(op: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Calla
 
 def _unary(op: Callable[[Any], Any]) -> Callable[..., Any]:
     return lambda self: _with_flags(self._like(op(self._checked())), op, self)
+
+
+def _summary(name: str) -> Callable[..., Any]:
+    def method(self: "Named", axis: Any = None, **options: Any) -> Any:
+        if "out" in options:  # `np.mean(p)` calls the method so, and gives a plain array.
+            return getattr(np, name)(np.asarray(self), axis, **options)
+        data = self._checked()
+        result = getattr(jnp, name)(data, axis, **options)
+        axes = range(data.ndim) if axis is None else normalize_axis_tuple(axis, data.ndim)
+        spares_names = max(axes, default=-1) < data.ndim - len(self._layouts)
+        return self._like(result) if spares_names else result
+
+    method.__doc__ = f"`jnp.{name}` of `data`. Over batch axes alone, it keeps the names."
+    return method
 
 
 def _with_flags(result: "Named", op: Callable[..., Any], *operands: Any) -> "Named":
@@ -173,9 +189,14 @@ class Named:
         The result is the other library's. Where the order is ours, it needs no help.
         """
         orders = labelled.orders(self._layouts, axes)
-        if labelled.is_in_order(orders):
+        if labelled.is_in_order(orders) and not self._is_misread_by(other):
             return NotImplemented
         return op(self._in_their_order(orders), other)
+
+    def _is_misread_by(self, other: Any) -> bool:
+        """The operators of pandas would take a matrix of ours for a list of its rows."""
+        kinds = (instance_test("pandas", name) for name in ("Series", "DataFrame"))
+        return len(self._layouts) == 2 and any(is_kind(other) for is_kind in kinds)
 
     def _in_their_order(self, orders: Sequence[labelled.Order]) -> np.ndarray:
         inverses = [None if order is None else np.argsort(order) for order in orders]
@@ -230,6 +251,10 @@ class Named:
         """`data.sum(...)`, a plain array."""
         return self._data.sum(*args, **kwargs)
 
+    mean = _summary("mean")
+    std = _summary("std")
+    var = _summary("var")
+
     def all(self, *args: Any, **kwargs: Any) -> jax.Array:
         """`data.all(...)`, a plain array."""
         return self._data.all(*args, **kwargs)
@@ -245,13 +270,14 @@ class Named:
     @property
     def __pandas_priority__(self) -> int | None:
         """Makes `series * p` defer to `p`, where pandas would pair the wrong labels."""
-        orders = labelled.orders(self._layouts, labelled.axis_labels(pandas_operand()))
-        if labelled.is_in_order(orders):
+        operand = pandas_operand()
+        orders = labelled.orders(self._layouts, labelled.axis_labels(operand))
+        if labelled.is_in_order(orders) and not self._is_misread_by(operand):
             return None
         if is_pandas_update():
             raise ValueError(
-                "These labels are in another order than the names, and pandas updates in place by "
-                "position. Write `s = s + p` for `s += p`, and so on."
+                "pandas updates in place by position, which suits neither a matrix nor labels in "
+                "another order than the names. Write `s = s + p` for `s += p`, and so on."
             )
         return sys.maxsize
 

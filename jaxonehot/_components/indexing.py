@@ -11,7 +11,7 @@ from jaxonehot._components import labelled, paths
 from jaxonehot._components.base import NamedVector, in_order_of, known_flags
 from jaxonehot._components.layout import Layout, Name
 from jaxonehot._components.matching import require_alike
-from jaxonehot._components.packing import is_array_like
+from jaxonehot._components.packing import MANY_ARRAYS, is_array_like
 from jaxonehot._components.stretches import (
     can_share_split,
     joined,
@@ -229,7 +229,7 @@ def _implied(p: NamedVector, name: Name) -> Any:
 
 def _subset(p: NamedVector, selected: paths.Component, names: Sequence[Name]) -> NamedVector:
     routes = [p._layout.find(str(name)) for name in names]
-    if not routes or None in routes:
+    if not 0 < len(routes) <= MANY_ARRAYS or None in routes:
         return p._wrap(joined(p._checked(), selected.stretches), (selected.layout,))
     pieces = []
     for route in filter(None, routes):

@@ -158,18 +158,6 @@ class Layout:
             return f"No component {name!r}. The nearest names: {', '.join(map(repr, nearest))}."
         return f"No component {name!r}. The names: {abridged(list(self.positions), around=0)}."
 
-    def matching(self, pattern: str) -> list[tuple[int, int]]:
-        """The stretches whose path, or else whose label, matches a pattern with `*` and `?`."""
-        glob = re.escape(_dotted(pattern)).replace(r"\*", ".*").replace(r"\?", ".")
-        matches = re.compile(rf"{glob}(\..*)?", re.DOTALL).fullmatch
-        stretches = [(e.start, e.stop) for e in self.entries() if matches(_dotted(e.path))]
-        if not stretches and "[" in pattern:
-            labels = enumerate(self.labels())
-            stretches = [(i, i + 1) for i, label in labels if matches(_dotted(label))]
-        if not stretches:
-            raise KeyError(self.unknown(pattern))
-        return stretches
-
 
 def join(path: str, name: Name) -> str:
     """The path of a member of the group at `path`."""
@@ -197,10 +185,6 @@ def _signature(layout: Layout) -> str:
         return f"[{','.join(map(str, layout.shape))}]"
     members = zip(layout.names, layout.children, strict=True)
     return "{" + ",".join(f"{json.dumps(name)}:{child.signature}" for name, child in members) + "}"
-
-
-def _dotted(path: str) -> str:
-    return path.replace("[", ".").replace("]", "").replace(", ", ",").removeprefix(".")
 
 
 def described(entry: Entry) -> str:

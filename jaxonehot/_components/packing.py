@@ -11,8 +11,8 @@ import numpy as np
 from jaxonehot._components.ranges import require_common_range, require_no_wrap
 from jaxonehot._components.stretches import sharded_like, unsharded
 
-# More arrays than this are joined on the host: XLA compiles a concatenation in superlinear time.
-_MANY = 256
+# More arrays than this are not concatenated by XLA, which compiles that in superlinear time.
+MANY_ARRAYS = 256
 
 Labelled = tuple[str, Any]
 """An array or a Python number, after the path that an error about it should give."""
@@ -63,7 +63,7 @@ def pack(arrays: Sequence[Labelled]) -> jax.Array:
     if not values:
         return jnp.zeros(0)
     on_device = [value for value in values if isinstance(value, jax.Array)]
-    if on_device and (len(values) <= _MANY or not _share_a_device(on_device)):
+    if on_device and (len(values) <= MANY_ARRAYS or not _share_a_device(on_device)):
         return jnp.concatenate([unsharded(value, value.ndim).reshape(-1) for value in values])
     data = jnp.asarray(np.concatenate([np.asarray(value).reshape(-1) for value in values]))
     return sharded_like(data, next((value for value in on_device if value.committed), None))
