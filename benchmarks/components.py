@@ -1,8 +1,6 @@
-"""An Adam step on many small components, and how building and tracing grow with their number.
+"""An Adam step on many small components, and how other costs grow with their number."""
 
-Run as `python -m benchmarks.components`.
-"""
-
+import argparse
 import functools
 import timeit
 
@@ -53,7 +51,7 @@ def adam_step(count=200):
     tree = arrays(count)
     size = np.prod(SHAPE)
     flat = np.concatenate([array.ravel() for array in tree.values()])
-    contenders = {
+    by_component = {
         "ComponentArray": trainer(
             joh.ComponentArray(tree), lambda p: [getattr(p, name) for name in tree]
         ),
@@ -62,15 +60,21 @@ def adam_step(count=200):
         ),
         "dict of arrays": trainer(jax.tree.map(jnp.array, tree), dict.values),
     }
-    timings = interleave(contenders, rounds=30)
-    ours = timings["ComponentArray"].median
+    # So little work leaves the cost of the call itself, which is where names could show.
+    whole = {
+        "ComponentArray": trainer(joh.ComponentArray(tree), lambda p: [p.data]),
+        "flat vector": trainer(jnp.array(flat), lambda v: [v]),
+    }
     print(f"\nOne Adam step, {count} components of shape {SHAPE}")
-    print("| Parameters | µs a step (quartiles) | Against ComponentArray | First call, s |")
-    print("|---|---|---|---|")
-    for name, t in timings.items():
-        median, low, high = (1e6 * s / STEPS_PER_CALL for s in (t.median, t.low, t.high))
-        spread = f"{median:.0f} ({low:.0f} to {high:.0f})"
-        print(f"| {name} | {spread} | {t.median / ours:.2f} | {t.first:.1f} |")
+    print("| The loss reads | Parameters | µs a step (quartiles) | Against ours | First call, s |")
+    print("|---|---|---|---|---|")
+    for reads, contenders, rounds in [("Each part", by_component, 30), ("The whole", whole, 300)]:
+        timings = interleave(contenders, rounds)
+        ours = timings["ComponentArray"].median
+        for name, t in timings.items():
+            median, low, high = (1e6 * s / STEPS_PER_CALL for s in (t.median, t.low, t.high))
+            spread = f"{median:.1f} ({low:.1f} to {high:.1f})"
+            print(f"| {reads} | {name} | {spread} | {t.median / ours:.2f} | {t.first:.1f} |")
 
 
 def best_seconds(call, repeats):
@@ -98,7 +102,34 @@ def growth():
         print(f"| {count:,} | {cells} |")
 
 
-if __name__ == "__main__":
+def choose(count):
+    """Seconds of the first choice of this many names out of twice as many, compiling included."""
+    p = joh.ComponentArray(arrays(2 * count))
+    names = np.random.default_rng(0).permutation(p.keys())[:count].tolist()
+    calls = lambda: p[names].block_until_ready(), lambda: p.mask(*names).block_until_ready()
+    return [best_seconds(call, 1) for call in calls]
+
+
+def choosing():
+    print("\n| Names chosen | p[names], ms | p.mask(*names), ms |\n|---|---|---|")
+    for count in (1_000, 4_000, 16_000):
+        cells = " | ".join(f"{seconds * 1e3:,.0f}" for seconds in choose(count))
+        print(f"| {count:,} | {cells} |")
+
+
+PARTS = {"adam": adam_step, "growth": growth, "choosing": choosing}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.components", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"some of {', '.join(PARTS)}")
+    names = parser.parse_args().names
+    if unknown := set(names) - set(PARTS):
+        parser.error(f"no part is called {', '.join(unknown)}")
     print(machine("optax"))
-    adam_step()
-    growth()
+    for name in names or PARTS:
+        PARTS[name]()
+
+
+if __name__ == "__main__":
+    main()

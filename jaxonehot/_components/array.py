@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxonehot._components import indexing, labelled, paths, storage
-from jaxonehot._components.base import OPERANDS, NamedVector
+from jaxonehot._components.base import OPERANDS, NamedVector, flatten, hold
 from jaxonehot._components.layout import Layout, Name
 from jaxonehot._components.matching import require_alike
 from jaxonehot._components.packing import as_jax_array, pack
@@ -60,7 +60,7 @@ class ComponentArray(NamedVector, rank=1):
             raise ValueError(f"The name {repeated[0]!r} is repeated. To replace it use `.at`.")
         tree = given | components
         layout, arrays = take_apart(tree, may_be_array=lambda path: True)
-        vars(self).update(_data=pack(arrays), _layouts=(layout,))
+        hold(self, ((pack(arrays),), (layout,)))
 
     @classmethod
     def from_tree(cls, tree: Any) -> Self:
@@ -170,12 +170,11 @@ class ComponentArray(NamedVector, rank=1):
         raise TypeError(f"A ComponentArray is immutable. Use `p = p.at[{key!r}].set(value)`.")
 
     def __getattr__(self, name: str) -> Any:
-        state = vars(self)
-        if "_layouts" not in state:
+        if name in ("_data", "_layouts"):  # They are not set yet.
             raise AttributeError(name)
         if name in _OWN_NAMES:  # A property failed, as `sharding` does under `jit`.
             return object.__getattribute__(self, name)
-        (layout,) = state["_layouts"]
+        (layout,) = self._layouts
         if name in layout.first_steps:
             return indexing.component(self, name)
         if name.startswith(storage.KEY_PREFIX) and name == storage.leaf_name(layout):
@@ -267,5 +266,5 @@ def _flatten_with_keys(p: ComponentArray) -> tuple[tuple[tuple[Any, Any]], tuple
 _YIELDING_NAMES = frozenset({"mean", "std", "var"})
 _OWN_NAMES = frozenset(name for name in dir(ComponentArray) if not name.startswith("_"))
 jax.tree_util.register_pytree_with_keys(
-    ComponentArray, _flatten_with_keys, ComponentArray._unflatten, ComponentArray._flatten
+    ComponentArray, _flatten_with_keys, ComponentArray._unflatten, flatten
 )

@@ -26,25 +26,28 @@ from jaxonehot._jaxpr.frames import (
 from jaxonehot._jaxpr.moved_axes import Rebuilt, caller_moved_axes
 
 OPERANDS = (int, float, complex, np.ndarray, np.generic, jax.Array)
-# Each call of a jitted function flattens and rebuilds, so those two skip a subclass's hooks.
-_attribute = object.__getattribute__
 
 
 class _Misplaced(tuple[Layout, ...]):
     """Layouts whose axes a transform has moved. It equals the plain tuple, as JAX requires."""
 
 
+def _placed(layouts: tuple[Layout, ...], data: Any) -> tuple[Layout, ...]:
+    """The layouts, marked if the transform that is rebuilding them around `data` has moved axes."""
+    if len(data.shape) <= len(layouts) or _fits_one_way(data.shape, layouts):
+        return tuple(layouts)  # The shape alone shows whether the names fit.
+
+    def is_like(node: Any) -> bool:
+        return isinstance(node, Named) and node._layouts == layouts
+
+    has_moved = caller_moved_axes(Rebuilt(data, len(layouts), is_like))
+    return _Misplaced(layouts) if has_moved else layouts
+
+
 def _fits_one_way(shape: tuple[int, ...], layouts: tuple[Layout, ...]) -> bool:
     """Whether the last axes have the sizes of the names, and no other axis could pass for one."""
     sizes = tuple(layout.size for layout in layouts)
     return shape[-len(sizes) :] == sizes and all(n < 2 or shape.count(n) == 1 for n in sizes)
-
-
-def _has_moved(data: Any, layouts: tuple[Layout, ...]) -> bool:
-    def is_like(node: Any) -> bool:
-        return isinstance(node, Named) and node._layouts == layouts
-
-    return caller_moved_axes(Rebuilt(data, len(layouts), is_like))
 
 
 def _binary(op: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
@@ -111,8 +114,7 @@ def known_flags(mask: Any) -> np.ndarray | None:
 class Named:
     """A pytree of one array, with a layout for each of its last axes."""
 
-    _data: Any
-    _layouts: tuple[Layout, ...]
+    __slots__ = ("__dict__", "__weakref__", "_flattened")
     _by_rank: ClassVar[dict[int, type["Named"]]] = {}
 
     # Above NumPy's, so that `numpy_array * p` defers to `p`.
@@ -125,27 +127,29 @@ class Named:
     @classmethod
     def _wrap(cls, data: Any, layouts: tuple[Layout, ...]) -> Self:
         self = object.__new__(cls)
-        state = _attribute(self, "__dict__")
-        state["_data"], state["_layouts"] = data, layouts
+        hold(self, ((data,), layouts))
         return self
 
     def _like(self, data: Any) -> Self:
         return self._wrap(data, tuple(self._layouts))
 
-    def _flatten(self) -> tuple[tuple[Any], tuple[Layout, ...]]:
-        state = _attribute(self, "__dict__")
-        return (state["_data"],), state["_layouts"]
-
     @classmethod
     def _unflatten(cls, layouts: tuple[Layout, ...], children: Any) -> Self:
         (data,) = children
-        shape = None if isinstance(data, Named) else getattr(data, "shape", None)
-        if type(shape) is tuple:
-            if len(shape) <= len(layouts) or _fits_one_way(shape, layouts):
-                layouts = tuple(layouts)  # The shape alone shows whether the names fit.
-            elif _has_moved(data, layouts):
-                layouts = _Misplaced(layouts)
-        return cls._wrap(data, layouts)
+        shape = None if issubclass(type(data), Named) else getattr(data, "shape", None)
+        if type(shape) is tuple and (len(shape) > len(layouts) or type(layouts) is _Misplaced):
+            layouts = _placed(layouts, data)
+        self = object.__new__(cls)
+        hold(self, ((data,), layouts))
+        return self
+
+    @property
+    def _data(self) -> Any:
+        return flatten(self)[0][0]
+
+    @property
+    def _layouts(self) -> tuple[Layout, ...]:
+        return flatten(self)[1]
 
     def _checked(self) -> Any:
         """The array, once it is sure that the names lie along its last axes."""
@@ -324,6 +328,12 @@ class Named:
     __pos__ = _unary(operator.pos)
     __abs__ = _unary(operator.abs)
     __invert__ = _unary(operator.invert)
+
+
+# Each call of a jitted function flattens and rebuilds every vector, which can be a quarter of a
+# small step. So the one slot holds `((data,), layouts)`, and flattening runs no Python at all.
+flatten = vars(Named)["_flattened"].__get__
+hold = vars(Named)["_flattened"].__set__
 
 
 def axis_labels(value: Any) -> Sequence[labelled.Labels]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxonehot._components import indexing, labelled, paths, storage
 from jaxonehot._components.array import ComponentArray
-from jaxonehot._components.base import OPERANDS, Named, in_order_of, reordered
+from jaxonehot._components.base import OPERANDS, Named, flatten, hold, in_order_of, reordered
 from jaxonehot._components.layout import Layout
 from jaxonehot._components.matching import require_alike, stretches_in
 from jaxonehot._components.packing import as_jax_array
@@ -55,7 +55,7 @@ class ComponentMatrix(Named, rank=2):
                     f"{type(vector).__name__}. For a pytree use `ComponentArray.from_tree`."
                 )
         layouts = tuple(vector._layout for vector in vectors)
-        vars(self).update(_data=_matrix_for(layouts, data), _layouts=layouts)
+        hold(self, ((_matrix_for(layouts, data),), layouts))
 
     def with_data(self, data: Any) -> Self:
         """The same names on other values.
@@ -271,5 +271,5 @@ def _flatten_with_keys(m: ComponentMatrix) -> tuple[tuple[tuple[Any, Any]], tupl
 
 
 jax.tree_util.register_pytree_with_keys(
-    ComponentMatrix, _flatten_with_keys, ComponentMatrix._unflatten, ComponentMatrix._flatten
+    ComponentMatrix, _flatten_with_keys, ComponentMatrix._unflatten, flatten
 )

@@ -25,7 +25,7 @@ from jaxonehot._core.ids import PAD, is_bad, is_class, past_the_end, poison
 from jaxonehot._core.sharding import partitioned, vary_like
 from jaxonehot._encoding.bags import Bags, Padded
 from jaxonehot._encoding.flat import Flat
-from jaxonehot._kernels import warn_if_slow_to_collide
+from jaxonehot._kernels import Backend, register_lowering, warn_if_slow_to_collide
 
 Shape = tuple[int, int]
 
@@ -220,7 +220,7 @@ def _batch(operands: Any, axes: Any, *, wanted: int, shape: Shape, tile: Shape) 
     return result.reshape(count, *one_result), 0
 
 
-def _lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+def _lower(_: Backend, ctx: Any, *operands: Any, **params: Any) -> Any:
     # Pairs are numbered in 64 bits, since a few million entries can make more than 2**31 of them.
     with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
         return mlir.lower_fun(_sum_over_pairs, multiple_results=False)(ctx, *operands, **params)
@@ -230,4 +230,4 @@ pairs_p.def_abstract_eval(_result_type)
 ad.defjvp(pairs_p, *[None] * 6, functools.partial(_jvp, 6), functools.partial(_jvp, 7))
 ad.primitive_transposes[pairs_p] = _transpose
 batching.primitive_batchers[pairs_p] = _batch
-mlir.register_lowering(pairs_p, _lower)
+register_lowering(pairs_p, _lower)

@@ -5,7 +5,7 @@ import pytest
 
 import jaxonehot as joh
 from jaxonehot import ComponentArray
-from tests.helpers import assert_close
+from tests.helpers import MB, assert_close, spec, temp_bytes
 
 TREE = {"w": np.arange(6, dtype=np.float32).reshape(3, 2) / 6, "x": np.float32([1, -2]), "s": 0.5}
 
@@ -35,9 +35,87 @@ def test_jacobian_blocks_are_those_of_jax_on_a_dict(mode):
     assert_close(blocks(jax.jit(joh.jacobian(on_tree, mode=mode))(TREE), expected), expected)
 
 
-def test_hessian_blocks_are_those_of_jax_on_a_dict():
+@pytest.mark.parametrize("chunk_size", [None, 4])
+@pytest.mark.parametrize("mode", [None, "forward", "reverse"])
+def test_hessian_blocks_are_those_of_jax_on_a_dict(mode, chunk_size):
     expected = jax.jit(jax.hessian(scalar))(TREE)
-    assert_close(blocks(jax.jit(joh.hessian(scalar))(ComponentArray(TREE)), expected), expected)
+    hessian = joh.hessian(
+        lambda p: (scalar(p), p.s), has_aux=True, mode=mode, chunk_size=chunk_size
+    )
+    matrix, aux = jax.jit(hessian)(ComponentArray(TREE))
+    assert_close((blocks(matrix, expected), aux), (expected, 0.5))
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_chunks_under_vmap_and_grad(p, mode):
+    def run(chunk_size):
+        jacobian = joh.jacobian(
+            lambda p: jnp.sin(p[None] * p.rate), mode=mode, chunk_size=chunk_size
+        )
+        both = lambda p: (jacobian(p).data, jax.grad(lambda p: (jacobian(p) ** 2).sum())(p))
+        return jax.jit(jax.vmap(both))(p * np.float32([[1], [2]]))
+
+    assert_close(run(3), run(None), 1e-4)
+
+
+def test_forward_mode_twice_goes_through_an_ode_solver():
+    import diffrax
+
+    def end(p):
+        term = diffrax.ODETerm(lambda t, y, k: -k * y)
+        options = {"args": p.k, "adjoint": diffrax.ForwardMode()}
+        return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.5, p.y, **options).ys[0]
+
+    # Two Euler steps give y * (1 - k / 2)**2.
+    matrix = jax.jit(joh.hessian(end, mode="forward"))(ComponentArray(k=1.0, y=3.0))
+    assert_close(matrix.data, np.float32([[1.5, -0.5], [-0.5, 0]]))
+
+
+def poisson(p, ids, counts):
+    log_rates = p.intercept + joh.MultiHot(ids, p.effects.size) @ p.effects
+    return jnp.sum(jnp.exp(log_rates) - counts * log_rates)
+
+
+@pytest.mark.parametrize(
+    "derivative, width",
+    [
+        (joh.hessian(poisson), 1),
+        (joh.hessian(poisson, mode="forward"), 3),
+        (joh.hessian(poisson, mode="reverse"), 3),
+        (joh.jacobian(jax.grad(poisson)), 8),
+        (jax.grad(lambda *args: joh.hessian(poisson)(*args).sum()), 1),
+    ],
+)
+def test_a_large_likelihood_fits_in_a_gigabyte(derivative, width):
+    p = ComponentArray(intercept=0.0, effects=np.zeros(1999))
+    ids, counts = spec(1_000_000, width, dtype=jnp.int32), spec(1_000_000)
+    assert temp_bytes(derivative, p, ids, counts) < 1000 * MB
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_a_function_may_branch_on_its_values(mode):
+    fun = lambda x: 2 * x if x[0] > 0 else x
+    assert_close(joh.jacobian(fun, mode=mode)(jnp.ones(20)).data, 2 * np.eye(20))
+
+
+def test_a_jacobian_of_a_jacobian_has_named_rows():
+    twice = jax.jit(joh.jacobian(joh.jacobian(on_vector)))(ComponentArray(TREE))
+    expected = jax.jit(jax.hessian(on_tree))(TREE)
+    assert twice.labels()[0][:2] == ["y[0].w[0,0]", "y[0].w[0,1]"]
+    assert_close(twice["y[2].w", "x"], expected["y"]["w"]["x"][2])
+    assert_close(twice["outer[1,2].s", "w"], expected["outer"]["s"]["w"][1, 2])
+    assert_close(twice["norm.x", "x"], expected["norm"]["x"]["x"])
+
+
+def test_rows_of_matrices_that_are_bare_batched_or_in_a_tree(p):
+    def fun(p):
+        batched = joh.jacobian(lambda p: p.layer[None] ** 2)(p)
+        return {"g": joh.jacobian(lambda p: p.decay**3)(p), "b": batched}
+
+    twice = joh.jacobian(fun)(p)
+    assert (twice["g.decay", "decay"], twice["b[0].bias[1].layer.bias[1]", :][6]) == (48, 2)
+    bare = joh.jacobian(joh.jacobian(lambda p: p.layer.bias * p.rate))(p)
+    assert bare["[1].rate", "layer.bias"].tolist() == [0, 1]
 
 
 @pytest.fixture
@@ -114,6 +192,10 @@ def test_a_jacobian_can_be_differentiated(p):
         (lambda p: joh.hessian(lambda p: p.layer.bias)(p), TypeError, r"scalar .* got \(2,\)"),
         (lambda p: joh.jacobian(jnp.sin)(p[None]), ValueError, "batch axes"),
         (lambda p: joh.jacobian(jnp.sin, mode="up"), ValueError, "got 'up'"),
+        (lambda p: joh.hessian(jnp.sin, mode="up"), ValueError, "got 'up'"),
+        (lambda p: joh.hessian(jnp.sin, chunk_size=0), ValueError, "1 or more, got 0"),
+        (lambda p: joh.jacobian(jnp.sin)(p.astype(int)), TypeError, "argument, got int32"),
+        (lambda p: joh.jacobian(lambda p: 1j * p)(p), TypeError, "result, got complex64"),
         (lambda p: joh.jacobian(jnp.sin, (0, 1)), TypeError, "one integer"),
         (lambda p: joh.jacobian(jnp.sin, 1)(p), TypeError, "argnums is 1"),
         (lambda p: joh.jacobian(jnp.sin, has_aux=True)(p), TypeError, "must return a pair"),

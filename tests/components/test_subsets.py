@@ -126,3 +126,12 @@ def test_the_items_of_a_subset_come_in_the_parents_order():
 def test_a_label_is_not_taken_for_a_name_that_is_spelled_like_it():
     p = ComponentArray({"b.0": 9.0, "b": [1.0, 2.0]})
     assert [p[label] for label in p.labels()] == [9, 1, 2]
+
+
+def test_choosing_many_names_is_one_gather(rng):
+    p = ComponentArray({f"c{i}": float(i) for i in range(2000)})
+    numbers = rng.permutation(2000)[:1000]
+    names = [f"c{i}" for i in numbers]
+    assert (p[names].keys(), p[names].data.tolist()) == (names, numbers.tolist())
+    assert np.flatnonzero(p.mask(*names)).tolist() == sorted(numbers)
+    assert len(jax.make_jaxpr(lambda p: p[names])(p).eqns) < 10

@@ -72,3 +72,26 @@ def test_named_derivatives_compile(h100, derivative):
     p = joh.ComponentArray(w=np.ones((4, 4)), x=np.ones(4))
     block = lambda p: derivative(lambda p: jnp.sum(jnp.tanh(p.w * p.x)))(p)[:, "w"]
     assert h100.compile(block, p).loops == 0
+
+
+def test_standard_errors_of_a_large_likelihood_fit_in_a_gigabyte(h100):
+    def errors(p, ids):
+        x = joh.MultiHot(ids, p.size)
+        hessian = joh.hessian(lambda p: jnp.exp(x @ p.data).sum())(p)
+        return hessian.with_data(x.T @ x).block("b").diagonal(), hessian.diagonal()
+
+    ids = jax.ShapeDtypeStruct((1_000_000, 3), jnp.int32)
+    p = joh.ComponentArray(a=0.0, b=np.zeros(1999))
+    assert h100.compile(errors, p, ids).temp_bytes < 10**9
+
+
+def test_summaries_have_no_loops(h100, p):
+    assert h100.compile(lambda trace: (trace.mean(0), trace.std(0)), p[None]).loops == 0
+
+
+def test_inverses_and_solutions_compile(h100):
+    p = joh.ComponentArray(a=0.0, b=np.zeros(7))
+    compiled = h100.compile(
+        lambda m, p: (m.inv(), m.solve(p)), joh.ComponentMatrix(np.eye(8), p), p
+    )
+    assert "getrf" in compiled.text

@@ -52,6 +52,15 @@ def test_transposes_of_both_products(h100, encode):
 
 
 @each_layout
+def test_a_design_matrix_and_its_cross_product(h100, encode):
+    def loss(covariates, ids):
+        x = joh.concatenate([covariates, encode(ids)[:, 1:1000][:, [7, 5, 3]]], axis=-1)
+        return ((x.T @ encode(ids)[:, :500]) ** 2).sum()
+
+    assert h100.compile(jax.grad(loss), spec(1024, 2), IDS).temp_bytes < 8 * MB
+
+
+@each_layout
 def test_array_behaviour(h100, encode):
     def run(ids, order):
         x = concatenate_encodings([encode(ids), encode(ids)[order]]).reshape(2, -1, CLASSES)

@@ -73,6 +73,14 @@ def test_product_is_differentiable_in_both_values(layout, transform):
     assert_close(jax.jit(transform(loss(lambda x: x)))(*values), expected, 1e-4, 1e-5)
 
 
+def test_product_under_our_grad_and_without_jit():
+    x, dense = FORMS["ragged, weighted"]()
+    loss = lambda values: (x.with_values(values).T @ x).sum()
+    with jax.disable_jit():
+        assert_close(x.T @ x, dense.T @ dense)
+    assert joh.grad(loss)(x.values).tolist() == [0] * 3 + [-3] + [7.25] * 4 + [-1] + [4] * 2
+
+
 def test_product_for_each_example(layout):
     x, dense = layout
     assert_close(jax.vmap(cross)(x, x), dense[:, :, None] * dense[:, None])
