@@ -5,11 +5,11 @@ fits the same model from a formula, as a check.
 """
 
 import argparse
+import calendar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import statsmodels.formula.api as smf
 
 import jaxonehot as joh
@@ -49,7 +49,7 @@ def with_statsmodels(flights):
 @jax.enable_x64()  # The normal equations lose twice the digits that the design itself would.
 def main(flights):
     flights = flights.dropna(subset="arr_delay")
-    flights = flights.assign(month=pd.to_datetime(flights["month"], format="%m").dt.month_name())
+    flights = flights.assign(month=[calendar.month_name[month] for month in flights["month"]])
     x, names = design(flights)
     coefficients, errors = least_squares(x, jnp.asarray(flights["arr_delay"].to_numpy()), names)
 
