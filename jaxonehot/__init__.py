@@ -6,7 +6,13 @@ from jaxonehot._core.ids import PAD
 from jaxonehot._devices import data_parallel, gather, scatter, shard_rows
 from jaxonehot._encoding import MultiHot, OneHot, pool
 from jaxonehot._labels import Vocabulary, batches, hash_features, onecold, onehot
-from jaxonehot._losses import cross_entropy
+from jaxonehot._losses import (
+    Sampler,
+    cross_entropy,
+    linear_cross_entropy,
+    sampled_cross_entropy,
+    top_k,
+)
 from jaxonehot._optimizers import (
     DeferredTransformation,
     LazyTransformation,
@@ -30,6 +36,7 @@ __all__ = [
     "MultiHot",
     "OneHot",
     "RowSparse",
+    "Sampler",
     "Vocabulary",
     "accumulate",
     "batches",
@@ -45,15 +52,18 @@ __all__ = [
     "hessian",
     "jacobian",
     "lazy",
+    "linear_cross_entropy",
     "onecold",
     "onehot",
     "pool",
     "prod",
     "rowwise_adagrad",
+    "sampled_cross_entropy",
     "scatter",
     "segment_prod",
     "shard_rows",
     "sparsify",
     "todense",
+    "top_k",
     "value_and_grad",
 ]

@@ -9,7 +9,7 @@ def expand(x: Array, ndim: int) -> Array:
     return lax.expand_dims(x, range(x.ndim, ndim))
 
 
-def padded(x: Array, axis: int, size: int, fill: int, start: int = 0) -> Array:
+def padded(x: Array, axis: int, size: int, fill: float, start: int = 0) -> Array:
     """`x` at `start` along an `axis` of `size`, with `fill` before and after it."""
     widths = [(0, 0)] * x.ndim
     widths[axis] = (start, size - start - x.shape[axis])

@@ -1,24 +1,28 @@
 """Softmax cross-entropy against targets that stay sparse."""
 
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxonehot._core.containers import to_numpy
 from jaxonehot._core.dtypes import wide_dtype
-from jaxonehot._core.ids import PAD, canonical_ids, past_the_end
-from jaxonehot._core.sharding import partitioned, spec_of, vary_like
-from jaxonehot._encoding.bags import Bags, Padded, is_concrete
+from jaxonehot._core.ids import PAD, past_the_end
+from jaxonehot._core.sharding import partitioned, vary_like
+from jaxonehot._encoding.bags import Bags
 from jaxonehot._encoding.base import Encoding
 from jaxonehot._encoding.flat import Flat
-from jaxonehot._encoding.onehot import OneHot
 from jaxonehot._kernels import read_rows
-
-LossReduction = Literal["none", "mean", "sum"]
+from jaxonehot._losses.arguments import as_smoothing, as_target, for_each_class
+from jaxonehot._losses.weighting import (
+    LossReduction,
+    check_reduction,
+    reduced,
+    reduced_spec,
+    shares,
+    times,
+)
 
 
 def cross_entropy(
@@ -63,58 +67,10 @@ def cross_entropy(
             f"cross_entropy needs real logits with the classes on the last axis, got "
             f"{logits.dtype} of shape {logits.shape}."
         )
-    if reduction not in ("none", "mean", "sum"):
-        raise ValueError(f"reduction must be 'none', 'mean' or 'sum', got {reduction!r}.")
-    target, is_ids = _as_target(target, logits.shape, padding, check)
-    class_weights = _as_class_weights(class_weights, logits.shape[-1])
-    return _loss(logits, target, _as_smoothing(label_smoothing), class_weights, is_ids, reduction)
-
-
-def _as_target(target: Any, shape: tuple[int, ...], padding: int, check: bool) -> tuple[Any, bool]:
-    """Bags or probabilities, and whether they hold one class for each example."""
-    if not isinstance(target, Encoding | jax.Array | np.ndarray):
-        target = to_numpy(target) if is_concrete(target) else jnp.asarray(target)
-    is_float = jnp.issubdtype(target.dtype, jnp.floating)
-    if not isinstance(target, Encoding) and target.shape == shape[:-1]:
-        if not target.size:
-            target = target.astype(np.int32)
-        ids = canonical_ids(target, shape[-1], padding=padding, what="cross_entropy", check=check)
-        return Padded(ids[..., None], None), True
-    if target.shape != shape or not (is_float or isinstance(target, Encoding)):
-        given = type(target).__name__ if isinstance(target, Encoding) else target.dtype
-        raise ValueError(
-            f"For logits of shape {shape}, cross_entropy needs integer ids of shape {shape[:-1]}, "
-            f"or a OneHot, a MultiHot or float probabilities of shape {shape}. Got {given} of "
-            f"shape {target.shape}. The class axis is the last one."
-        )
-    if padding != PAD:
-        raise ValueError(
-            f"padding={padding} applies to integer ids only. "
-            "For a OneHot or a MultiHot, give it to the constructor."
-        )
-    if isinstance(target, Encoding):
-        return target._bags(), isinstance(target, OneHot)
-    return jnp.asarray(target), False
-
-
-def _as_class_weights(class_weights: Any, num_classes: int) -> Array | None:
-    if class_weights is None:
-        return None
-    class_weights = jnp.asarray(class_weights)
-    if class_weights.shape != (num_classes,):
-        raise ValueError(
-            f"class_weights needs one weight for each of the {num_classes} classes, "
-            f"got shape {class_weights.shape}."
-        )
-    return class_weights
-
-
-def _as_smoothing(share: Any) -> Any:
-    """`share`, or None if it is known to be 0."""
-    known = is_concrete(share)
-    if np.ndim(share) or (known and not 0 <= float(share) <= 1):
-        raise ValueError(f"label_smoothing must be a number from 0 to 1, got {share!r}.")
-    return None if known and float(share) == 0 else share
+    check_reduction(reduction)
+    target, is_ids = as_target(target, logits.shape, padding, check, "cross_entropy")
+    class_weights = for_each_class(class_weights, logits.shape[-1], "class_weights", "weight")
+    return _loss(logits, target, as_smoothing(label_smoothing), class_weights, is_ids, reduction)
 
 
 @jax.jit(static_argnums=(4, 5))
@@ -126,15 +82,10 @@ def _loss(
 
     def run(logits: Array, target: Any, *options: Any) -> Array:
         smoothing, class_weights = jax.tree.map(wide, options)
-        losses, counts = _losses(vary_like(wide(logits), target), target, smoothing, class_weights)
-        if reduction != "mean":
-            return losses if reduction == "none" else losses.sum()
-        if is_ids and class_weights is not None:
-            counts = read_rows(class_weights, past_the_end(target.ids, len(class_weights)))
-        count = wide(counts.sum())
-        return losses.sum() * (count != 0) / jnp.where(count == 0, 1, count)
+        losses, kept = _losses(vary_like(wide(logits), target), target, smoothing, class_weights)
+        return reduced(losses, shares(kept, target, class_weights, is_ids), reduction)
 
-    specs = lambda: jax.P(*spec_of(logits)[:-1]) if reduction == "none" else jax.P()
+    specs = lambda: reduced_spec(logits, reduction)
     operands = logits, target, smoothing, class_weights
     return partitioned(run, *operands, out_specs=specs).astype(dtype)
 
@@ -149,7 +100,7 @@ def _losses(logits: Array, target: Any, smoothing: Any, class_weights: Any) -> t
 
     def expected(mass: Array) -> Array:
         shifted = jnp.where(kept[..., None], logits, 0) - top[..., None]
-        return _times(mass, log_sum[..., None] - shifted).sum(-1)
+        return times(mass, log_sum[..., None] - shifted).sum(-1)
 
     by_class = None if class_weights is None else lax.broadcast_to_rank(class_weights, logits.ndim)
     weighted = lambda mass: mass if by_class is None else mass * by_class
@@ -165,7 +116,7 @@ def _losses(logits: Array, target: Any, smoothing: Any, class_weights: Any) -> t
             uniform = log_sum - (jnp.where(kept, logits.mean(-1), 0) - top)
         else:
             uniform = expected(by_class) / logits.shape[-1]
-        losses = _times(1 - smoothing, losses) + _times(smoothing, uniform)
+        losses = times(1 - smoothing, losses) + times(smoothing, uniform)
     return target.poisoned(losses, logits.shape[-1]) if is_sparse else losses, kept
 
 
@@ -181,12 +132,7 @@ def _expected_at_entries(
     if class_weights is not None:
         mass = mass * read_rows(class_weights, ids)
     surprise = bags.per_entry(log_sum) - (picked - bags.per_entry(top))
-    return bags.reduce("sum", _times(mass, jnp.where(ids < logits.shape[-1], surprise, 0)))
-
-
-def _times(mass: Array, surprise: Array) -> Array:
-    """Their product, with 0 * inf taken as 0."""
-    return mass * jnp.where((mass == 0) & jnp.isinf(surprise), 0, surprise)
+    return bags.reduce("sum", times(mass, jnp.where(ids < logits.shape[-1], surprise, 0)))
 
 
 @jax.custom_jvp
