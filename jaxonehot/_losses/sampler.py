@@ -18,7 +18,6 @@ import numpy as np
 from jax import Array
 
 from jaxonehot._core.arrays import padded
-from jaxonehot._core.containers import to_numpy
 from jaxonehot._core.ids import id_dtype, poison, static_count
 from jaxonehot._core.sharding import partitioned
 from jaxonehot._encoding.bags import is_concrete
@@ -85,13 +84,13 @@ def _log_weights(counts: Any, power: Any) -> Any:
     # On the host, counts keep their 64 bits.
     is_known = is_concrete((counts, power))
     xp: Any = np if is_known else jnp
-    counts = np.ma.filled(to_numpy(counts), 0) if is_concrete(counts) else jnp.asarray(counts)
+    counts = np.ma.filled(counts, 0) if is_concrete(counts) else jnp.asarray(counts)
     if counts.ndim != 1 or not counts.size or np.ndim(power):
         raise ValueError(
             f"Sampler needs a vector with a count for each class, and one power, got shapes "
             f"{counts.shape} and {np.shape(power)}. From ids, count with np.bincount."
         )
-    if not jnp.isdtype(counts.dtype, ("bool", "integral", "real floating")):
+    if not any(jnp.issubdtype(counts.dtype, kind) for kind in (bool, jnp.integer, jnp.floating)):
         raise TypeError(f"Sampler needs real numbers as counts, got {counts.dtype}.")
     counts = counts.astype(float)
     with np.errstate(all="ignore"):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxonehot._core.arrays import padded
+from jaxonehot._core.sharding import vary_like
 from jaxonehot._encoding.bags import extremes
 from jaxonehot._encoding.flat import Flat
 from jaxonehot._kernels import read_rows
@@ -27,11 +28,17 @@ from jaxonehot._losses.spreading import Layout
 Best = tuple[Array, Array]
 """Scores in descending order, and their ids."""
 
+Exclusion = Callable[[Array, Array], Array]
+"""From a block of scores and its first id, the block with what is excluded at its lowest."""
+
 _ROWS_FOR_EACH_RESULT = 512
 """With fewer in a block, keeping its best in order would cost more than looking at all of them."""
 
 _FEWEST_QUERIES = 64
 """Each group of queries reads the table again, which would be most of the work for fewer."""
+
+_FEWEST_ENTRIES = 4096
+"""How many excluded ids are worth a turn of a loop."""
 
 
 class Search(NamedTuple):
@@ -94,30 +101,43 @@ def _among(candidates: Best, k: int) -> Best:
     return scores, jnp.take_along_axis(ids, places, 1, mode="promise_in_bounds")
 
 
-def _exclusion(bags: Array | None, entries: Flat | None) -> Callable[[Array, Array], Array]:
-    """From a block of scores and its first id, the block with what is excluded at its lowest."""
+def _exclusion(bags: Array | None, entries: Flat | None) -> Exclusion:
     if bags is None:
         return lambda scores, first: scores
-    queries = jnp.arange(len(bags), dtype=jnp.int32)
+    if entries is not None:
+        return _ragged_exclusion(bags, entries)
 
-    def with_entries(block: Array, rows: Array, columns: Array, value: Any) -> Array:
-        return block.at[rows, columns].set(value, mode="drop", wrap_negative_indices=False)
+    def exclude(scores: Array, first: Array) -> Array:
+        queries = jnp.arange(len(bags))[:, None]
+        return _with_entries(scores, queries, bags - first, extremes(scores.dtype)[0])
 
-    def of_padded(scores: Array, first: Array) -> Array:
-        return with_entries(scores, queries[:, None], bags - first, extremes(scores.dtype)[0])
+    return exclude
 
-    if entries is None:
-        return of_padded
 
+def _ragged_exclusion(bags: Array, entries: Flat) -> Exclusion:
+    if not bags.size or not entries.size:
+        return _exclusion(None, None)
     # Queries may share a bag. It is marked at the first of them, and copied to the others.
-    query_of_bag = jax.ops.segment_min(queries, bags, entries.num_rows)
-    query_of_entry = read_rows(query_of_bag, entries.rows)
+    query_of_bag = jax.ops.segment_min(jnp.arange(len(bags)), bags, entries.num_rows)
+    # Reading every entry for each group of queries would cost the square of their number.
+    begin, end = jnp.searchsorted(entries.rows, jnp.stack([bags.min(), bags.max() + 1]))
+    expected = entries.size * len(bags) // entries.num_rows
+    chunk = min(max(expected, _FEWEST_ENTRIES), entries.size)
 
-    def of_ragged(scores: Array, first: Array) -> Array:
-        marks = with_entries(
-            jnp.zeros_like(scores, bool), query_of_entry, entries.ids - first, True
-        )
+    def exclude(scores: Array, first: Array) -> Array:
+        def mark(turn: Array, marks: Array) -> Array:
+            read = lambda array: lax.dynamic_slice_in_dim(array, begin + turn * chunk, chunk)
+            queries = read_rows(query_of_bag, read(entries.rows))
+            return _with_entries(marks, queries, read(entries.ids) - first, True)
+
+        unmarked = vary_like(jnp.zeros(scores.shape, bool), scores)
+        marks = lax.fori_loop(0, -(-(end - begin) // chunk), mark, unmarked)
         is_excluded = read_rows(marks, read_rows(query_of_bag, bags))
         return jnp.where(is_excluded, extremes(scores.dtype)[0], scores)
 
-    return of_ragged
+    return exclude
+
+
+def _with_entries(block: Array, rows: Array, columns: Array, value: Any) -> Array:
+    """`block` with `value` at those of the places that are inside it."""
+    return block.at[rows, columns].set(value, mode="drop", wrap_negative_indices=False)

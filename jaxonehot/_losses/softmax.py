@@ -101,7 +101,7 @@ def _forward(plan: Plan, examples: tuple[Array, Array], classes: Classes) -> Sof
         # A finite start keeps a block whose logits are all -inf from giving NaN.
         lowest = zeros + jnp.finfo(zeros.dtype).min
         own_top, total, picked = _fold(plan, step, (lowest, zeros, zeros), hidden, classes)
-        top = lax.pmax(own_top, split.classes)
+        top = lax.pmax(own_top, split.classes) if split.classes else own_top
         total, picked = lax.psum((total * jnp.exp(own_top - top), picked), split.classes)
         return Softmax(top, jnp.log(total), picked)
 

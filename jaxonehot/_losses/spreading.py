@@ -30,7 +30,7 @@ class Split(NamedTuple):
     def run(
         self, fun: Callable[..., Any], out_specs: Any, examples: Any, classes: Any, *shared: Any
     ) -> Any:
-        """`fun(first, examples, classes, *shared)` on each device, whose classes start at `first`."""
+        """`fun(first, examples, classes, *shared)` on each device. `first` is its first class."""
         height = jax.tree.leaves(classes)[0].shape[0]
         part = height // device_count(self.mesh, self.classes)
         # XLA cannot always partition `lax.axis_index`, so each device is told where it starts.
@@ -114,7 +114,8 @@ def _one_at_a_time(fun: Callable[..., Any], is_mapped: Any, operands: Any) -> An
     stacks = {i: leaves[i] for i, has_axis in enumerate(jax.tree.leaves(is_mapped)) if has_axis}
 
     def of_member(member: dict[int, Array]) -> Any:
-        return fun(*structure.unflatten(member.get(i, leaf) for i, leaf in enumerate(leaves)))
+        own = [member.get(i, leaf) for i, leaf in enumerate(leaves)]
+        return fun(*jax.tree.unflatten(structure, own))
 
     return lax.map(of_member, stacks)
 

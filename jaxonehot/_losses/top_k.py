@@ -123,7 +123,7 @@ def _best(search: Search, queries: Array, classes: Classes, bags: Any, entries: 
     arrays, structure = jax.tree.flatten(entries)
 
     def find(examples: Any, classes: Classes, arrays: list[Array]) -> Best:
-        return find_best(search, examples, classes, structure.unflatten(arrays))
+        return find_best(search, examples, classes, jax.tree.unflatten(structure, arrays))
 
     return as_one_pass(find, (queries, bags), classes, arrays)
 

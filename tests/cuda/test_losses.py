@@ -22,7 +22,7 @@ def exact_loss(hidden, table, bias, ids):
 
 
 def best(queries, table, ids):
-    return joh.top_k(queries, table, 10, exclude=joh.OneHot(ids, len(table)))
+    return joh.top_k(queries, table, 10, exclude=joh.MultiHot.from_offsets(ids, ids, len(table)))
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

@@ -68,9 +68,13 @@ def test_bags_may_be_empty():
 @pytest.mark.parametrize("is_ragged", [False, True])
 def test_queries_in_uneven_groups(rng, monkeypatch, is_ragged):
     monkeypatch.setattr(search, "SCORES_IN_A_BLOCK", 1)
+    monkeypatch.setattr(search, "_FEWEST_ENTRIES", 1)
     queries = rng.normal(size=(131, 4)).astype(np.float32)
     ids = rng.integers(-1, CLASSES, (131, 3))
-    exclude = (joh.MultiHot.from_rows if is_ragged else joh.MultiHot)(ids, CLASSES)
+    ids[:80, 1:] = joh.PAD  # The later groups have more entries than the average one.
+    exclude = joh.MultiHot(ids, CLASSES)
+    if is_ragged:
+        exclude = joh.MultiHot.from_rows([row[row != joh.PAD] for row in ids], CLASSES)
     is_excluded = (ids[..., None] == np.arange(CLASSES)).any(1)
     assert_close(
         top_k(queries, TABLE, 2, exclude=exclude), best_of(queries @ TABLE.T, 2, is_excluded)
