@@ -14,6 +14,7 @@ nav:
       - Inputs: inputs.md
       - Labels: labels.md
       - Layers: layers.md
+      - Large outputs: large-outputs.md
   - Products: products.md
   - Named vectors: named-vectors.md
   - Many devices:

@@ -7,9 +7,7 @@ International Dictionary of English. The vectors are scored on WordSim-353 (Fink
 
 import argparse
 import functools
-import gzip
 import importlib.util
-import re
 import time
 from pathlib import Path
 
@@ -21,8 +19,8 @@ from scipy.stats import spearmanr
 from tqdm import tqdm
 
 import jaxonehot as joh
+from examples.text import GCIDE, read_words
 
-GCIDE = Path("/usr/share/dictd/gcide.dict.dz")
 WIDTH = 100
 WINDOW = 5  # The neighbours on each side of a word.
 NEGATIVES = 5  # The weight of noise words against each neighbour.
@@ -79,21 +77,6 @@ def sample_batches(ids, rng):
         noise = rng.choice(len(counts), (len(order), NOISE_WORDS), p=chances).astype(np.int32)
         for batch, noise_words in zip(order, noise, strict=True):
             yield windows[batch], noise_words
-
-
-def read_words(path):
-    """The words of a UTF-8 text file, which may be gzipped."""
-    if not path.is_file():
-        raise SystemExit(
-            f"There is no text at {path}. Pass the path of a text file, or get the default one "
-            "with `sudo apt-get install dict-gcide` on Debian or Ubuntu."
-        )
-    opener = gzip.open if path.suffix in (".gz", ".dz") else open
-    with opener(path, "rt", encoding="utf-8", errors="replace") as file:
-        text = file.read().lower()
-    if path.name == GCIDE.name:  # Drop its [sources and etymologies] and its \pronunciations\.
-        text = re.sub(r"\[[^\[\]]*\]|\\[^\\\n]*\\", " ", text)
-    return re.findall(r"[^\W\d_]+", text)
 
 
 def read_wordsim():
