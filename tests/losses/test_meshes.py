@@ -66,6 +66,19 @@ def test_the_table_and_the_batch_may_be_split(kind, layout):
     assert_close(got, on_one_device(), atol=2e-5)
 
 
+@either_mesh
+def test_a_batch_may_be_larger_than_the_table_and_only_it_on_the_mesh(kind):
+    batch = jax.tree.map(lambda part: np.concatenate([part] * 3), BATCH)
+
+    def run(batch):
+        return jax.grad(lambda layer: exact(layer, batch).sum())(LAYER), best(LAYER, batch)
+
+    expected = jax.jit(run)(batch)
+    with jax.set_mesh(mesh := mesh_of(kind, 4)):
+        got = jax.jit(run)(put(batch, mesh, "x"))
+    assert_close(got, expected, atol=2e-5)
+
+
 def test_without_jit_a_split_batch_stays_split():
     mesh = mesh_of(AxisType.Explicit, 2, 2)
     arguments = put(LAYER, mesh, "y"), put(BATCH, mesh, "x")
