@@ -9,7 +9,6 @@ from typing import TypeVar
 import jax
 from jax import Array
 
-from jaxonehot._core.sharding import varying_axes
 from jaxonehot._core.trees import is_tracer, partition
 from jaxonehot._kernels.dispatch import dispatch
 
@@ -21,13 +20,7 @@ def fence(tree: T) -> T:
     arrays, combine = partition(tree, lambda leaf: is_tracer(leaf) and leaf.size > 0)
     if not arrays:
         return tree
-    # Inside `shard_map`, one barrier would mark all as differing between devices if any does.
-    kinds = list(map(varying_axes, arrays))
-    fenced = {
-        kind: iter(_fence([x for x, its in zip(arrays, kinds, strict=True) if its == kind]))
-        for kind in dict.fromkeys(kinds)
-    }
-    return combine([next(fenced[kind]) for kind in kinds])
+    return combine(_fence(arrays))
 
 
 @jax.custom_jvp
