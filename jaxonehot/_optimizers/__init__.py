@@ -13,8 +13,8 @@ cannot be done on rows is found rather than listed. For SGD after clipping by no
     new_table = table + change              a write, which adds `change` to the touched rows
 
 - `tracing.py` traces the dense update, and finds the input that each of its outputs replaces.
-- `row_rules.py` knows, for each primitive, along which axes it treats every row alone.
-  `indexing_rules.py` and `custom_derivatives.py` add to it, and `row_wise.py` is what they share.
+- `_jaxpr/row_rules.py` knows, for each primitive, along which axes it treats every row alone.
+  `custom_derivatives.py` adds to it.
 - `ownership.py` follows those axes to find the values that are rows of each table, or refuses.
 - `views.py` rewrites an update that slices or flattens its tables, so that they keep their rows.
 - `reading.py` turns the update into a `Plan`, which is data: the prelude and the row programs.

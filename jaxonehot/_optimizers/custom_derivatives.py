@@ -14,12 +14,11 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Literal, Var
 
 from jaxonehot._core.trees import partition
-from jaxonehot._jaxpr import compat
+from jaxonehot._jaxpr import compat, row_rules
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.inlining import inline
 from jaxonehot._jaxpr.interpreter import live_eqns, plain_step
-from jaxonehot._optimizers import row_rules
-from jaxonehot._optimizers.row_wise import OperandAxes, RowWise, shape_of
+from jaxonehot._jaxpr.row_wise import OperandAxes, RowWise, shape_of
 
 _LINEAR_SOLVE = "custom_linear_solve"
 

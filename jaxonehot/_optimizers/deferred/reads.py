@@ -26,10 +26,10 @@ from jaxonehot._jaxpr.analysis import Findings, ForwardAnalysis
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import Crossing, Nest, nest_of
 from jaxonehot._jaxpr.interpreter import interpret, plain_step, trace
+from jaxonehot._jaxpr.row_rules import row_wise
+from jaxonehot._jaxpr.row_wise import shape_of
 from jaxonehot._jaxpr.sources import Site
 from jaxonehot._kernels import native_p, pool_p
-from jaxonehot._optimizers.row_rules import row_wise
-from jaxonehot._optimizers.row_wise import shape_of
 from jaxonehot._transforms.windows import READS, indices_of, row_windows
 
 Ids = dict[int, list[Array]]

@@ -21,9 +21,9 @@ from jax import Array, lax
 
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn
+from jaxonehot._jaxpr.indexing_rules import INDEXING_RULES
 from jaxonehot._jaxpr.interpreter import interpret
-from jaxonehot._optimizers.indexing_rules import INDEXING_RULES
-from jaxonehot._optimizers.row_wise import (
+from jaxonehot._jaxpr.row_wise import (
     OperandAxes,
     RowWise,
     Rule,

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn
-from jaxonehot._optimizers.row_wise import (
+from jaxonehot._jaxpr.row_wise import (
     RowWise,
     Rule,
     axes_other_than,
