@@ -23,7 +23,7 @@ from jaxonehot._optimizers import (
     rowwise_adagrad,
 )
 from jaxonehot._products import cumprod, prod, segment_prod
-from jaxonehot._rowsparse import RowSparse, todense
+from jaxonehot._rowsparse import RowSparse, global_norm, pmean, todense
 from jaxonehot._transforms import DenseGradientWarning, grad, sparsify, value_and_grad
 
 __all__ = [
@@ -47,6 +47,7 @@ __all__ = [
     "deferred",
     "ftrl",
     "gather",
+    "global_norm",
     "grad",
     "hash_features",
     "hessian",
@@ -55,6 +56,7 @@ __all__ = [
     "linear_cross_entropy",
     "onecold",
     "onehot",
+    "pmean",
     "pool",
     "prod",
     "rowwise_adagrad",

@@ -51,6 +51,7 @@ def _split_named(x: Named, sizes: Sequence[int], axis: int) -> list[Any]:
 
 @split.register
 def _split_rows(x: RowSparse, sizes: Sequence[int], axis: int) -> list[Any]:
+    _require_plain_rows(x)
     ids, rows, batch = x.indices, x.rows, len(x._batch)
     if axis == batch:
         # Shapes cannot depend on values, so each piece keeps a place for every id.
@@ -59,6 +60,14 @@ def _split_rows(x: RowSparse, sizes: Sequence[int], axis: int) -> list[Any]:
     all_ids = split(ids, sizes, axis) if axis < batch else [ids] * len(sizes)
     pairs = zip(all_ids, split(rows, sizes, axis), strict=True)
     return [_row_sparse(*pair, x.shape[batch]) for pair in pairs]
+
+
+def _require_plain_rows(x: RowSparse) -> None:
+    if x.index_axes != (0,):
+        raise ValueError(
+            f"Only a RowSparse along axis 0 is cut into pieces or joined from them, got {x!r}. "
+            "Average gradients across devices with jaxonehot.pmean, or call .todense() first."
+        )
 
 
 def _row_sparse(ids: Array, rows: Array, height: int) -> RowSparse:
@@ -96,6 +105,8 @@ def _join_named(first: Named, pieces: Sequence[Any], axis: int) -> Any:
 
 @_join.register
 def _join_rows(first: RowSparse, pieces: Sequence[Any], axis: int) -> Any:
+    for piece in pieces:
+        _require_plain_rows(piece)
     batch = len(first._batch)
     ids, rows = [x.indices for x in pieces], [x.rows for x in pieces]
     places, height = _slices([x.shape[axis] for x in pieces]), first.shape[batch]

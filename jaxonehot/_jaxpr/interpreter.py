@@ -1,7 +1,8 @@
 """One loop that replays a jaxpr, some of whose values stand for arrays that are never built."""
 
 import abc
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -66,6 +67,15 @@ def variables(atoms: Iterable[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
+@contextlib.contextmanager
+def as_part_of(eqn: Eqn) -> Iterator[None]:
+    """Give the operations that are done meanwhile the source line and the settings of `eqn`."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+    with source, eqn.ctx.manager:
+        yield
+
+
 def interpret(program: Program, args: Sequence[Any], step: Step = plain_step) -> list[Any]:
     """The results of `program`, each equation being done by `step`."""
     env = dict(zip([*program.constvars, *program.invars], [*program.consts, *args], strict=True))
@@ -77,9 +87,7 @@ def interpret(program: Program, args: Sequence[Any], step: Step = plain_step) ->
         return atom.val if isinstance(atom, Literal) else env[atom]
 
     for eqn in eqns:
-        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-        with source, eqn.ctx.manager:
+        with as_part_of(eqn):
             results = step(eqn, [read(atom) for atom in eqn.invars])
         env.update(zip(eqn.outvars, results, strict=True))
         for var in variables(eqn.invars):

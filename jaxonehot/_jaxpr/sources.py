@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxonehot._jaxpr.compat import Eqn, callers
+from jaxonehot._jaxpr.compat import Eqn, Program, callers
 
 _FRAMEWORKS = ("jax", "jaxonehot", "optax", "flax", "equinox", "haiku", "keras")
 
@@ -62,6 +62,13 @@ class Site(NamedTuple):
         frameworks = _directories(_FRAMEWORKS)
         frames = callers(self.located_by)
         return next((frame for frame in frames if not frame.file_name.startswith(frameworks)), None)
+
+
+def body_as_called(call: Eqn, body: Program) -> Program:
+    """`body`, for inlining: each equation leads to the line that `Site.seen_from` would give."""
+    sources = [Site.of(eqn).seen_from(call).located_by.source_info for eqn in body.eqns]
+    pairs = zip(body.eqns, sources, strict=True)
+    return body._replace(eqns=[eqn.replace(source_info=source) for eqn, source in pairs])
 
 
 def is_raised_by_us(error: BaseException) -> bool:

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-from jax.extend.core import set_current_trace
+from jax.extend.core import find_top_trace, set_current_trace
 
 
 def in_trace_of(tracer: Any) -> AbstractContextManager[Any]:
@@ -13,6 +13,16 @@ def in_trace_of(tracer: Any) -> AbstractContextManager[Any]:
     Their results live exactly as long as `tracer` does, so keeping them beside it leaks nothing.
     """
     return set_current_trace(tracer._trace)
+
+
+def current_trace() -> Any:
+    """The trace that records operations now, for `in_trace`."""
+    return find_top_trace(())
+
+
+def in_trace(trace: Any) -> AbstractContextManager[Any]:
+    """A context that records operations in `trace`, which may be an outer one but not over."""
+    return set_current_trace(trace)
 
 
 def concrete_value(value: Any) -> Any:

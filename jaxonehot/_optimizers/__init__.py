@@ -17,6 +17,7 @@ cannot be done on rows is found rather than listed. For SGD after clipping by no
   `custom_derivatives.py` adds to it.
 - `ownership.py` follows those axes to find the values that are rows of each table, or refuses.
 - `views.py` rewrites an update that slices or flattens its tables, so that they keep their rows.
+- `flattening.py` makes plain tables of those with other index axes than 0.
 - `reading.py` turns the update into a `Plan`, which is data: the prelude and the row programs.
 - `evaluation.py` runs a plan. The kernel `update_rows` reads and writes the rows.
 - `lazy.py` joins these. Around them, `checks.py` and `state_fit.py` check the arguments,

@@ -32,7 +32,7 @@ from jaxonehot._optimizers.placement import split_like
 from jaxonehot._optimizers.state_fit import state_error
 from jaxonehot._optimizers.tracing import Arguments
 from jaxonehot._optimizers.trees import Tree, is_none_or_row_sparse, leaf_name, map_to_many
-from jaxonehot._rowsparse import RowSparse
+from jaxonehot._rowsparse import Layout, RowSparse, is_row_sparse
 
 Gradient = Array | RowSparse
 
@@ -105,8 +105,8 @@ def accumulate(
         gathered = map_to_many(_nothing, 3, params)
         if grads is not None:
             sized = lambda grad, *held: _with_room(Gathered(*held), grad, every)
-            gathered = map_to_many(sized, 3, grads, *gathered)
-        if optimizer is None:
+            gathered = map_to_many(sized, 3, _with_leading_axes(grads), *gathered)
+        if not isinstance(tx, LazyTransformation):
             inner_state = split_like(tx.init(params), params)
         else:
             inner_state = tx.init(params, grads)
@@ -123,6 +123,7 @@ def accumulate(
     def run(arguments: Arguments, apply: bool) -> tuple[Tree, AccumulateState]:
         grads, state, params, extra = arguments
         checks.check_sparse_gradients(grads, params)
+        grads = _with_leading_axes(grads)
         _check_state(state, grads, every)
         turn = state.mini_step
         is_due = turn >= every - 1
@@ -158,6 +159,12 @@ def accumulate(
     return DeferredTransformation(init, DeferredUpdate(run, catch_up))
 
 
+def _with_leading_axes(grads: Tree) -> Tree:
+    """The rank of the stored rows then tells their index axes, so no others can be mixed in."""
+    refine = lambda grad: grad._refined(grad._layout.leading) if is_row_sparse(grad) else grad
+    return jax.tree.map(refine, grads, is_leaf=is_row_sparse)
+
+
 def _check_is_ours(state: Tree) -> None:
     if not all(hasattr(state, field) for field in AccumulateState._fields):
         raise state_error(f"it is a {type(state).__name__}, which accumulate did not make")
@@ -175,14 +182,15 @@ def _check_state(state: AccumulateState, grads: Tree, every: int) -> None:
 
     for (path, grad), *arrays in zip(leaves, *held, strict=True):
         if grad is not None:
-            _check_leaf(Gathered(*arrays), keystr(path), _shape(grad), every)
+            _check_leaf(Gathered(*arrays), keystr(path), grad, every)
         elif any(getattr(array, "ndim", 0) > 0 for array in arrays):
             raise state_error(f"it gathers gradients for {leaf_name(path)}, whose gradient is None")
     if _is_known_to_hold((state.mini_step < 0) | (state.mini_step >= every)):
         raise state_error(f"it is {state.mini_step} gradients into a round, but every is {every}")
 
 
-def _check_leaf(held: Gathered, path: str, shape: tuple[int, ...], every: int) -> None:
+def _check_leaf(held: Gathered, path: str, grad: Gradient, every: int) -> None:
+    shape = _shape(grad)
     if not all(map(is_array, held)):
         raise state_error(_OTHER_TREE)
     if held.total.shape not in ((), shape):
@@ -195,14 +203,15 @@ def _check_leaf(held: Gathered, path: str, shape: tuple[int, ...], every: int) -
         raise state_error(f"state.ids{path} has dtype {held.ids.dtype}, but ids are integers")
     if len(held.ids) != every:
         raise state_error(f"it was made with every={len(held.ids)}, but every is {every}")
-    if held.rows.shape != held.ids.shape + shape[1:]:
+    layout = _layout(held, grad)
+    if held.rows.shape != held.ids.shape + layout.row_shape:
         raise state_error(
             f"state.rows{path} has shape {held.rows.shape}, but state.ids{path} and the gradient "
-            f"need {held.ids.shape + shape[1:]}"
+            f"need {held.ids.shape + layout.row_shape}"
         )
-    if _is_known_to_hold((held.ids >= shape[0]).any()):
+    if _is_known_to_hold((held.ids >= layout.height).any()):
         raise state_error(
-            f"state.ids{path} holds id {held.ids.max()}, but the table has {shape[0]} rows"
+            f"state.ids{path} holds id {held.ids.max()}, but the table has {layout.height} rows"
         )
 
 
@@ -212,6 +221,14 @@ def _is_known_to_hold(condition: Array) -> bool:
 
 def _shape(grad: Gradient | float) -> tuple[int, ...]:
     return getattr(grad, "shape", ())
+
+
+def _layout(held: Gathered, grad: Gradient) -> Layout:
+    """The layout of the rows that `held` has, or must have beside a sparse `grad`."""
+    if isinstance(grad, RowSparse):
+        return grad._layout
+    row_rank = held.rows.ndim - held.ids.ndim
+    return Layout(_shape(grad), tuple(range(max(len(_shape(grad)) - row_rank, 1))))
 
 
 def _nothing(param: Array | None) -> tuple[Array | None, ...]:
@@ -230,9 +247,8 @@ def _with_room(held: Gathered, grad: Gradient | None, every: int) -> Gathered:
             return held
         return held._replace(total=jnp.zeros(_shape(grad), held.total.dtype))
 
-    height, *row_shape = grad.shape
-    num_ids = sum(part.ids.size for part in grad._hidden)
-    room = max(min(num_ids, height), 1)  # Orbax cannot save an empty array.
+    height, *row_shape = grad._layout.flat_shape
+    room = max(min(grad._num_ids, height), 1)  # Orbax cannot save an empty array.
     if not held.has_rows:
         ids = jnp.full((every, room), PAD, id_dtype(height))
         return held._replace(ids=ids, rows=jnp.zeros((every, room, *row_shape), held.rows.dtype))
@@ -250,7 +266,7 @@ def _with_gradient(held: Gathered, grad: Gradient, turn: Array) -> Gathered:
 
 def _stored(all_ids: Array, all_rows: Array, grad: RowSparse, turn: Array) -> tuple[Array, Array]:
     """The ids and rows of the round, with those of `grad` at `turn`."""
-    height = grad.shape[0]
+    height = grad._layout.height
     room = all_ids.shape[1]
     ids, rows = merge(grad._parts, height)
     # The stored format marks a spare place with `PAD`. `_total` turns it back into the height.
@@ -263,9 +279,10 @@ def _total(held: Gathered, grad: Gradient, is_due: Array) -> Gradient:
     """The sum of the round's gradients. Until it is due, it touches no row."""
     if not held.has_rows:
         return held.total
-    height = grad.shape[0]
-    ids = jnp.where(is_due, past_the_end(held.ids, height), height)
-    sparse_total = RowSparse._of([Contribution.of(ids, held.rows)], grad.shape, held.rows.dtype)
+    layout = _layout(held, grad)
+    ids = jnp.where(is_due, past_the_end(held.ids, layout.height), layout.height)
+    parts = [Contribution.of(ids, held.rows)]
+    sparse_total = RowSparse._of(parts, grad.shape, held.rows.dtype, axes=layout.axes)
     if held.total.ndim == 0:
         return sparse_total
     return held.total + sparse_total

@@ -14,6 +14,7 @@ from jaxonehot._core.sharding import partitioned, spec_of
 from jaxonehot._core.trees import is_tracer
 from jaxonehot._optimizers import checks, models
 from jaxonehot._optimizers.evaluation import evaluate, row_owners
+from jaxonehot._optimizers.flattening import Flattening, flattened, restored
 from jaxonehot._optimizers.placement import split_like
 from jaxonehot._optimizers.reading import read_update
 from jaxonehot._optimizers.state_fit import with_state_checked
@@ -53,11 +54,11 @@ class LazyTransformation(optax.GradientTransformationExtraArgs):
     """An Optax transformation that takes `RowSparse` gradients, and also has `step`."""
 
     if TYPE_CHECKING:  # Optax ships no py.typed, so a checker sees nothing of the base class.
-        init: Callable[[Any], Any]
+        init: Callable[..., Any]
         update: Callable[..., tuple[Any, Any]]
 
         def __init__(
-            self, init: Callable[[Any], Any], update: Callable[..., tuple[Any, Any]]
+            self, init: Callable[..., Any], update: Callable[..., tuple[Any, Any]]
         ) -> None: ...
 
     def step(self, grads: Any, state: Any, params: Any, **extra_args: Any) -> tuple[Any, Any]:
@@ -93,7 +94,8 @@ def lazy(tx: optax.GradientTransformation | optax.MultiSteps) -> LazyTransformat
         return tx
     update = checked_update(tx)
 
-    def init(params: Tree) -> Tree:
+    def init(params: Tree, grads: Tree = None) -> Tree:
+        del grads  # It is taken so that one call serves `deferred` and `accumulate` too.
         params = models.trainable(params)
         return split_like(tx.init(params), params)
 
@@ -134,6 +136,10 @@ def run_lazily(
     their values, while the gradients in `arguments` decide the dtypes.
     """
     grads, state, params, extra = arguments
+    checks.check_sparse_gradients(grads, params)
+    if flattening := Flattening.for_gradients(grads, state):
+        return _run_flat(flattening, update, arguments, apply, unrounded)
+
     widening = Widening(grads, state, params)
     wide_update = widening.around(update)
     wide_grads = widening.widen(grads if unrounded is None else unrounded)
@@ -152,12 +158,23 @@ def run_lazily(
             checks.warn_of_dense_table(grads)
         return dense_update(arguments)
 
-    checks.check_sparse_gradients(grads, params)
     checks.check_no_step_is_postponed(grads, state)
     result, state = _on_rows(dense_update, arguments, apply)
     if apply:
         return result, state
     return widening.narrow(result), state
+
+
+def _run_flat(
+    flattening: Flattening, update: UpdateFunction, given: Arguments, apply: bool, unrounded: Tree
+) -> tuple[Tree, Tree]:
+    flat = lambda tree: flattened(tree, flattening.of_tables)
+    state = flattened(given.state, flattening.of_state)
+    arguments = Arguments(flat(given.grads), state, flat(given.params), given.extra)
+    with flattening.explaining_refusals():
+        result, state = run_lazily(flattening.around(update), arguments, apply, flat(unrounded))
+    result = restored(result, flattening.of_tables, given.params)
+    return result, restored(state, flattening.of_state, given.state)
 
 
 def _rounded(update: Array) -> Array:

@@ -89,12 +89,24 @@ def as_arrays(updates: Tree) -> Tree:
     def as_array(update: Array | RowSparse) -> Array:
         if not isinstance(update, RowSparse):
             return update
+        if update.index_axes != (0,):
+            return update._each(_scattered_at_places)
         if update.dtype == wide_dtype(update.dtype):
             return update.todense()
         # `todense` would add 16-bit rows in float32 and cast the sum, which XLA must then build.
         return update._each(_scattered)
 
     return jax.tree.map(as_array, updates, is_leaf=is_row_sparse)
+
+
+def _scattered_at_places(update: RowSparse) -> Array:
+    """A reshape after the scatter would keep XLA from folding it into the table."""
+    if not update._distinct:
+        update = update.coalesce()
+    update = update._refined(update._layout.leading)
+    places = update._layout.places(all_ids(update._parts))
+    rows = all_rows(update._parts).astype(update.dtype)
+    return jnp.zeros(update.shape, update.dtype).at[tuple(places)].add(rows, mode="drop")
 
 
 def _scattered(update: RowSparse) -> Array:

@@ -8,13 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.tree_util import KeyPath
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxonehot._core.arrays import expand
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.trees import is_tracer
+from jaxonehot._optimizers.flattening import flattened, lead_of, restored
 from jaxonehot._optimizers.lazy import LazyTransformation, lazy
-from jaxonehot._optimizers.trees import Tree, map_to_many
+from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name, map_to_many
+from jaxonehot._rowsparse import RowSparse
 
 
 class RowwiseAdagradState(NamedTuple):
@@ -39,6 +42,7 @@ def rowwise_adagrad(
     """Adagrad with one number of state for each row, as in FBGEMM. It is already lazy.
 
     With `g` a row's gradient: `s += mean(g**2)`, then `w -= learning_rate * g / (sqrt(s) + eps)`.
+    For stacked tables, `init(params, grads)` learns from `grads` that each has rows of its own.
 
     Args:
         learning_rate: A number or a schedule.
@@ -63,6 +67,11 @@ def rowwise_adagrad(
         start = lambda weight: one_for_each_row(jnp.asarray(weight), initial_accumulator_value)
         return RowwiseAdagradState(jnp.int32(0), jax.tree.map(start, params))
 
+    def init_for(params: Tree, grads: Tree = None) -> RowwiseAdagradState:
+        leads = _leads_of_stacks(grads)
+        state = tx.init(flattened(params, leads))
+        return state._replace(sum_of_squares=restored(state.sum_of_squares, leads))
+
     def update(
         grads: Tree, state: RowwiseAdagradState, params: Tree = None
     ) -> tuple[Tree, RowwiseAdagradState]:
@@ -74,7 +83,7 @@ def rowwise_adagrad(
             g = _widened(grad)
             if decays:
                 g = g + weight_decay * _widened(weight)
-            within_a_row = tuple(range(1, g.ndim))
+            within_a_row = tuple(range(max(squares.ndim, 1), g.ndim))
             squares += jnp.mean(jnp.abs(g) ** 2, axis=within_a_row).astype(squares.dtype)
             step = g * expand(-rate / (jnp.sqrt(squares) + eps), g.ndim)
             if decays:
@@ -87,7 +96,23 @@ def rowwise_adagrad(
         updates, squares = map_to_many(leaf, 2, grads, state.sum_of_squares, weights)
         return updates, RowwiseAdagradState(optax.safe_increment(state.count), squares)
 
-    return lazy(optax.GradientTransformation(init, update))
+    tx = lazy(optax.GradientTransformation(init, update))
+    return LazyTransformation(init_for, tx.update)
+
+
+def _leads_of_stacks(grads: Tree) -> dict[KeyPath, tuple[int, ...]]:
+    """The index axes of each gradient that has several, if its rows lie behind them all."""
+    leads = {}
+    for path, grad in arrays_by_path(grads).items():
+        if not isinstance(grad, RowSparse) or grad.index_axes == (0,):
+            continue
+        if grad._layout.row_shape and not grad._layout.leading.row_shape:
+            raise ValueError(
+                f"rowwise_adagrad keeps a number for each row, but {leaf_name(path)} is looked up "
+                "by columns. Use jaxonehot.lazy(optax.adagrad(rate)) for it, or store its transpose."
+            )
+        leads[path] = lead_of(grad)
+    return leads
 
 
 def ftrl(

@@ -36,6 +36,12 @@ def arrays_by_path(tree: Tree) -> dict[KeyPath, Array | RowSparse]:
     return {path: leaf for path, leaf in leaves if _is_numeric(leaf)}
 
 
+def replaced(tree: Tree, new: Mapping[KeyPath, Any]) -> Tree:
+    """`tree`, with other leaves at some paths."""
+    choose = lambda path, leaf: new.get(path, leaf)
+    return jax.tree.map_with_path(choose, tree, is_leaf=is_row_sparse)
+
+
 def leaf_name(path: KeyPath) -> str:
     """What to call a parameter in a message."""
     return keystr(path) or "the table"

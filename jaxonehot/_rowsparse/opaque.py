@@ -23,8 +23,7 @@ from jax.extend.random import define_prng_impl
 
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._kernels import Contribution
-
-ADVICE = "RowSparse ids: put the whole optimizer inside jaxonehot.lazy, or call jaxonehot.todense"
+from jaxonehot._rowsparse.advice import ADVICE
 
 
 class Hidden(NamedTuple):
@@ -91,7 +90,7 @@ def _from_keys(keys: Array, height: int) -> Array:
 
 
 def _refuse(*_: Any) -> NoReturn:
-    raise TypeError(f"These are not random keys but {ADVICE}.")
+    raise TypeError(f"These are not random keys but RowSparse ids: {ADVICE}.")
 
 
 @functools.cache
@@ -103,5 +102,5 @@ def _key_type(words: int) -> Any:
         random_bits=_refuse,
         fold_in=_refuse,
         name=f"jaxonehot_ids{32 * words}",
-        tag=ADVICE,
+        tag=f"RowSparse ids: {ADVICE}",
     )

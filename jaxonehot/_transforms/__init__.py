@@ -3,7 +3,8 @@
 `differentiate.py` runs the passes in this order:
 
 1. `forward/onehots.py` turns a product with a one-hot matrix into a lookup. This alone is
-   `sparsify`.
+   `sparsify`. Under `sparse=True`, `direct/` also takes other spellings of a one-hot, and moves
+   each lookup up to its table.
 2. `forward/lookups.py` finds which parameters are looked up, and what else is done with them.
 3. `forward/postponing.py` moves elementwise functions from a table to the rows that are read.
 4. JAX derives the backward program, and `backward/sparsity.py` finds which of its results are sums

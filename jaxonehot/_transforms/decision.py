@@ -1,10 +1,12 @@
 """Whether a leaf's gradient is a `RowSparse`, and what a user is told when it is not."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxonehot._jaxpr.sources import Site
-from jaxonehot._transforms.backward.forms import Form, Kind
+from jaxonehot._rowsparse import RowSparse
+from jaxonehot._transforms.backward.forms import DENSE, Form, Kind
+from jaxonehot._transforms.direct.choosing import Rewritten
 from jaxonehot._transforms.forward.uses import Blame, Span, Use
 from jaxonehot._transforms.leaves import Leaf
 
@@ -12,10 +14,14 @@ LARGE_LEAF = 2**20
 """From this many elements on, a dense gradient is worth a warning that nobody asked for."""
 
 _STAY_SPARSE = (
-    "Use only rows that you look up on axis 0, with table[ids] or x @ table for a OneHot or "
-    "MultiHot x, and transform them afterwards (for an L2 term, use the optimizer's weight decay "
-    "under jaxonehot.deferred, since lazy would decay only the touched rows; for stacked tables, "
-    "one table with offset ids)."
+    "Use only rows that you look up, with table[ids] or x @ table for a OneHot or MultiHot x, and "
+    "transform them afterwards (for an L2 term, use the optimizer's weight decay under "
+    "jaxonehot.deferred, since lazy would decay only the touched rows)."
+)
+
+_TRY_OPTING_IN = (
+    "If that only stacks, slices, transposes or joins tables, treats each row alone, or multiplies "
+    "by a one-hot, pass sparse=True, which keeps it sparse."
 )
 
 
@@ -27,7 +33,7 @@ class DenseGradientWarning(UserWarning):
 
     >>> import warnings
     >>> with warnings.catch_warnings(record=True, action="always") as caught:
-    ...     g = joh.grad(lambda W: W[1:][jnp.array([0, 2])].sum(), sparse=True)(jnp.ones((5, 2)))
+    ...     g = joh.grad(lambda W: W[1:].cumsum()[jnp.arange(2)].sum(), sparse=True)(jnp.ones(5))
     >>> caught[0].category.__name__
     'DenseGradientWarning'
     """
@@ -36,6 +42,25 @@ class DenseGradientWarning(UserWarning):
 class Decision(NamedTuple):
     is_sparse: bool
     warning: DenseGradientWarning | None = None
+
+
+def decide_all(leaves: list[Leaf], rewritten: Rewritten, forms: list[Form]) -> list[Decision]:
+    """`decide` for each leaf. What was rewritten for one leaf changes the type of no other."""
+    decisions = []
+    for position, (leaf, form) in enumerate(zip(leaves, forms, strict=True)):
+        use = rewritten.uses[position]
+        plain = rewritten.plain_uses[position]
+        is_changed = use.gradient.picks != plain.gradient.picks
+        if position in rewritten.tables:
+            # How the user wrote a lookup decides between an error and a warning.
+            use = use._replace(gradient=use.gradient._replace(picks=plain.gradient.picks))
+        elif is_changed and not plain.reads.are_only_lookups:
+            use = plain
+            form = DENSE
+        if form.is_sparse and form.has_term_across_rows(leaf.shape):
+            form = Form(Kind.DENSE, form.needs_opt_in_for, includes_rows=True)
+        decisions.append(decide(leaf, use, form))
+    return decisions
 
 
 def decide(leaf: Leaf, use: Use, form: Form) -> Decision:
@@ -72,8 +97,10 @@ def decide(leaf: Leaf, use: Use, form: Form) -> Decision:
         problem = "is dense, as that of a ComponentArray always is. Keep the table outside it."
     elif is_frozen_table:
         problem = "is an array of zeros. For a RowSparse, give True for this leaf in sparse=."
-    else:
+    elif leaf.request:
         problem = f"{_cause(use, form)}. {_STAY_SPARSE}"
+    else:
+        problem = f"{_cause(use, form)}. {_TRY_OPTING_IN} {_STAY_SPARSE}"
     return Decision(False, _warning(leaf, problem))
 
 
@@ -101,7 +128,20 @@ def _if_it_holds_most_rows(leaf: Leaf, use: Use) -> DenseGradientWarning | None:
     if height == 1 or 2 * count <= height:
         return None
     problem = f"holds {count:,} of its {height:,} rows at every step, for {_longest(spans).site}."
+    if not leaf.request:
+        problem += f" {_TRY_OPTING_IN}"
     return _warning(leaf, f"{problem} {_STAY_SPARSE}")
+
+
+def if_as_large_as_its_table(leaf: Leaf, gradient: Any) -> DenseGradientWarning | None:
+    """Once a lookup has been moved, only its size shows that it reads nearly everything."""
+    if not isinstance(gradient, RowSparse) or math.prod(leaf.shape) < LARGE_LEAF:
+        return None
+    count = gradient._num_ids
+    height = gradient._layout.height
+    if count < 0.9 * height:
+        return None
+    return _warning(leaf, f"holds {count:,} ids for its {height:,} rows. Look fewer up at a time.")
 
 
 def _rows_covered(spans: frozenset[Span]) -> int:

@@ -15,11 +15,10 @@ from jaxonehot._transforms.backward.forms import DENSE, Form
 from jaxonehot._transforms.backward.replay import replay
 from jaxonehot._transforms.backward.sparsity import forms_in
 from jaxonehot._transforms.backward.values import SumOfRows
-from jaxonehot._transforms.decision import decide
-from jaxonehot._transforms.forward import onehots, postponing, stock_lookups
+from jaxonehot._transforms.decision import decide_all, if_as_large_as_its_table
+from jaxonehot._transforms.direct.choosing import Rewritten, with_direct_lookups
+from jaxonehot._transforms.forward import postponing, stock_lookups
 from jaxonehot._transforms.forward.lookups import uses_of_inputs
-from jaxonehot._transforms.forward.spellings import has_one_hots
-from jaxonehot._transforms.forward.uses import Use
 from jaxonehot._transforms.leaves import Leaf
 
 Loss = Callable[..., tuple[Array, Any]]
@@ -42,7 +41,7 @@ class _Forward(NamedTuple):
     value: Array
     pullback: Callable[[Array], Any]
     aux: Any
-    uses: list[Use]
+    rewritten: Rewritten
 
 
 def differentiate(loss: Loss, values: list[Any], leaves: list[Leaf]) -> Outcome:
@@ -64,11 +63,14 @@ def differentiate(loss: Loss, values: list[Any], leaves: list[Leaf]) -> Outcome:
         )
 
     def choose(forms: list[Form]) -> list[bool]:
-        decisions = list(map(decide, leaves, forward.uses, forms))
+        decisions = decide_all(leaves, forward.rewritten, forms)
         to_warn_of.extend(decision.warning for decision in decisions if decision.warning)
         return [decision.is_sparse for decision in decisions]
 
     gradients = _backward(forward, choose)
+    for position in sorted(forward.rewritten.tables):
+        if warning := if_as_large_as_its_table(leaves[position], gradients[position]):
+            to_warn_of.append(warning)
     return Outcome(forward.value, forward.aux, gradients, to_warn_of)
 
 
@@ -84,11 +86,11 @@ def _traced_forward(loss: Loss, values: list[Any], leaves: list[Leaf]) -> _Forwa
         # errors, and a real fault recurs when the function is run on its values.
         return None
 
-    if has_one_hots(program):
-        program = _without_one_hots(program, values)
-    uses = uses_of_inputs(program)
-    pairs = zip(uses, leaves, strict=True)
+    is_wanted = [bool(leaf.request) and not leaf.is_in_named_vector for leaf in leaves]
+    direct = with_direct_lookups(program, values, is_wanted, uses_of_inputs)
+    pairs = zip(direct.uses, leaves, strict=True)
     postpones = [use.reads.should_postpone(bool(leaf.request)) for use, leaf in pairs]
+    program = direct.program
     if any(postpones):
         program = _postponed(program, values, postpones)
     rewritten = lambda *values: combine(stock_lookups.rewrite(program, values))
@@ -98,14 +100,7 @@ def _traced_forward(loss: Loss, values: list[Any], leaves: list[Leaf]) -> _Forwa
         if is_raised_by_us(error):
             raise
         return None
-    return _Forward(value, pullback, aux, uses)
-
-
-def _without_one_hots(program: Program, values: list[Any]) -> Program:
-    def rewritten(*values: Array) -> list[Array]:
-        return [jnp.asarray(result) for result in all_built(onehots.rewrite(program, values))]
-
-    return trace(rewritten, *values)[0]
+    return _Forward(value, pullback, aux, direct)
 
 
 def _postponed(program: Program, values: list[Any], postpones: list[bool]) -> Program:
@@ -124,7 +119,8 @@ def _untraced_forward(loss: Loss, values: list[Any]) -> _Forward:
     value, linear, aux = jax.linearize(loss, *values, has_aux=True)
     program, _ = trace(lambda *tangents: jnp.asarray(linear(*tangents)), *values)
     uses = uses_of_inputs(program, judges_constants=True)
-    return _Forward(value, jax.linear_transpose(linear, *values), aux, uses)
+    unchanged = Rewritten(program, uses, uses, frozenset())
+    return _Forward(value, jax.linear_transpose(linear, *values), aux, unchanged)
 
 
 def _backward(forward: _Forward, choose: Callable[[list[Form]], list[bool]]) -> list[Any]:
@@ -136,7 +132,7 @@ def _backward(forward: _Forward, choose: Callable[[list[Form]], list[bool]]) -> 
         if is_raised_by_us(error):
             raise
         # A custom backward rule branches on its values, so all gradients are arrays.
-        choose([DENSE] * len(forward.uses))
+        choose([DENSE] * len(forward.rewritten.uses))
         return list(forward.pullback(one))
 
     forms = forms_in(program)

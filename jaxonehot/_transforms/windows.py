@@ -67,7 +67,7 @@ class Windows(NamedTuple):
             clipped = jnp.clip(column, 0, column.dtype.type(last_start))
             if self.mode != _CLIP:
                 counts &= clipped == column
-            columns.append(clipped.astype(id_dtype(self.shape[self.row_axis])))
+            columns.append(clipped.astype(id_dtype(max(self.shape[self.row_axis], self.shape[axis]))))
         return columns, counts
 
     def ids(self, columns: list[Array]) -> Array:
@@ -98,6 +98,16 @@ def row_windows(eqn: Eqn) -> Windows | None:
     """The windows that `eqn` reads or writes, if they pick rows of its table."""
     windows = any_windows(eqn)
     return windows if windows and windows.picks_rows else None
+
+
+def indexed_windows(eqn: Eqn) -> Windows | None:
+    """The windows of a gather or a scatter, if each is all that lies at an index on some axes."""
+    windows = any_windows(eqn) if eqn.primitive.name in ("gather", "scatter-add") else None
+    if windows is None or windows.numbers.operand_batching_dims or 0 in windows.shape:
+        return None
+    axes = windows.picked_axes
+    sizes = tuple(1 if axis in axes else size for axis, size in enumerate(windows.shape))
+    return windows if axes and tuple(windows.sizes) == sizes else None
 
 
 def is_lookup(eqn: Eqn, windows: Windows) -> bool:

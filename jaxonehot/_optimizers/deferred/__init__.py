@@ -23,6 +23,7 @@ happens, with the rate that it really had, so no schedule is ever predicted. A r
 - `ledger.py` keeps a table's stamps and spans, at a cost that no gap and no height changes.
 - `paying.py` brings some rows of a table, or all of them, to the present.
 - `reads.py` finds the rows that a function reads.
+- `flat_tables.py` gives a table with other index axes to the rest as a plain one.
 - `stepping.py` is `update`, and `catching_up.py` is `catch_up`. Both work on the `state.py` of an
   `optimizer.py`, and `transformation.py` joins them. `nnx_objects.py` lets `catch_up` take Flax's.
 """

@@ -15,6 +15,7 @@ from jaxonehot._core.ids import id_dtype
 from jaxonehot._core.sharding import explicit_mesh
 from jaxonehot._jaxpr.interpreter import trace
 from jaxonehot._optimizers.deferred import paying
+from jaxonehot._optimizers.deferred.flat_tables import flattening_of, run_flat
 from jaxonehot._optimizers.deferred.idle import IdleStep
 from jaxonehot._optimizers.deferred.optimizer import Optimizer
 from jaxonehot._optimizers.deferred.reads import Reads, side_effect
@@ -25,11 +26,12 @@ from jaxonehot._optimizers.deferred.state import (
     ledgers_of,
     on_any_mesh,
     pay_table,
-    replaced,
 )
+from jaxonehot._optimizers.flattening import flattened, restored
 from jaxonehot._optimizers.state_fit import state_error
-from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name
-from jaxonehot._transforms import nnx_state, sparsify
+from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name, replaced
+from jaxonehot._transforms import nnx_state
+from jaxonehot._transforms.direct.choosing import with_direct_reads
 
 
 class Call(NamedTuple):
@@ -43,6 +45,13 @@ class Call(NamedTuple):
 def catch_up(
     optimizer: Optimizer, params: Tree, state: DeferredState, call: Call | None
 ) -> tuple[Tree, DeferredState]:
+    if flattening := flattening_of(state, params):
+        leads = flattening.of_tables
+        if call is not None:
+            call = Call(functools.partial(_on_restored, leads), (call.fun, *call.args), call.kwargs)
+        run = lambda optimizer, state: catch_up(optimizer, flattened(params, leads), state, call)
+        return run_flat(flattening, optimizer, state, params, run)
+
     steps = _idle_steps(optimizer, params, state)
     if not steps:
         return params, state
@@ -57,6 +66,12 @@ def catch_up(
     )
     ids = reads.ids(_tables(params, paths))
     return _pay(params, state, steps, {paths[table]: ids[table] for table in sorted(ids)})
+
+
+def _on_restored(
+    leads: Mapping[KeyPath, Any], params: Tree, fun: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    return fun(restored(params, leads), *args, **kwargs)
 
 
 def _tables(params: Tree, paths: Sequence[KeyPath]) -> list[Any]:
@@ -99,7 +114,7 @@ def _reads(call: Call, params: Tree, paths: Sequence[KeyPath]) -> Reads | None:
 
     def run(arguments: tuple[Tree, Call]) -> Any:
         params, (fun, args, kwargs) = arguments
-        return sparsify(fun)(params, *args, **kwargs)
+        return fun(params, *args, **kwargs)
 
     def on_tables(*tables: Array) -> Any:
         # Random streams and batch statistics advance on a copy, and so are as the loss finds them.
@@ -121,7 +136,7 @@ def _reads(call: Call, params: Tree, paths: Sequence[KeyPath]) -> Reads | None:
             f"catch_up runs part of the function before you do, and so would repeat {site}. "
             "Give it a function that makes the same lookups and has no side effect."
         )
-    reads = Reads(program)
+    reads = Reads(with_direct_reads(program, _tables(params, paths)))
     if chained := reads.chained_lookup():
         site, table, source = chained
         raise ValueError(

@@ -15,8 +15,7 @@ from jaxonehot._optimizers.deferred.idle import IdleStep
 from jaxonehot._optimizers.deferred.ledger import Ledger
 from jaxonehot._optimizers.deferred.paying import Account
 from jaxonehot._optimizers.state_fit import state_error
-from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name, partition_arrays
-from jaxonehot._rowsparse import is_row_sparse
+from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name, partition_arrays, replaced
 
 
 class DeferredState(NamedTuple):
@@ -73,12 +72,6 @@ def with_ledgers(state: DeferredState, new: Mapping[KeyPath, Ledger]) -> Deferre
         for field, tree in enumerate(state[1:])
     ]
     return DeferredState(state.inner_state, *trees)
-
-
-def replaced(tree: Tree, new: Mapping[KeyPath, Any]) -> Tree:
-    """`tree`, with other leaves at some paths."""
-    choose = lambda path, leaf: new.get(path, leaf)
-    return jax.tree.map_with_path(choose, tree, is_leaf=is_row_sparse)
 
 
 def state_variables(inner_state: Tree, idle: IdleStep) -> dict[KeyPath, Array]:

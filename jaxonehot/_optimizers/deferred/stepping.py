@@ -16,6 +16,7 @@ from jax.tree_util import KeyPath
 from jaxonehot._optimizers import checks
 from jaxonehot._optimizers.deferred import ledger as ledgers
 from jaxonehot._optimizers.deferred import paying, spans
+from jaxonehot._optimizers.deferred.flat_tables import flattening_of, run_flat
 from jaxonehot._optimizers.deferred.idle import IdleStep
 from jaxonehot._optimizers.deferred.ledger import Debts, Ledger
 from jaxonehot._optimizers.deferred.optimizer import Optimizer, as_arrays
@@ -26,13 +27,13 @@ from jaxonehot._optimizers.deferred.state import (
     ledgers_of,
     on_any_mesh,
     pay_table,
-    replaced,
     state_variables,
     with_ledgers,
 )
+from jaxonehot._optimizers.flattening import flattened
 from jaxonehot._optimizers.lazy import if_due, run_lazily
 from jaxonehot._optimizers.tracing import Arguments, is_tracing
-from jaxonehot._optimizers.trees import Tree, UpdateFunction, arrays_by_path, leaf_name
+from jaxonehot._optimizers.trees import Tree, UpdateFunction, arrays_by_path, leaf_name, replaced
 from jaxonehot._rowsparse import RowSparse, is_row_sparse
 
 
@@ -64,6 +65,15 @@ def run_deferred(
         )
     grads, state, params, _ = arguments
     checks.check_sparse_gradients(grads, params)
+    if flattening := flattening_of(state, grads):
+
+        def run(optimizer: Optimizer, state: DeferredState) -> tuple[Tree, DeferredState]:
+            flat = lambda tree: flattened(tree, flattening.of_tables)
+            flat_arguments = Arguments(flat(grads), state, flat(params), arguments.extra)
+            return run_deferred(optimizer, flat_arguments, apply, is_due, flat(unrounded))
+
+        return run_flat(flattening, optimizer, state, params, run)
+
     ledgers_of(state, arrays_by_path(grads))
     checks.check_no_step_is_postponed(grads, state.inner_state)
 

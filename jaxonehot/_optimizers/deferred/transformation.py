@@ -13,6 +13,7 @@ from jax.tree_util import KeyPath
 from jaxonehot._optimizers import models
 from jaxonehot._optimizers.deferred import ledger as ledgers
 from jaxonehot._optimizers.deferred.catching_up import Call, catch_up
+from jaxonehot._optimizers.deferred.flat_tables import start_ledger
 from jaxonehot._optimizers.deferred.nnx_objects import with_nnx_objects
 from jaxonehot._optimizers.deferred.optimizer import Optimizer
 from jaxonehot._optimizers.deferred.state import DeferredState
@@ -79,7 +80,8 @@ def deferred(
 
     `init(params)` gives each leaf of more than 256 rows a ledger, of about 5 bytes a row. With
     `init(params, grads)` only the leaves with a sparse gradient get one, which is cheaper for large
-    dense layers. There `grads` may come from `jax.eval_shape`. Otherwise it is used as `lazy` is.
+    dense layers, and is needed where a gradient has other `index_axes` than axis 0. There `grads`
+    may come from `jax.eval_shape`. Otherwise it is used as `lazy` is.
 
     Args:
         tx: An Optax optimizer.
@@ -110,8 +112,8 @@ def deferred(
         def ledger_of(path: KeyPath, leaf: Any) -> ledgers.Ledger:
             may_be_sparse = grads is None or is_row_sparse(gradients.get(path))
             is_real = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-            if may_be_sparse and is_real and ledgers.is_worth_keeping(jnp.shape(leaf)):
-                return ledgers.start(jnp.asarray(leaf))
+            if may_be_sparse and is_real:
+                return start_ledger(jnp.asarray(leaf), gradients.get(path))
             return ledgers.not_kept()
 
         structure: Any

@@ -28,6 +28,20 @@ class Form(NamedTuple):
     """Whether looked-up rows went into it, as they do into a dense sum of a lookup and more."""
     needs_opt_in_for: Site | None = None
     """For a sparse value, an operation on its way whose rule is opt-in, if there was one."""
+    axes_of_terms: frozenset[tuple[int, ...]] = frozenset()
+    """For a sparse value, the index axes of each of its terms."""
+
+    @property
+    def index_axes(self) -> tuple[int, ...]:
+        """The index axes that all its terms can be given."""
+        return tuple(sorted({axis for axes in self.axes_of_terms for axis in axes})) or (0,)
+
+    def has_term_across_rows(self, shape: tuple[int, ...]) -> bool:
+        """Whether a term spans the longest index axis, as `W[:, columns]` does beside `W[ids]`."""
+        if len(self.axes_of_terms) < 2:
+            return False
+        longest = max(self.index_axes, key=shape.__getitem__)
+        return any(longest not in axes for axes in self.axes_of_terms)
 
     @property
     def is_zero(self) -> bool:
@@ -56,5 +70,6 @@ def form_of_sum(terms: Iterable[Form]) -> Form:
             total.made_dense_by or term.made_dense_by,
             total.includes_rows or term.includes_rows,
             total.needs_opt_in_for or term.needs_opt_in_for,
+            total.axes_of_terms | term.axes_of_terms,
         )
     return total

@@ -31,16 +31,19 @@ def replay(forms: Findings[Form], args: Sequence[Any], wanted: Sequence[bool]) -
             repeated = as_repeated(eqn, args)
             return [repeated] if repeated else plain_step(eqn, args)
         if can_rebuild(eqn):
-            return _replay_bodies(eqn, args, is_kept, forms.inside[eqn])
+            return _replay_bodies(eqn, args, is_kept, forms)
         if eqn.primitive.name == "device_put":
             return _move(eqn, args, is_kept)
         return [_apply_rule(eqn, args, forms)]
 
     results = interpret(forms.program, args, step)
-    return [
-        SumOfRows(parts_of(result), var.aval) if is_wanted else built(result)
-        for result, var, is_wanted in zip(results, forms.program.outvars, wanted, strict=True)
-    ]
+    for position, (var, form) in enumerate(zip(forms.program.outvars, forms.results, strict=True)):
+        if wanted[position]:
+            parts = parts_of(results[position], form.index_axes)
+            results[position] = SumOfRows(parts, var.aval, form.index_axes)
+        else:
+            results[position] = built(results[position])
+    return results
 
 
 def _kept_as_rows(forms: Findings[Form], wanted: Sequence[bool]) -> set[Any]:
@@ -65,17 +68,23 @@ def _apply_rule(eqn: Eqn, args: list[Any], forms: Findings[Form]) -> SumOfRows:
         return SumOfRows((), aval)
     carriers = carriers_of(eqn, forms.of(eqn.invars))
     assert carriers is not None
-    carried = [parts_of(args[position]) for position in carriers]
-    return SumOfRows(RULES[eqn.primitive.name].parts(eqn, args, carried), aval)
+    rule = RULES[eqn.primitive.name]
+    axes = result.index_axes
+    parts = rule.parts(eqn, args, [parts_of(args[position], axes) for position in carriers])
+    if rule.own_part:
+        own = SumOfRows((rule.own_part(eqn, args),), aval, rule.adds(eqn).index_axes)
+        parts += parts_of(own, axes)
+    return SumOfRows(parts, aval, axes)
 
 
 def _replay_bodies(
-    eqn: Eqn, args: list[Any], is_kept: list[bool], inside: dict[int, Findings[Form]]
+    eqn: Eqn, args: list[Any], is_kept: list[bool], forms: Findings[Form]
 ) -> list[Any]:
     def run(number: int, body: Program, inputs: list[Any]) -> list[Any]:
-        return replay(inside[number], inputs, is_kept)
+        return replay(forms.inside[eqn][number], inputs, is_kept)
 
-    sums: dict[int, Sums] = {position: RowSums() for position, kept in enumerate(is_kept) if kept}
+    results = enumerate(forms.of(eqn.outvars))
+    sums: dict[int, Sums] = {i: RowSums(form.index_axes) for i, form in results if is_kept[i]}
     return rebuild(eqn, args, run, sums)
 
 
@@ -88,5 +97,6 @@ def _move(eqn: Eqn, args: list[Any], is_kept: list[bool]) -> list[Any]:
             continue
         if isinstance(place, jax.NamedSharding):
             place = place.update(spec=jax.P())
-        results.append(SumOfRows(jax.device_put(parts_of(x), place), var.aval))
+        axes = x.axes if isinstance(x, SumOfRows) else (0,)
+        results.append(SumOfRows(jax.device_put(parts_of(x, axes), place), var.aval, axes))
     return results

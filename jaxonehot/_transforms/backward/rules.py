@@ -21,12 +21,13 @@ from jaxonehot._core.sharding import vary_over
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import built
+from jaxonehot._jaxpr.sources import Site
 from jaxonehot._kernels import Contribution, read_rows_clipped, split_operands, unpool_p
-from jaxonehot._transforms.backward.forms import Form, Kind
+from jaxonehot._transforms.backward.forms import ZERO, Form, Kind
 from jaxonehot._transforms.backward.scatters import contribution_of
 from jaxonehot._transforms.backward.values import Parts, SumOfRows, replicated
 from jaxonehot._transforms.rearrangements import REARRANGEMENTS, Rearrangement
-from jaxonehot._transforms.windows import is_lookup, row_windows
+from jaxonehot._transforms.windows import indexed_windows, is_lookup, row_windows
 
 Positions = Sequence[int] | None
 
@@ -41,8 +42,11 @@ class Rule(NamedTuple):
     parts: Callable[[Eqn, list[Any], list[Parts]], Parts]
     """The parts of the result, from all the operands and from the parts of each carrier."""
 
-    adds: Callable[[Eqn], Kind] = lambda eqn: Kind.ZERO
-    """The kind of the rows that the primitive brings itself, if it is a read's transpose."""
+    adds: Callable[[Eqn], Form] = lambda eqn: ZERO
+    """The form of the rows that the primitive brings itself, if it is a read's transpose."""
+
+    own_part: Callable[[Eqn, list[Any]], Contribution] | None = None
+    """Those rows, from the operands."""
 
     is_opt_in: bool = False
     """Whether only a leaf with `sparse=True` gets a `RowSparse` by this rule. Set it on each new
@@ -59,6 +63,8 @@ def carriers_of(eqn: Eqn, operands: Sequence[Form]) -> Positions:
     if not jnp.issubdtype(result.dtype, jnp.inexact):
         return None
     for position in positions:
+        if operands[position].index_axes != (0,) and eqn.primitive.name not in _ON_ANY_AXES:
+            return None
         keeps_height = eqn.invars[position].aval.shape[:1] == result.shape[:1]
         if not (keeps_height or operands[position].is_zero):
             return None
@@ -140,10 +146,6 @@ def _add_carriers(eqn: Eqn, operands: Sequence[Form]) -> Positions:
     return _unless_broadcast(eqn, operands, [0, 1])
 
 
-def _add(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
-    return carried[0] + carried[1]
-
-
 def _neg(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
     return _combined(carried[0], -1, jnp.multiply)
 
@@ -203,7 +205,7 @@ def _psum(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
 
 
 def _scatter_carriers(eqn: Eqn, operands: Sequence[Form]) -> Positions:
-    return [0] if row_windows(eqn) else None
+    return [0] if row_windows(eqn) or indexed_windows(eqn) else None
 
 
 def _written_over(position: int) -> Callable[[Eqn, Sequence[Form]], Positions]:
@@ -215,13 +217,21 @@ def _written_over(position: int) -> Callable[[Eqn, Sequence[Form]], Positions]:
     return carriers
 
 
-def _scatter(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
-    return (*carried[0], contribution_of(eqn, args))
+def _carried(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
+    return sum(carried, ())
 
 
-def _kind_of_windows(eqn: Eqn) -> Kind:
-    windows = row_windows(eqn)
-    return Kind.ROWS if windows and is_lookup(eqn, windows) else Kind.SLICES
+_ROWS = Form(Kind.ROWS, includes_rows=True, axes_of_terms=frozenset([(0,)]))
+_SLICES = _ROWS._replace(kind=Kind.SLICES, includes_rows=False)
+
+
+def _form_of_windows(eqn: Eqn) -> Form:
+    if windows := row_windows(eqn):
+        return _ROWS if is_lookup(eqn, windows) else _SLICES
+    windows = indexed_windows(eqn)
+    assert windows is not None
+    axes = tuple(sorted(windows.picked_axes))
+    return _ROWS._replace(needs_opt_in_for=Site.of(eqn), axes_of_terms=frozenset([axes]))
 
 
 def _unpool_carriers(eqn: Eqn, operands: Sequence[Form]) -> Positions:
@@ -229,12 +239,18 @@ def _unpool_carriers(eqn: Eqn, operands: Sequence[Form]) -> Positions:
     return [] if has_rows_on_axis_0 else None
 
 
-def _unpool(eqn: Eqn, args: list[Any], carried: list[Parts]) -> Parts:
+def _unpool(eqn: Eqn, args: list[Any]) -> Contribution:
     rows, entries = split_operands([jnp.asarray(built(x)) for x in args], eqn.params)
-    return (replicated(Contribution.of_bags, entries, rows),)
+    return replicated(Contribution.of_bags, entries, rows)
 
 
 _KEEPING_VALUES = (*compat.PLACEMENTS, "copy", "name", "convert_element_type")
+
+_ON_ANY_AXES = (
+    *_KEEPING_VALUES,
+    *("real", "conj", "add_any", "add", "neg", "psum", "psum_invariant", "scatter-add"),
+)
+"""The other rules take the rows to lie along axis 0."""
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_KEEPING_VALUES, Rule(_first, _same_rows)),
@@ -242,14 +258,14 @@ RULES: dict[str, Rule] = {
     "conj": Rule(_first, _on_each_row(jnp.conj)),
     **{name: _rearranging(rearrangement) for name, rearrangement in REARRANGEMENTS.items()},
     "broadcast_in_dim": Rule(_broadcast_carriers, _same_rows),
-    **dict.fromkeys(["add_any", "add"], Rule(_add_carriers, _add)),
+    **dict.fromkeys(["add_any", "add"], Rule(_add_carriers, _carried)),
     "neg": Rule(_first, _neg),
     "mul": Rule(_mul_carriers, _mul),
     "div": Rule(_div_carriers, _div),
     "select_n": Rule(_select_carriers, _select),
     **dict.fromkeys(["psum", "psum_invariant"], Rule(_psum_carriers, _psum)),
-    "scatter-add": Rule(_scatter_carriers, _scatter, _kind_of_windows),
-    "dynamic_update_slice": Rule(_written_over(0), _scatter, _kind_of_windows),
-    "pad": Rule(_written_over(1), _scatter, _kind_of_windows),
-    unpool_p.name: Rule(_unpool_carriers, _unpool, lambda eqn: Kind.ROWS),
+    "scatter-add": Rule(_scatter_carriers, _carried, _form_of_windows, contribution_of),
+    "dynamic_update_slice": Rule(_written_over(0), _carried, _form_of_windows, contribution_of),
+    "pad": Rule(_written_over(1), _carried, _form_of_windows, contribution_of),
+    unpool_p.name: Rule(_unpool_carriers, _carried, lambda eqn: _ROWS, _unpool),
 }

@@ -11,20 +11,21 @@ from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import built
 from jaxonehot._kernels import Contribution
+from jaxonehot._rowsparse import Layout
 from jaxonehot._transforms.backward.values import Repeated, replicated
-from jaxonehot._transforms.windows import Windows, indices_of, row_windows
+from jaxonehot._transforms.windows import Windows, indexed_windows, indices_of, row_windows
 
 _POSITION_OF_UPDATES = {"scatter-add": 2, "dynamic_update_slice": 1, "pad": 0}
 
 
 def contribution_of(eqn: Eqn, args: list[Any]) -> Contribution:
-    """What `eqn` adds to its table. It must have `row_windows`."""
-    windows = row_windows(eqn)
+    """What `eqn` adds to its table. It must have `row_windows` or `indexed_windows`."""
+    windows = row_windows(eqn) or indexed_windows(eqn)
     assert windows is not None
     position = _POSITION_OF_UPDATES[eqn.primitive.name]
     updates = args[position]
     indices = indices_of(eqn, [x if i in (0, position) else built(x) for i, x in enumerate(args)])
-    if windows.sizes[1:] != windows.shape[1:]:
+    if windows.picks_rows and windows.sizes[1:] != windows.shape[1:]:
         return replicated(functools.partial(_of_partial_rows, windows), indices, built(updates))
     shape = eqn.invars[position].aval.shape
     base, scale = _factors(windows, updates)
@@ -40,15 +41,25 @@ def _factors(windows: Windows, updates: Any) -> tuple[Array, Array | None]:
     return jnp.asarray(built(updates)), None
 
 
+def _layout(windows: Windows) -> Layout:
+    return Layout(windows.shape, (0,) if windows.picks_rows else tuple(sorted(windows.picked_axes)))
+
+
 def _ids(windows: Windows, columns: list[Array], counts: Array) -> Array:
-    return jnp.where(counts[..., None], windows.ids(columns), windows.shape[0])
+    """The ids under each window, along a last axis."""
+    if windows.picks_rows:
+        return jnp.where(counts[..., None], windows.ids(columns), windows.shape[0])
+    layout = _layout(windows)
+    places = dict(zip(windows.numbers.start_index_map, columns, strict=True))
+    return layout.ids([places[axis] for axis in layout.axes], counts)[..., None]
 
 
 def _of_full_rows(
     windows: Windows, shape: tuple[int, ...], indices: Array, base: Array, scale: Array | None
 ) -> Contribution:
     """The updates, of `shape`, are `base * scale`. Ids that share a row of `base` form a bag."""
-    rows_per_window = windows.sizes[0]
+    layout = _layout(windows)
+    rows_per_window = windows.sizes[layout.axes[0]]
     window_axes = list(windows.numbers.offset_dims)
     index_axes = [axis for axis in range(len(shape)) if axis not in window_axes]
     within_bags = []
@@ -72,7 +83,7 @@ def _of_full_rows(
     rows = jnp.broadcast_to(base, one_row_per_bag).transpose(
         across_bags + within_bags + window_axes
     )
-    return Contribution(in_bags(ids), rows.reshape(num_bags, *windows.shape[1:]), weights)
+    return Contribution(in_bags(ids), rows.reshape(num_bags, *layout.row_shape), weights)
 
 
 def _of_partial_rows(windows: Windows, indices: Array, updates: Array) -> Contribution:

@@ -34,9 +34,9 @@ class _Sparsity(ForwardAnalysis[Form]):
         if carriers is None:
             return [_made_dense(operands, eqn)] * len(eqn.outvars)
         rule = RULES[eqn.primitive.name]
-        kind = rule.adds(eqn)
-        opt_in = Site.of(eqn) if rule.is_opt_in else None
-        added = Form(kind, includes_rows=kind is Kind.ROWS, needs_opt_in_for=opt_in)
+        added = rule.adds(eqn)
+        if rule.is_opt_in:
+            added = added._replace(needs_opt_in_for=Site.of(eqn))
         return [form_of_sum([added, *(operands[position] for position in carriers)])]
 
     def join(self, one: Form, other: Form) -> Form:
@@ -56,7 +56,7 @@ class _Sparsity(ForwardAnalysis[Form]):
             return finding.map_sites(lambda site: site.seen_from(nest.eqn))
         if crossing in (Crossing.SHARED, Crossing.ACCUMULATED):
             return finding
-        if crossing is Crossing.SHARDED and _splits_rows_alone(nest.eqn, position):
+        if crossing is Crossing.SHARDED and _splits_rows_alone(nest.eqn, position, finding):
             return finding
         return _made_dense([finding], nest.eqn)
 
@@ -70,6 +70,7 @@ def _made_dense(operands: list[Form], eqn: Eqn) -> Form:
     return Form(Kind.DENSE, total.made_dense_by, includes_rows)
 
 
-def _splits_rows_alone(shard_map: Eqn, position: int) -> bool:
+def _splits_rows_alone(shard_map: Eqn, position: int, form: Form) -> bool:
     spec = shard_map.params["out_specs"][position]
-    return not any(tuple(spec)[1:]) and not spec.unreduced
+    first_whole_axis = 1 if form.index_axes == (0,) else 0
+    return not any(tuple(spec)[first_whole_axis:]) and not spec.unreduced

@@ -15,7 +15,7 @@ from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import Symbolic, built, conform, plain_step
 from jaxonehot._jaxpr.rebuilding import Sums
 from jaxonehot._kernels import Contribution
-from jaxonehot._rowsparse import RowSparse
+from jaxonehot._rowsparse import Layout, RowSparse
 
 Parts = tuple[Contribution, ...]
 
@@ -26,19 +26,29 @@ class SumOfRows(Symbolic):
 
     parts: Parts
     aval: Any
+    axes: tuple[int, ...] = (0,)
+    """The index axes of all the parts."""
 
     is_sum = True
 
     def as_row_sparse(self) -> RowSparse:
-        return RowSparse._of(self.parts, self.aval.shape, self.aval.dtype)
+        return RowSparse._of(self.parts, self.aval.shape, self.aval.dtype, axes=self.axes)
 
     def build(self) -> Array:
         return conform(self.as_row_sparse().todense(), self.aval)
 
 
-def parts_of(value: Any) -> Parts:
-    """The parts of a value that is known to be sparse. If it is an array, it is all zeros."""
-    return value.parts if isinstance(value, SumOfRows) else ()
+def parts_of(value: Any, axes: tuple[int, ...]) -> Parts:
+    """The parts of a value that is known to be sparse. If it is an array, it is all zeros.
+
+    They are given the index `axes`, which include their own.
+    """
+    if not isinstance(value, SumOfRows):
+        return ()
+    if value.axes == axes or not value.parts:
+        return value.parts
+    layout = Layout(value.aval.shape, value.axes)
+    return replicated(lambda parts: layout.refined(parts, layout.with_axes(axes)), value.parts)
 
 
 def replicated(fun: Callable[..., Any], *args: Any) -> Any:
@@ -49,20 +59,23 @@ def replicated(fun: Callable[..., Any], *args: Any) -> Any:
     return on_every_device(partitioned(fun, *args, out_specs=jax.P))
 
 
+@dataclasses.dataclass(frozen=True)
 class RowSums(Sums):
-    """How a `SumOfRows` leaves a branch, a loop or a `shard_map`."""
+    """How a `SumOfRows` with these index `axes` leaves a branch, a loop or a `shard_map`."""
+
+    axes: tuple[int, ...]
 
     def terms(self, value: Any) -> Parts:
-        return parts_of(value)
+        return parts_of(value, self.axes)
 
     def value(self, terms: Parts, aval: Any) -> SumOfRows:
-        return SumOfRows(tuple(terms), aval)
+        return SumOfRows(tuple(terms), aval, self.axes)
 
     def nothing(self, layout: Parts, aval: Any) -> Parts:
         def full(like: Any, fill: int = 0) -> Array:
             return conform(jnp.full(like.shape, fill, like.dtype), like)
 
-        no_id = aval.shape[0]
+        no_id = Layout(aval.shape, self.axes).height
         return tuple(
             jax.tree.map(full, part)._replace(ids=full(part.ids, no_id)) for part in layout
         )

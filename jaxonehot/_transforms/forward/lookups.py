@@ -25,20 +25,32 @@ from jaxonehot._transforms.forward.picks import (
     picks_made_by,
     reads_only_what_it_picks,
 )
-from jaxonehot._transforms.forward.uses import RETURNED, UNUSED, Detour, Gradient, Reads, Span, Use
+from jaxonehot._transforms.forward.uses import (
+    RETURNED,
+    UNUSED,
+    Blame,
+    Detour,
+    FullRead,
+    Gradient,
+    Reads,
+    Span,
+    Use,
+)
 from jaxonehot._transforms.rearrangements import rearrangement_of
-from jaxonehot._transforms.windows import READS, is_lookup, row_windows
+from jaxonehot._transforms.windows import READS, indexed_windows, is_lookup, row_windows
 
 _WITHOUT_DERIVATIVE = ("stop_gradient", "sign", "floor", "ceil", "round")
 
 
-def uses_of_inputs(program: Program, judges_constants: bool = False) -> list[Use]:
-    """The use of each input of `program`, whose first result is the loss.
+def uses_of_inputs(
+    program: Program, judges_constants: bool = False, num_losses: int = 1
+) -> list[Use]:
+    """The use of each input of `program`, whose first `num_losses` results are differentiated.
 
     `judges_constants` is that of `origins_in`.
     """
-    outputs = [Use(Gradient(), RETURNED)] * len(program.outvars)
-    outputs[0] = Use(Gradient(is_swept=True), RETURNED)
+    is_loss = [position < num_losses for position in range(len(program.outvars))]
+    outputs = [Use(Gradient(is_swept=flag), RETURNED) for flag in is_loss]
     return _Uses().walk(origins_in(program, judges_constants), outputs)
 
 
@@ -127,6 +139,8 @@ def _gradients(eqn: Eqn, results: list[Gradient], origins: list[Origin]) -> list
             is_swept = gradient.is_swept and not reads_only_what_it_picks(eqn)
             picks = gradient.picks | {new_picks[position]}
             gradient = gradient._replace(picks=picks, is_swept=is_swept)
+        if position == 0 and _looks_up_within_a_row(eqn, results[0]):
+            gradient = gradient._replace(has_long_rows=True)
         if position == 0:
             gradient = gradient.join(_rows_read_anyway(eqn, results[0], origins))
         gradients[position] = gradient
@@ -147,6 +161,16 @@ def _followed(gradient: Gradient, eqn: Eqn, operand: int, result: int) -> Gradie
     return Gradient(kept, is_swept)
 
 
+def _looks_up_within_a_row(eqn: Eqn, result: Gradient) -> bool:
+    """As `weights[feature][ids]` does, whose row of axis 0 is a whole table."""
+    if eqn.primitive.name not in READS or result.is_swept:
+        return False
+    shape = eqn.invars[0].aval.shape
+    picked = {axis for pick in result.picks for axis in pick.axes}
+    sources = [source for source, target in axis_pairs(eqn, 0) if target in picked]
+    return any(shape[source] > shape[0] for source in sources)
+
+
 def _rows_read_anyway(eqn: Eqn, result: Gradient, origins: list[Origin]) -> Gradient:
     """What a read of rows takes from its table that does not follow the size of the batch."""
     windows = row_windows(eqn) if eqn.primitive.name in READS else None
@@ -154,7 +178,7 @@ def _rows_read_anyway(eqn: Eqn, result: Gradient, origins: list[Origin]) -> Grad
         shape = windows.shape
         rows_are_tables = len(shape) > 2 and shape[1] > shape[0]
         if rows_are_tables and any(pick.is_direct for pick in result.picks):
-            return Gradient(unstacked_by=Site.of(eqn))
+            return Gradient(unstacked_by=Site.of(eqn), has_long_rows=True)
         first = eqn.params.get("start_indices", [0])[0]
         if eqn.primitive.name == "slice" or windows.sizes[0] > 1:
             return _span(eqn, range(first, first + windows.sizes[0]))
@@ -187,6 +211,9 @@ def _reads(eqn: Eqn, results: list[Reads], gradients: list[Gradient]) -> list[Re
         reads[0] = Reads(frozenset([eqn.params["mapped"]]))
     elif name in READS and (windows := row_windows(eqn)):
         reads[0] = Reads(frozenset([windows.row_axis] if is_lookup(eqn, windows) else []))
+    elif name == "gather" and indexed_windows(eqn):
+        # It is a lookup along other axes, so any other use of the table is more to blame.
+        reads[0] = Reads(in_full=FullRead(Blame.UNLIKELY, Site.of(eqn)))
     elif (rearrangement := rearrangement_of(eqn)) and results[0].row_axes == {0}:
         detour = Detour.OPT_IN if rearrangement.is_opt_in else Detour.RESHAPE
         reads[0] = results[0]._replace(detours=results[0].detours | detour)

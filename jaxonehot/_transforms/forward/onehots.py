@@ -83,16 +83,18 @@ def _tagged(eqn: Eqn, *args: Any) -> OneHotMatrix:
     if not eqn.params["mapped"]:
         return _matrix_of(treedef.unflatten(leaves), aval)
 
-    def for_each(fun: Callable[[Encoding], Array]) -> Array:
-        """`fun` of the encoding, inside the `vmap`s that it was densified in."""
-        mapped_fun = lambda *leaves: fun(treedef.unflatten(leaves))
-        for has_axis in reversed(eqn.params["mapped"]):
-            mapped_fun = jax.vmap(mapped_fun, tuple(0 if flag else None for flag in has_axis))
-        return mapped_fun(*leaves)
-
+    for_each = lambda fun: on_tagged_encoding(eqn, leaves, fun)
     times = lambda table: for_each(lambda x: x @ table)
     dense = lambda: conform(for_each(lambda x: x.todense(aval.dtype)), aval)
     return OneHotMatrix(times, dense, aval.ndim - 1)
+
+
+def on_tagged_encoding(tag: Eqn, leaves: Sequence[Any], fun: Callable[[Encoding], Any]) -> Any:
+    """`fun` of the encoding with these `leaves`, inside the `vmap`s that it was densified in."""
+    mapped_fun = lambda *leaves: fun(tag.params["treedef"].unflatten(leaves))
+    for has_axis in reversed(tag.params["mapped"]):
+        mapped_fun = jax.vmap(mapped_fun, tuple(0 if flag else None for flag in has_axis))
+    return mapped_fun(*map(jnp.asarray, leaves))
 
 
 def _one_hot(eqn: Eqn, ids: Any) -> OneHotMatrix:

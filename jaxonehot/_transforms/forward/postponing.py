@@ -10,7 +10,7 @@ gradient needs the same values. `vmap` of a `cond` even broadcasts the table to 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -87,19 +87,19 @@ def _step(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
         table, *others = args
         if eqn.primitive is pool_p and eqn.invars[0].aval.size:
             _, entries = split_operands([table, *all_built(others)], eqn.params)
-            return [_pool(eqn, table, entries)]
+            return [pool_computed_rows(eqn, entries, functools.partial(_rows_at, table))]
         windows = row_windows(eqn) if eqn.primitive.name in READS else None
         if windows and not eqn.outvars[0].aval.sharding.mesh.explicit_axes:
             return [_read(eqn, windows, table, indices_of(eqn, [table, *all_built(others)]))]
     return eager_step(eqn, args)
 
 
-def _pool(eqn: Eqn, table: Postponed, entries: Entries) -> Array:
-    """Compute the row of each id, and then pool those."""
+def pool_computed_rows(eqn: Eqn, entries: Entries, rows_at: Callable[..., Array]) -> Array:
+    """Compute the row of each id with `rows_at`, which is like `_rows_at`, and then pool those."""
     mapped = eqn.params["mapped"]
     ids = jnp.asarray(entries.ids)
     is_row = ids < eqn.invars[0].aval.shape[mapped]
-    rows = _rows_at(table, ids, range(mapped), is_row)
+    rows = rows_at(ids, range(mapped), is_row)
 
     stack_shape = ids.shape[:mapped]
     count = math.prod(ids.shape[mapped:])

@@ -26,6 +26,8 @@ class Gradient(NamedTuple):
     spans: frozenset[Span] = frozenset()
     unstacked_by: Site | None = None
     """In `stack[feature][ids]`, the operation that takes a whole table for a row."""
+    has_long_rows: bool = False
+    """Whether one row is taken and then looked up, along an axis longer than that of the rows."""
 
     @property
     def exists(self) -> bool:
@@ -41,6 +43,7 @@ class Gradient(NamedTuple):
             self.is_swept or other.is_swept,
             self.spans | other.spans,
             self.unstacked_by or other.unstacked_by,
+            self.has_long_rows or other.has_long_rows,
         )
 
     def of_one_entry(self) -> "Gradient":
@@ -126,10 +129,14 @@ class Reads(NamedTuple):
         """Whether the detours are to be run on the rows that are read, and not on the table."""
         if not self.are_only_lookups or self.detours in Detour.RESHAPE:
             return False
-        # By default these give an array as the gradient, and programs rely on that type.
-        if Detour.OPT_IN in self.detours or (Detour.WIDENING | Detour.RESHAPE) in self.detours:
+        if Detour.OPT_IN in self.detours:
             return has_opted_in
-        return True
+        return not self.is_kept_dense
+
+    @property
+    def is_kept_dense(self) -> bool:
+        """These two detours together give an array under `sparse=None`, which programs rely on."""
+        return (Detour.WIDENING | Detour.RESHAPE) in self.detours
 
     def join(self, other: "Reads") -> "Reads":
         full_reads = [read for read in (self.in_full, other.in_full) if read]

@@ -1,0 +1,77 @@
+"""Tables with other index axes than 0. Their stamps have the shape of the axes that `init` learned.
+
+The rest of this package sees such a table flattened, as `flattening.py` describes.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jax.tree_util import KeyPath
+
+from jaxonehot._optimizers.deferred import ledger as ledgers
+from jaxonehot._optimizers.deferred.optimizer import Optimizer
+from jaxonehot._optimizers.deferred.state import DeferredState, check_is_deferred
+from jaxonehot._optimizers.flattening import Flattening, flattened, lead_of, restored
+from jaxonehot._optimizers.state_fit import state_error
+from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name
+from jaxonehot._rowsparse import RowSparse
+
+
+def start_ledger(table: Any, gradient: Any) -> ledgers.Ledger:
+    """The ledger of a real table, whose gradient may be sparse. `gradient` may be None."""
+    lead = lead_of(gradient) if isinstance(gradient, RowSparse) else table.shape[:1]
+    leads = {(): lead} if len(lead) > 1 else {}
+    table = flattened(table, leads)
+    if not ledgers.is_worth_keeping(table.shape):
+        return ledgers.not_kept()
+    ledger = ledgers.start(table)
+    return ledger._replace(stamps=restored(ledger.stamps, leads))
+
+
+def flattening_of(state: DeferredState, tables: Tree) -> Flattening:
+    """How to flatten a step. `tables` are the parameters, or the gradients if there are any."""
+    check_is_deferred(state)
+    stamps = arrays_by_path(state.stamps)
+    leads = {}
+    for path, table in arrays_by_path(tables).items():
+        learned = stamps[path].shape if path in stamps else ()
+        if len(learned) > 1 and table.shape[: len(learned)] != learned:
+            raise state_error(f"its stamps for {leaf_name(path)} have the shape {learned}")
+        needed = lead_of(table) if isinstance(table, RowSparse) else ()
+        if len(needed) > max(len(learned), 1):
+            _check_needs_no_ledger(path, table, has_one=bool(learned))
+        leads[path] = max(learned, needed, key=len)
+    return Flattening(leads, tables, state.inner_state)
+
+
+def _check_needs_no_ledger(path: KeyPath, gradient: Any, has_one: bool) -> None:
+    if has_one or math.prod(lead_of(gradient)) > ledgers.SWEPT_ROWS:
+        raise ValueError(
+            f"The gradient of {leaf_name(path)} has the index axes {gradient.index_axes}, which "
+            "this state was not made for. Make it with tx.init(params, grads), where grads may "
+            "come from jax.eval_shape."
+        )
+
+
+def run_flat(
+    flattening: Flattening,
+    optimizer: Optimizer,
+    state: DeferredState,
+    like: Tree,
+    run: Callable[[Optimizer, DeferredState], tuple[Tree, DeferredState]],
+) -> tuple[Tree, DeferredState]:
+    """`run` on the flattened optimizer and state. Its first result is a tree `like` the tables."""
+    kept = arrays_by_path(state.stamps)
+    stamped = {path: lead for path, lead in flattening.of_tables.items() if kept[path].ndim}
+    flat = state._replace(
+        inner_state=flattened(state.inner_state, flattening.of_state),
+        stamps=flattened(state.stamps, stamped),
+    )
+    with flattening.explaining_refusals():
+        result, new = run(optimizer._replace(update=flattening.around(optimizer.update)), flat)
+    new = new._replace(
+        inner_state=restored(new.inner_state, flattening.of_state, state.inner_state),
+        stamps=restored(new.stamps, stamped, state.stamps),
+    )
+    return restored(result, flattening.of_tables, like), new

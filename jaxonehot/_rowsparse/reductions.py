@@ -1,0 +1,84 @@
+"""Norms of gradients and sums over devices, at the cost of the stored rows."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxonehot import _kernels
+from jaxonehot._core.arrays import expand
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.sharding import vary_like, varying_axes
+from jaxonehot._kernels import Contribution, all_ids, all_rows
+from jaxonehot._rowsparse.rowsparse import RowSparse, is_row_sparse
+
+
+def global_norm(tree: Any) -> Array:
+    """The L2 norm of all the entries of `todense(tree)`, at the cost of the stored rows.
+
+    Rows that share an id are added first. The squares of 16-bit leaves are summed in float32.
+
+    >>> table = joh.RowSparse([7, 7], jnp.array([1.0, 2.0]), (1000,))
+    >>> joh.global_norm({"table": table, "bias": jnp.array(4.0)}).item()
+    5.0
+    """
+    squares = jnp.zeros(())
+    for leaf in jax.tree.leaves(tree, is_leaf=is_row_sparse):
+        if is_row_sparse(leaf):
+            squares += leaf._each(_squares_of_rows).sum()
+        else:
+            squares += _sum_of_squares(jnp.asarray(leaf))
+    return jnp.sqrt(squares)
+
+
+def _sum_of_squares(x: Array) -> Array:
+    x = x.astype(wide_dtype(jnp.result_type(x, float)))
+    return jnp.sum((x * x.conj()).real)
+
+
+def _squares_of_rows(g: RowSparse) -> Array:
+    height = g._layout.height
+    if g._distinct:
+        ids = all_ids(g._parts)
+        rows = all_rows(g._parts)
+    else:
+        ids, rows = _kernels.merge(g._parts, height)
+    return _sum_of_squares(jnp.where(expand(ids < height, rows.ndim), rows, 0))
+
+
+def pmean(tree: Any, axis_name: Hashable | Sequence[Hashable]) -> Any:
+    """`jax.lax.pmean`, in which a `RowSparse` stays one: the devices exchange their ids and rows.
+
+    It works under `jax.pmap`, `jax.shard_map`, and a `jax.vmap` with an `axis_name`.
+
+    >>> mean = lambda row: joh.pmean(joh.RowSparse(row, 1.0, (3,)), "i").todense()
+    >>> jax.vmap(mean, axis_name="i")(jnp.array([0, 2]))[0].tolist()
+    [0.5, 0.0, 0.5]
+    """
+    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+    def mean(leaf: Any) -> Any:
+        if not is_row_sparse(leaf):
+            return lax.pmean(leaf, axes)
+        return leaf._each(lambda g: _psum(g, axes)) / lax.axis_size(axes)
+
+    return jax.tree.map(mean, tree, is_leaf=is_row_sparse)
+
+
+def _psum(g: RowSparse, axes: tuple[Hashable, ...]) -> RowSparse:
+    parts = g._parts
+    for axis in axes:
+        parts = joined_over(parts, axis)
+    return RowSparse._of(parts, g._shape, g.dtype, axes=g._axes)
+
+
+def joined_over(parts: tuple[Contribution, ...], axis: Hashable) -> tuple[Contribution, ...]:
+    """The terms of all the devices along `axis`, on each of them."""
+    number = lax.axis_index(axis)
+    blocks = vary_like(tuple(part.as_block(number) for part in parts), number)
+    if axis in varying_axes(number):
+        # This `shard_map` tracks what differs between devices, and the result does not.
+        return lax.all_gather(blocks, axis, tiled=True, to="invarying")
+    return lax.all_gather(blocks, axis, tiled=True)
