@@ -26,6 +26,7 @@ from jaxonehot._optimizers.lazy import (
     Update,
     checked_update,
     if_due,
+    init_with,
     run_lazily,
 )
 from jaxonehot._optimizers.placement import split_like
@@ -106,10 +107,9 @@ def accumulate(
         if grads is not None:
             sized = lambda grad, *held: _with_room(Gathered(*held), grad, every)
             gathered = map_to_many(sized, 3, _with_leading_axes(grads), *gathered)
-        if not isinstance(tx, LazyTransformation):
-            inner_state = split_like(tx.init(params), params)
-        else:
-            inner_state = tx.init(params, grads)
+        inner_state = init_with(tx, params, grads)
+        if optimizer is None:
+            inner_state = split_like(inner_state, params)
         return AccumulateState(jnp.int32(0), jnp.int32(0), inner_state, *gathered)
 
     def step_if_due(

@@ -105,6 +105,13 @@ def lazy(tx: optax.GradientTransformation | optax.MultiSteps) -> LazyTransformat
     return LazyTransformation(init, Update(run))
 
 
+def init_with(tx: optax.GradientTransformation, params: Tree, grads: Tree) -> Tree:
+    """The state of `tx`. Only our own optimizers learn anything from the gradients."""
+    if isinstance(tx, LazyTransformation):
+        return tx.init(params, grads)
+    return tx.init(params)
+
+
 def checked_update(tx: optax.GradientTransformation | optax.MultiSteps) -> UpdateFunction:
     """The `update` of `tx`. It takes any keywords, and says so if its state does not fit."""
     if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):

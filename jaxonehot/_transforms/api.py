@@ -89,10 +89,11 @@ def grad(
         fun: Returns a real scalar, or with `has_aux` a pair that starts with one.
         argnums: Which positional arguments to differentiate.
         has_aux: Whether `fun` returns a pair. The result is then `(gradient, aux)`.
-        sparse: None gives a `RowSparse` wherever that is possible, and a `DenseGradientWarning`
-            for each large leaf that is looked up and goes dense. True is a guarantee: such a leaf
-            of any size gets an error or that warning, with the line that made it dense. False
-            gives arrays. A pytree of these, a prefix of the gradient, chooses leaf by leaf.
+        sparse: None gives a `RowSparse` for plain lookups on axis 0, and a `DenseGradientWarning`
+            for each large leaf that is looked up and goes dense. True also takes stacks, columns,
+            `(A @ B)[ids]` and one-hots in most spellings, and is a guarantee: a leaf of any size
+            that goes dense gets an error or that warning, with the line at fault. False gives
+            arrays. A pytree of these, a prefix of the gradient, chooses leaf by leaf.
 
     >>> g = joh.grad(lambda table: table[jnp.array([7, 3])].sum())(jnp.ones((1000, 2)))
     >>> g.indices.tolist(), g.rows.tolist()

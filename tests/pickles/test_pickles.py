@@ -3,6 +3,8 @@
 Each in `row_sparse_format_2` holds one of `GRADIENTS`. That format stores each term as a plain
 tuple of ids, rows, weights and segments, and so keeps ragged bags as bags.
 
+Each in `row_sparse_format_3` holds one of `WITH_INDEX_AXES`. That format adds the index axes.
+
 They must open for ever: never write them again.
 """
 
@@ -23,6 +25,7 @@ from tests.helpers import assert_close
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 ROW_SPARSE_FORMAT_2 = Path(__file__).parent / "row_sparse_format_2"
+ROW_SPARSE_FORMAT_3 = Path(__file__).parent / "row_sparse_format_3"
 TABLE = np.arange(10, dtype=np.float32).reshape(5, 2)
 IDS = np.int32([[4, 1], [1, -1], [0, 3]])
 WEIGHTS = np.float32([[1, 2], [3, 4], [0.5, -1]])
@@ -54,6 +57,11 @@ GRADIENTS = {
     "row_sparse_of_ragged_bags": lambda: gradient(ragged()),
     "row_sparse_coalesced": lambda: gradient(padded()).coalesce().astype(jnp.bfloat16),
     "row_sparse_batch": lambda: jax.vmap(gradient)(padded()),
+}
+
+WITH_INDEX_AXES = {
+    "columns": lambda: joh.RowSparse([2, -1, 2], WEIGHTS, (2, 5), 1),
+    "stack": lambda: joh.RowSparse([7, -1, 2], WEIGHTS, (2, 5, 2), (0, 1)).coalesce(),
 }
 
 OPTIMIZERS = {
@@ -99,6 +107,7 @@ def load(name, folder=FORMAT_1):
 def test_every_file_is_checked():
     assert {path.stem for path in FORMAT_1.iterdir()} == set(SAVED)
     assert {path.stem for path in ROW_SPARSE_FORMAT_2.iterdir()} == set(GRADIENTS)
+    assert {path.stem for path in ROW_SPARSE_FORMAT_3.iterdir()} == set(WITH_INDEX_AXES)
 
 
 @pytest.mark.parametrize("name", ENCODINGS)
@@ -118,6 +127,13 @@ def test_gradient_opens(name, folder):
     loaded, expected = load(name, folder), GRADIENTS[name]().todense()
     assert_close(loaded.todense(), expected)
     assert_close(jax.jit(lambda g: (g + g).coalesce().todense())(loaded), 2 * expected)
+
+
+@pytest.mark.parametrize("name", WITH_INDEX_AXES)
+def test_gradient_opens_with_its_index_axes(name):
+    loaded, fresh = load(name, ROW_SPARSE_FORMAT_3), WITH_INDEX_AXES[name]()
+    assert jax.tree.structure(loaded) == jax.tree.structure(fresh)
+    assert_close(loaded.todense(), fresh.todense())
 
 
 def test_gradient_of_ragged_bags_opens_as_bags():

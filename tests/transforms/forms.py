@@ -173,9 +173,9 @@ SPARSE_ON_REQUEST = {
 DENSE = {
     "L2 term": lambda W, ids: W[ids].sum() + (W**2).sum(),
     "tied softmax": lambda W, ids: jax.nn.log_softmax(W[ids] @ W.T),
-    "columns": lambda W, ids: W[:, ids % 2],
+    "rows and columns": lambda W, ids: W[:, ids % 2].sum() * W[ids],
     "gradient clipped after its rows are added": lambda W, ids: _clipped_gradient(W)[ids],
-    "order of rows flipped": lambda W, ids: jnp.flip(W)[ids],
+    "rows sorted": lambda W, ids: jnp.sort(W, 0)[ids],
     "custom lookup, and L2": lambda W, ids: _their_lookup(W, ids).sum() + (W**2).sum(),
     "no rule": lambda W, ids: jnp.cumsum(W, 0)[ids],
     "normalised": lambda W, ids: (W / jnp.linalg.norm(W))[ids],

@@ -16,6 +16,7 @@ import jaxonehot as joh
 from jaxonehot._transforms.forward import onehots, postponing
 from tests.helpers import assert_close, spec
 from tests.transforms.forms import loss_of, scanned
+from tests.transforms.test_forms import both_gradients
 
 N = 11
 IDS = np.int32([3, 0, 3, 8, 1])
@@ -74,6 +75,9 @@ def winners(ids):
 def offsets(ids):
     return ids[:, None] - jnp.arange(N)
 
+
+KEPT_SPARSE = {
+}
 
 WARNED_OF = {
     "rows sliced": (lambda W, ids: W[1:][ids], "slice"),
@@ -167,6 +171,13 @@ WARNED_OF = {
 }
 
 
+@pytest.mark.parametrize("name", KEPT_SPARSE)
+def test_lookup_by_another_route_is_sparse(name):
+    loss = loss_of(KEPT_SPARSE[name])
+    ours, expected = both_gradients(loss, W, IDS, sparse=True)
+    assert_close(ours[1].todense(), expected[1], atol=1e-5)
+
+
 def warnings_of(gradient, *args):
     with warnings.catch_warnings(record=True, action="always") as caught:
         jax.eval_shape(gradient, *args)
@@ -183,7 +194,7 @@ def test_lookup_that_goes_dense_is_reported_with_its_line(name):
     assert not warnings_of(joh.grad(loss_of(form)), W, IDS)
 
 
-@pytest.mark.parametrize("name", ["rows sliced", "added", "low rank"])
+@pytest.mark.parametrize("name", ["sliced by a branch", "smoothed", "hat function"])
 def test_reported_gradient_is_still_the_right_array(name):
     loss = loss_of(WARNED_OF[name][0])
     with pytest.warns(joh.DenseGradientWarning) as caught:
@@ -231,9 +242,9 @@ def test_determinant_is_not_taken_for_a_lookup():
 
 
 def test_line_is_the_callers_when_a_function_of_jax_was_traced_before():
-    elsewhere = loss_of(lambda W, ids: jnp.linalg.norm(W, axis=1))
+    elsewhere = loss_of(lambda W, ids: jnp.cumsum(W, 0))
     jax.eval_shape(joh.grad(elsewhere), W, IDS)
-    here = loss_of(lambda W, ids: jnp.linalg.norm(W, axis=1)[ids])
+    here = loss_of(lambda W, ids: jnp.cumsum(W, 0)[1:][ids])
     (warning,) = warnings_of(joh.grad(here, sparse=True), W, IDS)
     assert "(`here = " in str(warning.message)
 
@@ -250,10 +261,10 @@ def test_line_is_not_that_of_an_earlier_function_of_jax():
 def test_line_is_inside_a_function_that_a_framework_compiles():
     @eqx.filter_jit
     def loss(W):
-        return W[1:][IDS].sum()
+        return W.cumsum(0)[1:][IDS].sum()
 
     (warning,) = warnings_of(joh.grad(loss, sparse=True), W)
-    assert "(`return W[1:]" in str(warning.message)
+    assert "(`return W.cumsum" in str(warning.message)
 
 
 def test_table_in_a_named_vector_is_reported():
@@ -396,9 +407,9 @@ def test_stock_sequence_models_are_not_reported():
 
 
 def test_stock_layer_is_reported_with_the_line_that_calls_it():
-    loss = lambda layer: layer(hot(IDS) + hot(IDS + 1)).sum()
+    loss = lambda layer: layer(hot(IDS) + 0.1).sum()
     with pytest.warns(joh.DenseGradientWarning, match=r"layer\.kernel.*\(`loss = lambda layer"):
         joh.grad(loss, sparse=True)(nnx.Linear(N, 2, rngs=nnx.Rngs(0)))
-    loss = lambda layer: jax.vmap(layer)(hot(IDS) + hot(IDS + 1)).sum()
+    loss = lambda layer: jax.vmap(layer)(hot(IDS) + 0.1).sum()
     with pytest.warns(joh.DenseGradientWarning, match=r"layer\.weight.*\(`loss = lambda layer"):
         joh.grad(loss, sparse=True)(eqx.nn.Linear(N, 2, key=jax.random.key(0)))

@@ -18,7 +18,7 @@ from jaxonehot._optimizers.deferred.nnx_objects import with_nnx_objects
 from jaxonehot._optimizers.deferred.optimizer import Optimizer
 from jaxonehot._optimizers.deferred.state import DeferredState
 from jaxonehot._optimizers.deferred.stepping import run_deferred
-from jaxonehot._optimizers.lazy import LazyTransformation, Update, checked_update
+from jaxonehot._optimizers.lazy import LazyTransformation, Update, checked_update, init_with
 from jaxonehot._optimizers.placement import split_like
 from jaxonehot._optimizers.trees import Tree, arrays_by_path
 from jaxonehot._rowsparse import is_row_sparse
@@ -122,7 +122,7 @@ def deferred(
         stamps, clocks, histories = (
             structure.unflatten(ledger[field] for ledger in all_ledgers) for field in range(3)
         )
-        inner_state, stamps = split_like((tx.init(params), stamps), params)
+        inner_state, stamps = split_like((init_with(tx, params, grads), stamps), params)
         return DeferredState(inner_state, stamps, clocks, histories)
 
     run = functools.partial(run_deferred, optimizer)
