@@ -26,6 +26,7 @@ from jaxonehot._jaxpr.inlining import inline
 from jaxonehot._jaxpr.interpreter import built, interpret, trace
 from jaxonehot._jaxpr.row_rules import REDUCTIONS
 from jaxonehot._jaxpr.row_wise import shape_of
+from jaxonehot._kernels import fence
 from jaxonehot._optimizers.custom_derivatives import has_own_derivative
 from jaxonehot._optimizers.ownership import Refusal
 from jaxonehot._optimizers.trees import (
@@ -108,6 +109,24 @@ def flattened(tree: Tree, leads: Mapping[KeyPath, Shape]) -> Tree:
     leaves = arrays_by_path(tree)
     new = {path: flatten(leaves[path], len(lead)) for path, lead in leads.items() if path in leaves}
     return replaced(tree, new)
+
+
+def flattened_for_writing(*pairs: tuple[Tree, Mapping[KeyPath, Shape]]) -> list[Tree]:
+    """`flattened` for each tree and its leads, behind one fence.
+
+    Without it, XLA may fuse a reshape with a copy of the table, which it then cannot drop. Give
+    the gradients too, so that the fence comes after the lookups.
+    """
+    trees = [flattened(tree, leads) for tree, leads in pairs]
+    chosen = [
+        [(path, leaf) for path, leaf in arrays_by_path(tree).items() if path in leads]
+        for tree, (_, leads) in zip(trees, pairs, strict=True)
+    ]
+    fenced = fence([[leaf for _, leaf in items] for items in chosen])
+    return [
+        replaced(tree, dict(zip((path for path, _ in items), leaves, strict=True)))
+        for tree, items, leaves in zip(trees, chosen, fenced, strict=True)
+    ]
 
 
 def restored(tree: Tree, leads: Mapping[KeyPath, Shape], like: Tree = None) -> Tree:

@@ -14,7 +14,7 @@ from jaxonehot._core.sharding import partitioned, spec_of
 from jaxonehot._core.trees import is_tracer
 from jaxonehot._optimizers import checks, models
 from jaxonehot._optimizers.evaluation import evaluate, row_owners
-from jaxonehot._optimizers.flattening import Flattening, flattened, restored
+from jaxonehot._optimizers.flattening import Flattening, flattened, flattened_for_writing, restored
 from jaxonehot._optimizers.placement import split_like
 from jaxonehot._optimizers.reading import read_update
 from jaxonehot._optimizers.state_fit import with_state_checked
@@ -176,8 +176,12 @@ def _run_flat(
     flattening: Flattening, update: UpdateFunction, given: Arguments, apply: bool, unrounded: Tree
 ) -> tuple[Tree, Tree]:
     flat = lambda tree: flattened(tree, flattening.of_tables)
-    state = flattened(given.state, flattening.of_state)
-    arguments = Arguments(flat(given.grads), state, flat(given.params), given.extra)
+    grads, state, params = flattened_for_writing(
+        (given.grads, flattening.of_tables),
+        (given.state, flattening.of_state),
+        (given.params, flattening.of_tables if apply else {}),
+    )
+    arguments = Arguments(grads, state, params if apply else flat(params), given.extra)
     with flattening.explaining_refusals():
         result, state = run_lazily(flattening.around(update), arguments, apply, flat(unrounded))
     result = restored(result, flattening.of_tables, given.params)

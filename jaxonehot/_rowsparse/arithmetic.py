@@ -51,8 +51,12 @@ def dense(g: RowSparse) -> Array:
 
 
 def add_to(g: RowSparse, table: Array) -> Array:
+    if g.index_axes == (0,):
+        return _add_to_rows(g, table)
     flat = g._flattened()
-    return _add_to_rows(flat, table.reshape(flat.shape)).reshape(table.shape)
+    # Without the fence, XLA may fuse the reshape with a copy, which it then cannot drop.
+    flat, rows = _kernels.fence((flat, table.reshape(flat.shape)))
+    return _add_to_rows(flat, rows).reshape(table.shape)
 
 
 def _add_to_rows(g: RowSparse, table: Array) -> Array:

@@ -27,7 +27,8 @@ from jaxonehot._optimizers.deferred.state import (
     on_any_mesh,
     pay_table,
 )
-from jaxonehot._optimizers.flattening import flattened, restored
+from jaxonehot._optimizers.flattening import restored
+from jaxonehot._optimizers.tracing import Arguments
 from jaxonehot._optimizers.state_fit import state_error
 from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name, replaced
 from jaxonehot._transforms import nnx_state
@@ -49,8 +50,9 @@ def catch_up(
         leads = flattening.of_tables
         if call is not None:
             call = Call(functools.partial(_on_restored, leads), (call.fun, *call.args), call.kwargs)
-        run = lambda optimizer, state: catch_up(optimizer, flattened(params, leads), state, call)
-        return run_flat(flattening, optimizer, state, params, run)
+        run = lambda optimizer, flat: catch_up(optimizer, flat.params, flat.state, call)
+        arguments = Arguments(None, state, params, {})
+        return run_flat(run, flattening, optimizer, arguments, writes_tables=True)
 
     steps = _idle_steps(optimizer, params, state)
     if not steps:

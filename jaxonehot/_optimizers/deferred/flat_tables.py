@@ -12,8 +12,9 @@ from jax.tree_util import KeyPath
 from jaxonehot._optimizers.deferred import ledger as ledgers
 from jaxonehot._optimizers.deferred.optimizer import Optimizer
 from jaxonehot._optimizers.deferred.state import DeferredState, check_is_deferred
-from jaxonehot._optimizers.flattening import Flattening, flattened, lead_of, restored
+from jaxonehot._optimizers.flattening import Flattening, flattened, flattened_for_writing, lead_of, restored
 from jaxonehot._optimizers.state_fit import state_error
+from jaxonehot._optimizers.tracing import Arguments
 from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name
 from jaxonehot._rowsparse import RowSparse
 
@@ -55,23 +56,31 @@ def _check_needs_no_ledger(path: KeyPath, gradient: Any, has_one: bool) -> None:
 
 
 def run_flat(
+    run: Callable[[Optimizer, Arguments], tuple[Tree, DeferredState]],
     flattening: Flattening,
     optimizer: Optimizer,
-    state: DeferredState,
-    like: Tree,
-    run: Callable[[Optimizer, DeferredState], tuple[Tree, DeferredState]],
+    arguments: Arguments,
+    writes_tables: bool,
 ) -> tuple[Tree, DeferredState]:
-    """`run` on the flattened optimizer and state. Its first result is a tree `like` the tables."""
+    """`run` on the flattened optimizer and arguments. Its first result is like the parameters."""
+    grads, state, params, extra = arguments
+    tables = flattening.of_tables
     kept = arrays_by_path(state.stamps)
-    stamped = {path: lead for path, lead in flattening.of_tables.items() if kept[path].ndim}
-    flat = state._replace(
-        inner_state=flattened(state.inner_state, flattening.of_state),
-        stamps=flattened(state.stamps, stamped),
+    stamped = {path: lead for path, lead in tables.items() if kept[path].ndim}
+    grads, inner_state, stamps, params = flattened_for_writing(
+        (grads, tables),
+        (state.inner_state, flattening.of_state),
+        (state.stamps, stamped),
+        (params, tables if writes_tables else {}),
     )
+    if not writes_tables:
+        params = flattened(params, tables)
+    flat = Arguments(grads, state._replace(inner_state=inner_state, stamps=stamps), params, extra)
+
     with flattening.explaining_refusals():
         result, new = run(optimizer._replace(update=flattening.around(optimizer.update)), flat)
     new = new._replace(
         inner_state=restored(new.inner_state, flattening.of_state, state.inner_state),
         stamps=restored(new.stamps, stamped, state.stamps),
     )
-    return restored(result, flattening.of_tables, like), new
+    return restored(result, tables, arguments.params), new

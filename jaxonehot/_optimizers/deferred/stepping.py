@@ -66,13 +66,9 @@ def run_deferred(
     grads, state, params, _ = arguments
     checks.check_sparse_gradients(grads, params)
     if flattening := flattening_of(state, grads):
-
-        def run(optimizer: Optimizer, state: DeferredState) -> tuple[Tree, DeferredState]:
-            flat = lambda tree: flattened(tree, flattening.of_tables)
-            flat_arguments = Arguments(flat(grads), state, flat(params), arguments.extra)
-            return run_deferred(optimizer, flat_arguments, apply, is_due, flat(unrounded))
-
-        return run_flat(flattening, optimizer, state, params, run)
+        unrounded = flattened(unrounded, flattening.of_tables)
+        run = functools.partial(run_deferred, apply=apply, is_due=is_due, unrounded=unrounded)
+        return run_flat(run, flattening, optimizer, arguments, writes_tables=apply)
 
     ledgers_of(state, arrays_by_path(grads))
     checks.check_no_step_is_postponed(grads, state.inner_state)
