@@ -92,7 +92,7 @@ class Flattening:
             rows = [f"{leaf_name(path)}: {lead}" for path, lead in self.of_tables.items()]
             raise Refusal(
                 f"{refusal} Here a row is what lies at one index into all of a table's first axes "
-                f"({', '.join(rows)}). For rowwise_adagrad, make the state with init(params, grads)."
+                f"({', '.join(rows)}). For rowwise_adagrad, call init(params, grads)."
             ) from None
 
 
@@ -143,7 +143,9 @@ def restored(tree: Tree, leads: Mapping[KeyPath, Shape], like: Tree = None) -> T
         return _reshaped(leaf, shape, (first, *[None] * (len(lead) - 1), *others))
 
     leaves = arrays_by_path(tree)
-    new = {path: restore(path, leaves[path], lead) for path, lead in leads.items() if path in leaves}
+    new = {
+        path: restore(path, leaves[path], lead) for path, lead in leads.items() if path in leaves
+    }
     return replaced(tree, new)
 
 

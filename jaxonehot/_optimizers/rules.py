@@ -109,7 +109,7 @@ def _leads_of_stacks(grads: Tree) -> dict[KeyPath, tuple[int, ...]]:
         if grad._layout.row_shape and not grad._layout.leading.row_shape:
             raise ValueError(
                 f"rowwise_adagrad keeps a number for each row, but {leaf_name(path)} is looked up "
-                "by columns. Use jaxonehot.lazy(optax.adagrad(rate)) for it, or store its transpose."
+                "by columns. Use jaxonehot.lazy(optax.adagrad(rate)) for it, or transpose it."
             )
         leads[path] = lead_of(grad)
     return leads

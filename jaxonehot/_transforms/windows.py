@@ -67,7 +67,9 @@ class Windows(NamedTuple):
             clipped = jnp.clip(column, 0, column.dtype.type(last_start))
             if self.mode != _CLIP:
                 counts &= clipped == column
-            columns.append(clipped.astype(id_dtype(max(self.shape[self.row_axis], self.shape[axis]))))
+            columns.append(
+                clipped.astype(id_dtype(max(self.shape[self.row_axis], self.shape[axis])))
+            )
         return columns, counts
 
     def ids(self, columns: list[Array]) -> Array:

@@ -67,7 +67,9 @@ ALONG_COLUMNS = {
     "one-hots": lambda W, ids: jax.vmap(lambda x: W @ x)(hot(ids[0], W.shape[1])),
     "OneHot": lambda W, ids: joh.OneHot(ids, W.shape[1]) @ W.T,
     "scores": lambda W, ids: (MIXER @ W + 1)[:, ids],
-    "in scan": lambda W, ids: lax.scan(lambda h, i: (jnp.tanh(h + W[:, i]), h), MIXER[:, :3], ids)[0],
+    "in scan": lambda W, ids: lax.scan(lambda h, i: (jnp.tanh(h + W[:, i]), h), MIXER[:, :3], ids)[
+        0
+    ],
     "fixed ones as well": lambda W, ids: W[:, ids[0]] + W[:, :3] * W[:, 5:6],
     "window": lambda W, ids: lax.dynamic_slice_in_dim(W, ids[0, 0], 2, axis=1),
 }
@@ -120,7 +122,9 @@ def coo(ids, height):
 
 
 def csr(ids, height):
-    return jsparse.BCSR((ids.ravel() / 3, ids.ravel(), jnp.array([0, 1, 1, 7, 12])), shape=(4, height))
+    return jsparse.BCSR(
+        (ids.ravel() / 3, ids.ravel(), jnp.array([0, 1, 1, 7, 12])), shape=(4, height)
+    )
 
 
 def compared(ids, height):

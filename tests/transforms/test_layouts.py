@@ -1,15 +1,19 @@
 """Stacks, columns, what comes before a lookup, and one-hots in any spelling."""
 
+import random
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
+from flax import linen, nnx
 
 import jaxonehot as joh
 from tests.helpers import MB, assert_close, spec, temp_bytes
 from tests.transforms.forms import loss_of
-from tests.transforms.layouts import LAYOUTS, shape_with
+from tests.transforms.layouts import LAYOUTS, MIXER, hot, shape_with, unit_rows
 from tests.transforms.test_forms import IDS, both_gradients
 
 TALL = 1_000_000
@@ -62,7 +66,9 @@ def test_default_keeps_its_array_or_its_plain_rows(name):
 SPARSE_BY_DEFAULT = ["sliced and plain"]
 
 
-@pytest.mark.parametrize("name", ["stack, mapped", "columns, indexed", "low rank", "one-hot, added"])
+@pytest.mark.parametrize(
+    "name", ["stack, mapped", "columns, indexed", "low rank", "one-hot, added"]
+)
 def test_default_names_the_opt_in_for_a_large_table(name):
     shape, _, form = LAYOUTS[name]
     with pytest.warns(joh.DenseGradientWarning, match="layouts.py.*sparse=True"):
@@ -88,7 +94,9 @@ def test_only_the_factor_with_the_rows_is_sparse(jit, lora_params):
 
 def test_opting_in_for_one_leaf_changes_no_other():
     def loss(p, ids):
-        return ((p["a"] @ MIXER + p["b"] @ MIXER)[ids] + (hot(ids, 12) + hot(ids, 12)) @ p["c"]).sum()
+        return (
+            (p["a"] @ MIXER + p["b"] @ MIXER)[ids] + (hot(ids, 12) + hot(ids, 12)) @ p["c"]
+        ).sum()
 
     gradient = joh.grad(loss, sparse={"a": True, "b": None, "c": None})
     params = dict.fromkeys("abc", spec(12, 4))
@@ -211,7 +219,9 @@ def test_stock_lstm_on_one_hots_builds_nothing_as_tall_as_its_kernels():
 
 
 @pytest.mark.devices(4)
-@pytest.mark.parametrize("name", ["stack, mapped", "columns, indexed", "one-hot, added", "low rank"])
+@pytest.mark.parametrize(
+    "name", ["stack, mapped", "columns, indexed", "one-hot, added", "low rank"]
+)
 def test_lookup_inside_shard_map(name, rng):
     shape, axes, form = LAYOUTS[name]
     mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))

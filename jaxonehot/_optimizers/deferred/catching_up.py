@@ -28,8 +28,8 @@ from jaxonehot._optimizers.deferred.state import (
     pay_table,
 )
 from jaxonehot._optimizers.flattening import restored
-from jaxonehot._optimizers.tracing import Arguments
 from jaxonehot._optimizers.state_fit import state_error
+from jaxonehot._optimizers.tracing import Arguments
 from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name, replaced
 from jaxonehot._transforms import nnx_state
 from jaxonehot._transforms.direct.choosing import with_direct_reads

@@ -12,7 +12,13 @@ from jax.tree_util import KeyPath
 from jaxonehot._optimizers.deferred import ledger as ledgers
 from jaxonehot._optimizers.deferred.optimizer import Optimizer
 from jaxonehot._optimizers.deferred.state import DeferredState, check_is_deferred
-from jaxonehot._optimizers.flattening import Flattening, flattened, flattened_for_writing, lead_of, restored
+from jaxonehot._optimizers.flattening import (
+    Flattening,
+    flattened,
+    flattened_for_writing,
+    lead_of,
+    restored,
+)
 from jaxonehot._optimizers.state_fit import state_error
 from jaxonehot._optimizers.tracing import Arguments
 from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name

@@ -187,7 +187,9 @@ def _concatenate(eqn: Eqn, args: list[Any], hots: Hots) -> Results:
             values = jnp.moveaxis(jnp.asarray(built(arg)), axis, -1)
             ids = lax.broadcasted_iota(id_dtype(aval.shape[axis]), values.shape, values.ndim - 1)
             hot = Hot(ids, values, axis, np.zeros((), aval.dtype), blocks=(Block(0, 0, size),))
-        blocks = tuple(block._replace(first_class=block.first_class + start) for block in hot.blocks)
+        blocks = tuple(
+            block._replace(first_class=block.first_class + start) for block in hot.blocks
+        )
         pieces.append(hot.spread(var.aval.shape).shifted(start)._replace(blocks=blocks))
         start += size
     return [joined(pieces, all(piece.is_distinct for piece in pieces))]

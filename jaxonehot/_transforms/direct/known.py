@@ -59,7 +59,9 @@ class Plain(Pending):
             if self.aval.shape[axis] > _LARGEST:
                 return None
             count = np.arange(self.aval.shape[axis]).astype(self.aval.dtype)
-            return np.expand_dims(count, [other for other in range(self.aval.ndim) if other != axis])
+            return np.expand_dims(
+                count, [other for other in range(self.aval.ndim) if other != axis]
+            )
         if name == "broadcast_in_dim":
             source = known(self.args[0])
             return None if source is None else np.expand_dims(source, _new_axes(self.eqn))

@@ -96,7 +96,7 @@ class Rows:
             return rule(request._replace(picks=picks, at=inner.at, along=inner.along))
 
         size = request.value.aval.shape[axis]
-        out_axis = axis - sum(picked < axis for picked in request.picks)
+        out_axis = request.other_axes.index(axis)
         return jax.vmap(at_place, out_axes=out_axis)(jnp.arange(size, dtype=id_dtype(size)))
 
     def _compute(self, value: Any, picks: Picks, is_read: Array | None) -> Array:
@@ -110,7 +110,7 @@ class Rows:
 
 def indexed(array: Array, picks: Mapping[int, Any], is_read: Array | None) -> Array:
     """`Rows.at` for an array. Its gradient is one scatter, with an index for each long axis."""
-    axes = tuple(sorted(axis for axis in picks if array.shape[axis] > 1))
+    axes = tuple(sorted(int(axis) for axis in picks if array.shape[axis] > 1))
     shape = [size for axis, size in enumerate(array.shape) if axis not in picks]
     if not axes:
         return array.reshape(shape)
