@@ -9,8 +9,10 @@ from typing import TypeVar
 import jax
 from jax import Array
 
+from jaxonehot._core.sharding import varying_axes
 from jaxonehot._core.trees import is_tracer, partition
 from jaxonehot._kernels.dispatch import dispatch
+from jaxonehot._kernels.joining import in_groups
 
 T = TypeVar("T")
 
@@ -20,7 +22,8 @@ def fence(tree: T) -> T:
     arrays, combine = partition(tree, lambda leaf: is_tracer(leaf) and leaf.size > 0)
     if not arrays:
         return tree
-    return combine(_fence(arrays))
+    # Inside `shard_map`, a barrier would make all its arrays differ between devices if one does.
+    return combine(in_groups(_fence, arrays, [varying_axes(array) for array in arrays]))
 
 
 @jax.custom_jvp

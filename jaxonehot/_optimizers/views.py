@@ -177,13 +177,18 @@ def _reduction(eqn: Eqn, operands: list[Any], heights: Collection[int]) -> Array
 
 def _dot(eqn: Eqn, operands: list[Any], heights: Collection[int]) -> Array | None:
     """The product of two flattened tables, as `jnp.vdot` makes it."""
-    left, right = operands
-    if not (isinstance(left, _Flattened) and isinstance(right, _Flattened)):
+    if shape_of(eqn.outvars[0]):
         return None
-    if shape_of(eqn.outvars[0]) or left.table.ndim != 2 or left.table.shape != right.table.shape:
+    if all(isinstance(operand, _Flattened) and operand.table.ndim == 2 for operand in operands):
+        left, right = (operand.table for operand in operands)
+    elif all(isinstance(x, jax.Array) and x.ndim == 1 and len(x) in heights for x in operands):
+        left, right = operands  # Tables of single numbers are flat already.
+    else:
+        return None
+    if left.shape != right.shape:
         return None
     dtype = eqn.outvars[0].aval.dtype
-    return jnp.sum(left.table.astype(dtype) * right.table.astype(dtype), dtype=dtype)
+    return jnp.sum(left.astype(dtype) * right.astype(dtype), dtype=dtype)
 
 
 _RULES: dict[str, Callable[[Eqn, list[Any], Collection[int]], Any]] = {

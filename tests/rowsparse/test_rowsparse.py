@@ -53,7 +53,7 @@ def test_tree_arithmetic_raises_rather_than_change_the_ids(g):
     for fun in (lambda x: 2 * x, lambda x: x + x, jnp.square, jnp.sum):
         with pytest.raises((TypeError, ValueError, NotImplementedError), match=r"jaxonehot\.lazy"):
             jax.tree.map(fun, g)
-    with pytest.raises(NotImplementedError):
+    with pytest.raises(TypeError, match=r"jaxonehot\.lazy"):
         jax.tree.map(lambda x: x.astype(float), g)
     assert jax.tree.map(jnp.zeros_like, g).indices.tolist() == [joh.PAD] * 4
 
