@@ -169,6 +169,8 @@ def _warning(leaf: Leaf, problem: str) -> DenseGradientWarning | None:
 
 def _cause(use: Use, form: Form) -> str:
     site = _culprit(use, form)
+    if site is None and use.reads.row_axes - {0}:
+        return "is made dense by a lookup under `vmap`, in stacked tables"
     if site is None:
         return "is not a table that is looked up by rows"
     return f"is made dense by {site}"

@@ -71,7 +71,7 @@ SPARSE_BY_DEFAULT = ["sliced and plain"]
 )
 def test_default_names_the_opt_in_for_a_large_table(name):
     shape, _, form = LAYOUTS[name]
-    with pytest.warns(joh.DenseGradientWarning, match="layouts.py.*sparse=True"):
+    with pytest.warns(joh.DenseGradientWarning, match="made dense by.*sparse=True"):
         jax.eval_shape(joh.grad(loss_of(form)), spec(*shape_with(shape, TALL)), IDS)
 
 

@@ -22,6 +22,7 @@ from jaxonehot._jaxpr.control_flow import has_bodies
 from jaxonehot._jaxpr.interpreter import all_built, conform, interpret, plain_step
 from jaxonehot._jaxpr.rebuilding import can_rebuild
 from jaxonehot._jaxpr.row_rules import is_map
+from jaxonehot._jaxpr.row_wise import shape_of
 from jaxonehot._jaxpr.tracers import current_trace
 from jaxonehot._kernels import pool_p, split_operands
 from jaxonehot._transforms.direct.pending import Application, can_wait, entered, slicer_of
@@ -84,7 +85,8 @@ class Mover:
     def step(self, eqn: Eqn, args: list[Any]) -> Sequence[Any]:
         holds_rows = any(map(row_axes_of, args))
         if has_bodies(eqn) and not _works_on_rows(eqn, args):
-            if holds_rows and can_rebuild(eqn):
+            is_call_for_rows = eqn.primitive.name in compat.CALLS and self._may_meet_a_table(eqn)
+            if is_call_for_rows or (holds_rows and can_rebuild(eqn)):
                 return entered(eqn, args, self.step)
             return plain_step(eqn, args)
         if not can_wait(eqn, args):
@@ -103,7 +105,7 @@ class Mover:
         """As a frozen table or a mask of rows may. Only the same rows of it are then computed."""
         if eqn.primitive.name in ("broadcast_in_dim", "iota"):
             return True
-        return any(size in self._heights for var in eqn.outvars for size in var.aval.shape)
+        return any(size in self._heights for var in eqn.outvars for size in shape_of(var))
 
 
 def _works_on_rows(eqn: Eqn, args: list[Any]) -> bool:

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxonehot._core.sharding import vary_like
+from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.interpreter import all_built, built
 from jaxonehot._jaxpr.row_wise import axes_other_than
 from jaxonehot._transforms.direct.pending import Pending
@@ -77,6 +78,11 @@ def _elementwise(request: Request) -> Array:
         operands.append(jnp.broadcast_to(request.operand(picks, position), request.shape))
     (result,) = apply_elementwise(request.value.eqn, vary_like(operands, operands), request.shape)
     return result
+
+
+def _placement(request: Request) -> Array:
+    """Where the rows that are read live is for the lookup to say."""
+    return request.operand(request.picks)
 
 
 def _broadcast(request: Request) -> Array:
@@ -292,6 +298,7 @@ def _groups(before: Sequence[int], after: Sequence[int]) -> list[tuple[list[int]
 
 MOVES: dict[str, Callable[[Request], Array | None]] = {
     "elementwise": _elementwise,
+    **dict.fromkeys(compat.PLACEMENTS, _placement),
     "broadcast_in_dim": _broadcast,
     "iota": _iota,
     **dict.fromkeys(["gather", "dynamic_slice"], _gather),
