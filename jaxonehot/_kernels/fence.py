@@ -9,10 +9,8 @@ from typing import TypeVar
 import jax
 from jax import Array
 
-from jaxonehot._core.sharding import varying_axes
 from jaxonehot._core.trees import is_tracer, partition
 from jaxonehot._kernels.dispatch import dispatch
-from jaxonehot._kernels.joining import in_groups
 
 T = TypeVar("T")
 
@@ -22,8 +20,7 @@ def fence(tree: T) -> T:
     arrays, combine = partition(tree, lambda leaf: is_tracer(leaf) and leaf.size > 0)
     if not arrays:
         return tree
-    # Inside `shard_map`, a barrier would make all its arrays differ between devices if one does.
-    return combine(in_groups(_fence, arrays, [varying_axes(array) for array in arrays]))
+    return combine(_fence(arrays))
 
 
 @jax.custom_jvp
