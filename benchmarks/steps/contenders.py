@@ -1,5 +1,6 @@
 """The training step in JAX, sparse or dense. `start` takes the next batch."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -27,7 +28,8 @@ class Jax:
 
     def __init__(self, work: Workload, batches: list[Batch], form: str, in_scan: bool = False):
         tx = OPTAX[work.optimizer] if form == "dense" else joh.lazy(OPTAX[work.optimizer])
-        value_and_grad = jax.value_and_grad if form == "dense" else joh.value_and_grad
+        sparsely = functools.partial(joh.value_and_grad, sparse=True)
+        value_and_grad = jax.value_and_grad if form == "dense" else sparsely
 
         def look_up(x: Any, table: Any) -> Any:
             if work.bag == 1:
