@@ -96,6 +96,16 @@ def test_an_uneven_batch_compiles_with_one_small_all_reduce(h100):
     assert collectives(compiled.text) == [("all-reduce", 4 * (16 + 1))]
 
 
+def test_a_sum_with_aux_and_a_shared_argument_exchanges_only_its_totals(h100):
+    mesh = h100.mesh(8)
+    one = lambda w, x, scale: (scale * w @ x, x.sum())
+    loss = joh.data_parallel(one, mesh, has_aux=True, reduction="sum")
+    on = lambda axis, *shape: spec(*shape).update(sharding=jax.NamedSharding(mesh, jax.P(*axis)))
+    arguments = on([], 16), on(["x"], 1024, 16), on([])
+    compiled = h100.compile(jax.value_and_grad(loss, has_aux=True), *arguments)
+    assert exchanged_bytes(compiled.text) <= 4 * (16 + 1)
+
+
 def test_scatter_and_gather_compile_without_a_dense_matrix(h100):
     def loss(table, ids):
         pieces = joh.scatter(joh.OneHot(ids, len(table)), h100.devices(3))

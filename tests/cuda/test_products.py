@@ -44,3 +44,11 @@ def test_prod_over_a_sharded_axis_gathers_no_factors(h100):
     rows = jax.NamedSharding(h100.mesh(8), jax.P("x"))
     x = jax.ShapeDtypeStruct((2**26,), jnp.float32, sharding=rows)
     assert h100.compile(jax.value_and_grad(joh.prod), x).temp_bytes < 4 * 2**26 // 8
+
+
+def test_initial_factors(h100):
+    def fun(x, initial):
+        running = joh.cumprod(x, 0, include_initial=True)
+        return joh.prod(running, 0, initial=initial, where=running > 0).sum()
+
+    assert h100.compile(jax.grad(fun, (0, 1)), spec(4096, 64), spec()).loops == 0
