@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxonehot._core.arrays import padded
@@ -140,7 +140,8 @@ def _prod_from(initial: Any, x: Array, axes: tuple[int, ...]) -> Array:
 
     def run(initial: Array, x: Array) -> Array:
         lines = x.transpose(*kept, *axes).reshape(*(x.shape[axis] for axis in kept), length)
-        lines = lax.pad(lines, initial, [(0, 0, 0)] * len(kept) + [(1, 0, 0)])
+        # JAX takes the gradient of a pad's value as a difference of two sums, which cancels.
+        lines = jnp.concatenate([jnp.broadcast_to(initial, (*lines.shape[:-1], 1)), lines], -1)
         return product(Prod((len(kept),)), lines, None)[..., 0]
 
     specs = lambda: jax.P(*(spec_of(x)[axis] for axis in kept))

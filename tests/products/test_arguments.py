@@ -58,6 +58,12 @@ def test_initial_is_a_factor_like_any_other():
     assert_close(joh.prod(np.int8([2, 3]), initial=2.5), jnp.prod(np.int8([2, 3]), initial=2.5))
 
 
+@pytest.mark.parametrize("argnums", [(0,), (0, 1)])
+def test_the_gradient_of_initial_is_exact_beside_larger_ones(argnums):
+    gradient = jax.grad(lambda initial, x: joh.prod(x, initial=initial), argnums)
+    assert gradient(1.0, np.float32([2.0**-40, 3]))[0] == 3 * 2.0**-40
+
+
 def test_a_mask_with_more_axes_than_x():
     x, where = np.float32([2, 3, 5]), np.array([[True, False, True], [False, True, True]])
     assert_close(joh.prod(x, 0, where=where), jnp.prod(x, 0, where=where))
