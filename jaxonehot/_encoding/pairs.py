@@ -58,6 +58,8 @@ def cross_product(x: Bags, y: Bags, shape: Shape, dtype: np.dtype) -> Array:
         add = _add_at_once if _has_few_pairs(x, y) else _add_in_steps
         sums = add(x, y, shape, np.dtype(np.int32) if is_count else dtype).astype(dtype)
         is_spoiled = _has_bad_id(x, shape[0]) | _has_bad_id(y, shape[1])
+        if jnp.issubdtype(dtype, jnp.integer):
+            return poison(sums, is_spoiled)
         return sums + poison(jnp.zeros((), dtype), is_spoiled)
 
     return partitioned(run, x, y, out_specs=jax.P)

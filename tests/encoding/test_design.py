@@ -113,6 +113,13 @@ def test_a_bad_id_spoils_the_product_and_survives_a_choice_of_classes(build):
     assert all(np.isnan(result).all() for result in run(np.array([[0], [3]])))
 
 
+@pytest.mark.parametrize(("dtype", "mark"), [(np.int32, -(2**31)), (np.uint32, 2**32 - 1)])
+def test_a_bad_id_marks_all_of_an_integer_product(dtype, mark):
+    build = jax.jit(lambda ids: joh.MultiHot(ids, 2, np.array([[3], [4]], dtype)))
+    x = build(np.array([[0], [5]]))
+    assert (x.T @ x).tolist() == [[mark] * 2] * 2
+
+
 @pytest.mark.parametrize("width", [1, 3, 30, None])
 def test_product_and_its_gradient_cost_the_nonzeros_and_the_result(width):
     def loss(values, ids, offsets):
