@@ -9,6 +9,7 @@ But the sum of `x_weight * y_weight * cell` over the pairs is linear in each of 
 so one primitive, which sums any two of them into the third, is its own derivative and transpose.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -53,11 +54,13 @@ def cross_product(x: Bags, y: Bags, shape: Shape, dtype: np.dtype) -> Array:
     """`x.T @ y` in the wide `dtype`, for bags of one batch shape. A bad id makes it all NaN."""
 
     def run(x: Bags, y: Bags) -> Array:
+        is_spoiled = _has_bad_id(x, shape[0]) | _has_bad_id(y, shape[1])
+        add = _add_at_once if _has_few_pairs(x, y) else _add_in_steps
+        if add is _add_in_steps:
+            x, y = _condensed(x, shape[0], dtype), _condensed(y, shape[1], dtype)
         # Ones are counted as integers, since a float32 counter stops at 2**24.
         is_count = x.weights is None and y.weights is None
-        add = _add_at_once if _has_few_pairs(x, y) else _add_in_steps
         sums = add(x, y, shape, np.dtype(np.int32) if is_count else dtype).astype(dtype)
-        is_spoiled = _has_bad_id(x, shape[0]) | _has_bad_id(y, shape[1])
         if jnp.issubdtype(dtype, jnp.integer):
             return poison(sums, is_spoiled)
         return sums + poison(jnp.zeros((), dtype), is_spoiled)
@@ -70,6 +73,17 @@ def _has_few_pairs(x: Bags, y: Bags) -> bool:
         return False
     widths = x.ids.shape[-1], y.ids.shape[-1]
     return math.prod(widths) <= _FEW_PAIRS * sum(widths)
+
+
+def _condensed(bags: Bags, num_classes: int, dtype: np.dtype) -> Bags:
+    """Bags that are wider than the classes, with repeated ids added up to make fewer pairs."""
+    num_bags = bags.num_rows if isinstance(bags, Flat) else math.prod(bags.shape)
+    if not 0 < num_bags * num_classes < bags.ids.size:
+        return bags
+    dense = lambda weights: dataclasses.replace(bags, weights=weights).dense(num_classes)  # type: ignore[type-var]
+    is_present = dense(None) > 0
+    classes = lax.broadcasted_iota(bags.ids.dtype, is_present.shape, is_present.ndim - 1)
+    return Padded(jnp.where(is_present, classes, PAD), dense(_weights(bags, dtype)))
 
 
 def _has_bad_id(bags: Bags, num_classes: int) -> Array:

@@ -33,11 +33,29 @@ def test_product_over_several_steps_with_long_rows_and_runs_of_empty_ones(rng):
     np.testing.assert_array_equal(x.T @ y, dense_x.T @ dense_y)
 
 
-def test_product_of_wide_padded_bags(rng):
-    ids = rng.integers(-1, 5, (2, 3, 21))
-    dense = (ids[..., None] == np.arange(5)).sum(-2).reshape(6, 5).astype("f")
-    x = joh.MultiHot(ids, 5)
+@pytest.mark.parametrize("classes", [5, 25])
+def test_product_of_wide_padded_bags(rng, classes):
+    ids = rng.integers(-1, classes, (2, 3, 21))
+    dense = (ids[..., None] == np.arange(classes)).sum(-2).reshape(6, classes).astype("f")
+    x = joh.MultiHot(ids, classes)
     assert_close(x.T @ x, dense.T @ dense)
+
+
+@pytest.mark.parametrize("build", [joh.MultiHot, joh.MultiHot.from_rows])
+def test_long_bags_of_few_classes_do_not_overflow_a_count(build):
+    x = build(np.zeros((1, 2**16), int), 2)
+    assert (x.T @ x).tolist() == [[2**32, 0], [0, 0]]
+
+
+def test_long_ragged_bags_of_few_classes_keep_their_gradient(rng):
+    x, _ = random_rows(rng, [9, 0, 14], 3)
+
+    def loss(values, form):
+        y = form(x.with_values(values)[jnp.array([2, 1, 2, 0]) + jnp.zeros((), int)])
+        return ((y.T @ y) ** 2).sum()
+
+    both = jax.jit(jax.value_and_grad(loss), static_argnums=1)
+    assert_close(both(x.values, lambda x: x), both(x.values, joh.MultiHot.todense))
 
 
 def test_product_with_other_batch_shapes(layout):
@@ -99,8 +117,8 @@ def test_product_keeps_its_precision(build):
 
 
 def test_counts_pass_the_last_consecutive_float32():
-    x = joh.MultiHot(np.zeros((1, 4100), int), 1)
-    assert (x.T @ x).tolist() == [[4100**2]]
+    x = joh.MultiHot(np.zeros((4100, 65), int), 65)
+    assert (x.T @ x)[0, 0] == 4100 * 65**2
 
 
 @pytest.mark.parametrize("build", [joh.MultiHot, joh.MultiHot.from_rows])
