@@ -28,7 +28,10 @@ def split_key(key: Any, shape: tuple[int, ...]) -> tuple[tuple[Any, ...], Any]:
                 f"class, a slice or a vector of them; got {key!r}. Use x.indices for the ids, or "
                 "index x.todense()."
             )
-        _require_independent(items, classes)
+        # To NumPy even an ellipsis that stands for no axis keeps two indices apart.
+        gap = [None] if dots and used == len(shape) and dots[0] <= len(items) else []
+        place = dots[0] if gap else 0
+        _require_independent(items[:place] + gap + items[place:], classes)
     if is_concrete(items):
         # JAX would clamp an index that is out of range, where NumPy raises.
         np.broadcast_to(False, shape[:-1])[tuple(items)]
@@ -118,9 +121,9 @@ def _require_independent(batch: list[Any], classes: Any) -> None:
 
 
 def _index_item(item: Any) -> Any:
-    if isinstance(item, list | range) and not len(item):
+    if isinstance(item, list | tuple | range) and not len(item):
         return np.zeros(0, np.int32)
-    if isinstance(item, list | range) or hasattr(item, "__array__"):
+    if isinstance(item, list | tuple | range) or hasattr(item, "__array__"):
         return np.asarray(item) if is_concrete(item) else jnp.asarray(item)
     return item
 

@@ -173,7 +173,7 @@ def test_a_design_on_a_mesh(rng, axis_type, width):
 def test_classes_are_chosen_as_in_numpy(form):
     x, dense = form
     mask = np.arange(CLASSES) % 3 == 0
-    for classes in [np.s_[1:], np.s_[:-1], np.s_[::-2], np.s_[5:2], [6, 0, -4], mask, []]:
+    for classes in [np.s_[1:], np.s_[:-1], np.s_[::-2], np.s_[5:2], [6, 0, -4], (2, 1), mask, []]:
         assert_is(x[:, classes], dense[:, classes])
     assert type(x[..., 1:]) is type(x)
     for key in [np.s_[[3, 0], 1:], np.s_[3, [4, 1]], np.s_[None, 2:, [6]]]:
@@ -201,6 +201,7 @@ def test_classes_are_chosen_under_jit_at_no_cost_for_the_others(layout):
         (lambda x: x[:, "a"], IndexError, "integers or a mask, got 'a'"),
         (lambda x: x[[0, 1], [0, 1]], IndexError, "pair these classes"),
         (lambda x: x[None][0, :, [0, 1]], IndexError, "move their axis"),
+        (lambda x: x[None][:, [0, 1], ..., 1], IndexError, "move their axis"),
         (lambda x: jax.jit(lambda i: x[:, i])(np.arange(2)), TypeError, "are traced"),
         (lambda x: joh.concatenate([x, np.ones(2)], -1), ValueError, r"got shape \(2,\)"),
         (lambda x: x[None].to_scipy(), ValueError, r"reshape\(-1, 7\)"),
