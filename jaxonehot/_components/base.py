@@ -78,7 +78,10 @@ def _summary(name: str) -> Callable[..., Any]:
     def method(self: "Named", axis: Any = None, **options: Any) -> Any:
         if "out" in options:  # `np.mean(p)` calls the method so, and gives a plain array.
             return getattr(np, name)(np.asarray(self), axis, **options)
-        data = self._checked()
+        data, where = self._checked(), options.get("where")
+        if isinstance(where, Named):
+            for mine, theirs in zip(self._layouts[::-1], where._layouts[::-1], strict=False):
+                require_alike(mine, theirs)
         result = getattr(jnp, name)(data, axis, **options)
         axes = range(data.ndim) if axis is None else normalize_axis_tuple(axis, data.ndim)
         spares_names = max(axes, default=-1) < data.ndim - len(self._layouts)

@@ -42,3 +42,10 @@ def test_a_component_wins_over_the_method():
     trace = ComponentArray(mean=0.0, std={"log": 0.0}).with_data([[1.0, 2.0], [3.0, 6.0]])
     assert (trace.mean.tolist(), trace.std.log.tolist()) == ([1, 3], [2, 6])
     assert (trace.var(0).mean, ComponentArray.mean(trace, 0).std.log) == (1, 4)
+
+
+def test_a_mask_must_have_the_same_names():
+    p = ComponentArray(a=1.0, b=2.0)
+    assert p.mean(where=p.mask("a")) == 1
+    with pytest.raises(ValueError, match="layouts differ"):
+        p.mean(where=ComponentArray(b=0.0, a=0.0).mask("a"))
