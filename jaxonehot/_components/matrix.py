@@ -195,6 +195,8 @@ def _matrix_for(layouts: tuple[Layout, ...], value: Any) -> jax.Array:
     if isinstance(value, ComponentMatrix):
         stretches = map(_matched, value._layouts, layouts)
         return _picked(value._checked(), *stretches)
+    if isinstance(value, ComponentArray):  # Its last batch axis gives the rows.
+        value = joined(value._checked(), _matched(value._layout, layouts[1]))
     data = as_jax_array(in_order_of(layouts, value), "The data")
     shape = tuple(layout.size for layout in layouts)
     if data.shape[-2:] != shape:

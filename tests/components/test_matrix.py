@@ -111,3 +111,11 @@ def test_a_matrix_on_an_explicit_mesh(p):
     with jax.set_mesh(jax.make_mesh((2,), ("x",))):
         results = jax.jit(run)(jax.device_put(p, jax.P("x")))
     assert_close(results, (0 * p + 1 / 6, 1 / (6 * p.layer)))
+
+
+def test_a_batch_of_vectors_fills_a_matrix_by_name():
+    matrix, rows = joh.ComponentMatrix(np.eye(2), joh.ComponentArray(a=0.0, b=0.0)), np.eye(2)
+    swapped = joh.ComponentArray(b=0.0, a=0.0).with_data(rows)
+    assert matrix.with_data(swapped).data.tolist() == [[0, 1], [1, 0]]
+    with pytest.raises(ValueError, match="names differ"):
+        matrix.with_data(joh.ComponentArray(u=0.0, v=0.0).with_data(rows))
