@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxonehot._jaxpr.compat import is_staged
 from jaxonehot._jaxpr.footprint import dependent_bytes
 
 WithAux = Callable[[Array], tuple[Array, Any]]
@@ -28,6 +29,8 @@ def forward(fun: WithAux, x: Array, chunk_size: int | None) -> tuple[Array, Any]
     def column(position: Array) -> Array:
         return jax.jvp(fun, (x,), (_unit(x, position),), has_aux=True)[1]
 
+    if chunk_size is None and x.size > _FEW and not is_staged():
+        fun(x)  # What the function caches on its first call must be values, and not tracers.
     chunk_size = chunk_size or _fitting(column, x.size)
     if chunk_size >= x.size:
         return jax.jacfwd(fun, has_aux=True)(x)

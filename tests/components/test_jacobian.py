@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -204,3 +206,9 @@ def test_a_jacobian_can_be_differentiated(p):
 def test_misuse_is_explained(p, call, error, message):
     with pytest.raises(error, match=message):
         call(p)
+
+
+def test_a_function_may_cache_an_array_on_its_first_call():
+    scales = functools.cache(lambda: jnp.arange(17.0))
+    H = joh.hessian(lambda v: v**2 @ scales())(jnp.ones(17))
+    assert H.diagonal().tolist() == list(range(0, 34, 2))
