@@ -28,10 +28,10 @@ def split_key(key: Any, shape: tuple[int, ...]) -> tuple[tuple[Any, ...], Any]:
                 f"class, a slice or a vector of them; got {key!r}. Use x.indices for the ids, or "
                 "index x.todense()."
             )
-        # To NumPy even an ellipsis that stands for no axis keeps two indices apart.
-        gap = [None] if dots and used == len(shape) and dots[0] <= len(items) else []
-        place = dots[0] if gap else 0
-        _require_independent(items[:place] + gap + items[place:], classes)
+        batch = list(items)
+        if dots and used == len(shape) and dots[0] <= len(batch) and any(map(_is_basic, batch)):
+            batch.insert(dots[0], None)  # To NumPy even an empty ellipsis keeps indices apart.
+        _require_independent(batch, classes)
     if is_concrete(items):
         # JAX would clamp an index that is out of range, where NumPy raises.
         np.broadcast_to(False, shape[:-1])[tuple(items)]
@@ -109,7 +109,7 @@ def _require_independent(batch: list[Any], classes: Any) -> None:
     """Raise where NumPy would pair the classes with the examples, or reorder the axes."""
     if isinstance(classes, slice):
         return
-    is_basic = [item is None or isinstance(item, slice) for item in batch]
+    is_basic = list(map(_is_basic, batch))
     has_array = any(np.ndim(item) or isinstance(item, bool) for item in batch)
     stands_apart = False in is_basic and any(is_basic[is_basic.index(False) :])
     is_list = not is_one_class(classes)
@@ -118,6 +118,10 @@ def _require_independent(batch: list[Any], classes: Any) -> None:
             "NumPy would pair these classes with the examples, or move their axis. To choose each "
             "on its own write x[examples][..., classes]; for NumPy's meaning index x.todense()."
         )
+
+
+def _is_basic(item: Any) -> bool:
+    return item is None or isinstance(item, slice)
 
 
 def _index_item(item: Any) -> Any:

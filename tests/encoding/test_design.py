@@ -178,7 +178,7 @@ def test_classes_are_chosen_as_in_numpy(form):
     assert type(x[..., 1:]) is type(x)
     for key in [np.s_[[3, 0], 1:], np.s_[3, [4, 1]], np.s_[None, 2:, [6]]]:
         assert_is(x[key], dense[key])
-    for key in [np.s_[:, 3], np.s_[0, -4], np.s_[[3, 0], 3]]:
+    for key in [np.s_[:, 3], np.s_[0, -4], np.s_[[3, 0], 3], np.s_[[3, 0], ..., 3]]:
         assert_close(x[key], dense[key])
 
 
