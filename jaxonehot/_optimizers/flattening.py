@@ -168,7 +168,9 @@ class _Flat(Table):
         return self.array.reshape(self.aval.shape)
 
     def entries(self, picks: Picks, is_read: Array | None, rows: Rows) -> Array:
-        places, own_rows = rows.given or ((), {})
+        if rows.given is None:
+            return super().entries(picks, is_read, rows)
+        places, own_rows = rows.given
         is_own_row = len(places) == len(picks) == len(self.lead) and all(
             axis in picks and (picks[axis] is place or self.lead[axis] == 1)
             for axis, place in enumerate(places)

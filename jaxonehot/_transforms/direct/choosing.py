@@ -1,5 +1,6 @@
 """Which inputs of a program need these passes, and the program that the passes make of it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ def with_direct_lookups(
         for position in sorted(tables)
         if _picked_axes(uses[position])
     }
-    program = _retraced(lambda *both: moving.rewrite(*both, row_axes), program, args)
+    program = _retraced(functools.partial(moving.rewrite, row_axes=row_axes), program, args)
     return Rewritten(program, analyse(program), plain_uses, tables)
 
 
