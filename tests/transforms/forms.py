@@ -173,7 +173,7 @@ SPARSE_ON_REQUEST = {
 DENSE = {
     "L2 term": lambda W, ids: W[ids].sum() + (W**2).sum(),
     "tied softmax": lambda W, ids: jax.nn.log_softmax(W[ids] @ W.T),
-    "rows and columns": lambda W, ids: W[:, ids % 2].sum() * W[ids],
+    "columns": lambda W, ids: W[:, ids % 2].sum() * W[ids],
     "gradient clipped after its rows are added": lambda W, ids: _clipped_gradient(W)[ids],
     "rows sorted": lambda W, ids: jnp.sort(W, 0)[ids],
     "custom lookup, and L2": lambda W, ids: _their_lookup(W, ids).sum() + (W**2).sum(),
