@@ -233,11 +233,12 @@ def test_bad_id_that_is_computed_outside_jit_raises():
 
 
 @pytest.mark.parametrize("lookup", [lambda T: T[jnp.arange(2), IDS], lambda T: T[1][IDS]])
-def test_stacked_tables_do_not_pass_for_sparse(lookup):
+def test_stacked_tables_are_sparse_only_on_request(lookup):
     f, stack = lambda T: jnp.sin(lookup(T)).sum(), jnp.stack([W, -W])
     assert_close(joh.grad(f)(stack), jax.grad(f)(stack))
-    with pytest.raises(ValueError, match="stacked tables"):
-        joh.grad(f, sparse=True)(stack)
+    gradient = joh.grad(f, sparse=True)(stack)
+    assert gradient.index_axes == (0, 1)
+    assert_close(gradient.todense(), jax.grad(f)(stack))
 
 
 def test_step_needs_no_implicit_rank_promotion():
