@@ -59,7 +59,8 @@ def decide_all(leaves: list[Leaf], rewritten: Rewritten, forms: list[Form]) -> l
             use = plain
             form = DENSE
         if form.is_sparse and form.has_term_across_rows(leaf.shape):
-            form = Form(Kind.DENSE, form.needs_opt_in_for, includes_rows=True)
+            across = use.reads.in_full.site if use.reads.in_full else form.needs_opt_in_for
+            form = Form(Kind.DENSE, across, includes_rows=True)
         decisions.append(decide(leaf, use, form))
     return decisions
 
