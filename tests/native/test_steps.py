@@ -1,8 +1,6 @@
 """Whole steps through the public functions: that the core runs them, and that nothing shows it."""
 
 import re
-
-
 import warnings
 
 import jax
