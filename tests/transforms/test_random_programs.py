@@ -83,9 +83,12 @@ def test_any_program_is_right_and_each_table_is_sparse_or_reported(seed):
     gradients, expected = check_law(f, seed)
     for table in (0, 1):
         if expected[table].any() and not isinstance(gradients[table], joh.RowSparse):
-            try:
-                gradient = jax.eval_shape(joh.grad(f, table, sparse=True), *arguments(11))
-            except (ValueError, joh.DenseGradientWarning) as report:
-                assert "made dense by" in str(report)
-            else:
-                assert isinstance(gradient, joh.RowSparse)
+            assert is_sparse_on_request_or_reported(f, table)
+
+
+def is_sparse_on_request_or_reported(f, table):
+    try:
+        gradient = jax.eval_shape(joh.grad(f, table, sparse=True), *arguments(11))
+    except (ValueError, joh.DenseGradientWarning) as report:
+        return "made dense by" in str(report)
+    return isinstance(gradient, joh.RowSparse)
