@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import KeyPath
 
+from jaxonehot._kernels import fence
 from jaxonehot._optimizers import checks
 from jaxonehot._optimizers.deferred import ledger as ledgers
 from jaxonehot._optimizers.deferred import paying, spans
@@ -111,7 +112,11 @@ def _step(
         arguments = arguments._replace(extra={"is_due": is_due, "extra": arguments.extra})
     stamps = [deferral.ledger.stamps for deferral in deferrals.values()]
     lazy_state = _Stamped(state.inner_state, stamps)
-    arguments = arguments._replace(grads=replaced(grads, new_grads), state=lazy_state)
+    grads = replaced(grads, new_grads)
+    if any(gradients[path]._num_ids == 0 for path in deferrals):  # type: ignore[union-attr]
+        # Nothing else makes the sweep of a frozen table wait for the loss, which reads that table.
+        grads = fence(grads)
+    arguments = arguments._replace(grads=grads, state=lazy_state)
     update = _paying_first(update, deferrals)
     unrounded = replaced(unrounded, new_grads)
     result, (inner_state, stamps) = run_lazily(update, arguments, apply, unrounded)

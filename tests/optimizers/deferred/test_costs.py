@@ -62,6 +62,21 @@ def test_catching_up_all_rows_works_in_place():
     assert temp_bytes(TX.catch_up, *arguments, donate_argnums=(0, 1)) < 24 * MB
 
 
+@pytest.mark.cpu_only
+def test_a_frozen_table_that_decays_is_not_copied():
+    def lora(params, ids):
+        return loss(lax.stop_gradient(params["W"]) + params["A"] @ params["B"], ids)
+
+    def step(params, state, ids):
+        params, state = TX.catch_up(params, state, lora, ids)
+        value, grads = joh.value_and_grad(lora, sparse=True)(params, ids)
+        return *TX.step(grads, state, params), value
+
+    params = {"W": spec(10**6, 8), "A": spec(10**6, 2), "B": spec(2, 8)}
+    arguments = params, jax.eval_shape(TX.init, params), spec(64, dtype=jnp.int32)
+    assert temp_bytes(step, *arguments, donate_argnums=(0, 1)) < 2 * MB
+
+
 def mesh_of(axis_type):
     return jax.make_mesh((4,), ("x",), (axis_type,), devices=jax.devices()[:4])
 
