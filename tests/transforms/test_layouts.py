@@ -139,6 +139,22 @@ def test_what_is_no_row_of_the_table_touches_none(form, touched):
     assert sorted(set(gradient.indices.tolist()) - {joh.PAD}) == touched
 
 
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        lambda W, ids: jnp.take(W, ids, 0, fill_value=0),
+        lambda W, ids: jnp.concatenate([W, MIXER])[ids],
+        lambda W, ids: joh.OneHot(jnp.where(ids < 11, ids, joh.PAD), 11) @ W,
+    ],
+)
+def test_row_that_was_cut_off_puts_no_nan_in_another_gradient(lookup, rng):
+    loss = lambda p, ids: jnp.sin(lookup(unit_rows(p["W"][:-1]) @ p["B"], ids)).sum()
+    params = {"W": table(rng, 12, 4).at[-1].set(0), "B": table(rng, 4, 4)}
+    ours, expected = both_gradients(loss, params, jnp.array([3, 11]), sparse=True)
+    assert np.isfinite(ours[1]["B"]).all()
+    assert_close(joh.todense(ours[1]["B"]), expected[1]["B"], atol=1e-5)
+
+
 def test_bad_id_stays_bad_when_its_classes_are_moved():
     def loss(W, ids):
         return (jnp.concatenate([joh.OneHot(ids, 6), joh.OneHot(0 * ids, 6)], 1) @ W).sum()

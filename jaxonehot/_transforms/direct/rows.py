@@ -117,12 +117,18 @@ def indexed(array: Array, picks: Mapping[int, Any], is_read: Array | None) -> Ar
 
     dtype = id_dtype(max(array.shape))
     index = jnp.stack([jnp.asarray(picks[axis]).astype(dtype) for axis in axes])
-    if is_read is not None:
-        # XLA reads the edge for an index that is out of bounds, and the gradient leaves it out.
-        index = jnp.where(is_read, index, max(array.shape))
     numbers = lax.GatherDimensionNumbers(tuple(range(array.ndim - len(axes))), axes, axes)
     sizes = [1 if axis in axes else size for axis, size in enumerate(array.shape)]
-    return lax.gather(array, index, numbers, sizes, mode="promise_in_bounds").reshape(shape)
+
+    def read(index: Array) -> Array:
+        return lax.gather(array, index, numbers, sizes, mode="promise_in_bounds").reshape(shape)
+
+    if is_read is None:
+        return read(index)
+    # The gradient leaves out an index that is out of bounds, but XLA reads the edge for it. The
+    # loss may have cut that row off, and a NaN made of it would reach other leaves' gradients.
+    entry = read(jnp.where(is_read, index, max(array.shape)))
+    return jnp.where(is_read, entry, lax.stop_gradient(read(index)))
 
 
 def _of_row_wise(request: Request) -> Array | None:
