@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen, nnx
+from jax.experimental import sparse as jsparse
 
 import jaxonehot as joh
 from tests.helpers import MB, assert_close, spec, temp_bytes
@@ -153,6 +154,14 @@ def test_row_that_was_cut_off_puts_no_nan_in_another_gradient(lookup, rng):
     ours, expected = both_gradients(loss, params, jnp.array([3, 11]), sparse=True)
     assert np.isfinite(ours[1]["B"]).all()
     assert_close(joh.todense(ours[1]["B"]), expected[1]["B"], atol=1e-5)
+
+
+def test_bcoo_index_below_the_first_row_reads_none(rng):
+    def loss(W, ids):
+        return jnp.sin(jsparse.BCOO((jnp.ones(3), ids[:, None]), shape=(12,)) @ W).sum()
+
+    ours, expected = both_gradients(loss, table(rng, 12, 4), jnp.array([-1, -20, 3]), sparse=True)
+    assert_close(joh.todense(ours), expected, atol=1e-5)
 
 
 def test_bad_id_stays_bad_when_its_classes_are_moved():

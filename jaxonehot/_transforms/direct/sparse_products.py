@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxonehot._core.ids import past_the_end
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import all_built, plain_step
@@ -35,6 +36,7 @@ def sparse_product(eqn: Eqn, args: list[Any]) -> list[Array]:
     ids = columns[..., axis - first_stored].astype(int)
     ids = jnp.where(ids < 0, ids + info.shape[axis], ids)
     # An index that is out of bounds marks a spare place, and must stay out of bounds.
+    ids = past_the_end(ids, info.shape[axis])
     places = jnp.where(ids < info.shape[axis], jnp.arange(ids.size).reshape(ids.shape), ids.size)
     columns = columns.astype(int).at[..., axis - first_stored].set(places)
     rows = jnp.take(table, ids.ravel(), row_axis, mode="fill", fill_value=0)
