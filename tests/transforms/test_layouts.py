@@ -164,6 +164,20 @@ def test_bcoo_index_below_the_first_row_reads_none(rng):
     assert_close(joh.todense(ours), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "counts",
+    [
+        lambda ids: 200 * hot(ids, 12, dtype=jnp.uint8) + 100 * hot(ids, 12, dtype=jnp.uint8),
+        lambda ids: jnp.zeros(12, jnp.int8).at[ids].add(100),
+    ],
+)
+def test_narrow_integers_in_a_one_hot_wrap_as_in_the_array(counts, rng):
+    loss = lambda W, ids: (counts(ids).astype(jnp.float32) @ W).sum()
+    ours, expected = both_gradients(loss, table(rng, 12, 4), jnp.array([3, 5, 3]), sparse=True)
+    assert axes_of(ours[1]) == [(0,)]
+    assert_close(joh.todense(ours), expected, rtol=1e-4)
+
+
 def test_bad_id_stays_bad_when_its_classes_are_moved():
     def loss(W, ids):
         return (jnp.concatenate([joh.OneHot(ids, 6), joh.OneHot(0 * ids, 6)], 1) @ W).sum()

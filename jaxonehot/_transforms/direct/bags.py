@@ -65,12 +65,14 @@ def _step(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
     if name == "dot_general":
         return _dot(eqn, args, hots) or plain_step(eqn, args)
 
-    results = None
+    results: Sequence[Any] | None = None
     if any(hots) and name in RULES:
         results = RULES[name](eqn, args, hots)
     elif name in SOURCES and (hot := SOURCES[name](eqn, args)):
         results = [hot]
     if results is not None:
+        results = [x.with_wrapped_sums() if isinstance(x, Hot) else x for x in results]
+    if results is not None and not any(x is None for x in results):
         application = Application(eqn, args)
         return [
             _Unbuilt(application, number, x) if isinstance(x, Hot) else conform(x, var.aval)

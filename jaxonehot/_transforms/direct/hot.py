@@ -63,6 +63,16 @@ class Hot(NamedTuple):
         sums = jnp.where(matches, self.values[..., None, :], 0).sum(-1).astype(self.values.dtype)
         return jnp.where(matches.any(-1), sums, self.background.astype(sums.dtype))
 
+    def with_wrapped_sums(self) -> "Hot | None":
+        """The same, with narrow integers added at each id, as they may wrap. None if too many."""
+        dtype = self.values.dtype
+        if self.is_distinct or not jnp.issubdtype(dtype, jnp.integer) or dtype.itemsize >= 4:
+            return self
+        if self.width > MOST_COMPARED:
+            return None
+        ids = without_repeats(self.ids)
+        return Hot(ids, self.at(ids), self.class_axis, self.background)
+
 
 def joined(hots: Sequence[Hot], is_distinct: bool) -> Hot:
     """The entries of all `hots`, which are `spread` and have the same background."""
