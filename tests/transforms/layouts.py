@@ -150,6 +150,10 @@ ONE_HOTS = {
     "classes masked": lambda n, ids: hot(ids, n).sum(1) * (jnp.arange(n) > 2),
     "greatest of a bag": lambda n, ids: hot(ids, n).max(1),
     "clipped counts": lambda n, ids: hot(ids, n).sum(1).clip(0, 1),
+    "counts of unit norm": lambda n, ids: unit_rows(hot(ids, n).sum(1)),
+    "masked by its own entries": lambda n, ids: (
+        compared(ids, n) + 1.0 * compared(ids, n) * compared(ids - 3, n).any(-1, keepdims=True)
+    ),
     "joined to numbers": lambda n, ids: jnp.hstack([MIXER[:, :2], hot(ids[:, 0], n - 2)]),
     "joined and scaled": lambda n, ids: jnp.hstack([hot(ids[:, 0], 5), hot(ids[:, 1], n - 5)]) / 2,
     "joined batches": lambda n, ids: jnp.concatenate([hot(ids, n), hot(ids // 2, n)])[1:, ::2],

@@ -64,7 +64,7 @@ def test_default_keeps_its_array_or_its_plain_rows(name):
     assert axes_of(gradient) == [(0,) if name in SPARSE_BY_DEFAULT else None]
 
 
-SPARSE_BY_DEFAULT = ["sliced and plain"]
+SPARSE_BY_DEFAULT = ["sliced and plain", "one-hot, counts of unit norm"]
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxonehot._jaxpr.compat import Program
+from jaxonehot._jaxpr.compat import Program, bodies
 from jaxonehot._jaxpr.interpreter import all_built, trace
+from jaxonehot._jaxpr.rebuilding import can_rebuild
+from jaxonehot._jaxpr.row_wise import shape_of
 from jaxonehot._transforms.direct import bags, moving
 from jaxonehot._transforms.forward import onehots
 from jaxonehot._transforms.forward.lookups import uses_of_inputs
@@ -39,6 +41,16 @@ def with_direct_lookups(
         for position, use in enumerate(plain_uses)
         if is_wanted[position] and _is_looked_up_indirectly(use)
     )
+    if plain is not program:
+        # A one-hot may still be built for another use, such as its norm, which `bags.py` spares.
+        widths = _widths_in(plain)
+        suspects = [
+            position
+            for position, use in enumerate(plain_uses)
+            if is_wanted[position] and _picked_axes(use) and len(args[position]) in widths
+        ]
+        written = analyse(program) if suspects else []
+        tables |= {each for each in suspects if not written[each].reads.are_only_lookups}
     if not tables or _is_on_explicit_mesh(program):
         return Rewritten(plain, plain_uses, plain_uses, frozenset())
 
@@ -89,6 +101,16 @@ def _is_looked_up_indirectly(use: Use) -> bool:
         return True
     is_looked_up_in_a_slice = gradient.spans and not all(pick.is_direct for pick in gradient.picks)
     return bool(is_looked_up_in_a_slice or gradient.has_long_rows or use.reads.is_kept_dense)
+
+
+def _widths_in(program: Program) -> set[int]:
+    """The size of the last axis of each array that `program` makes."""
+    widths: set[int] = set()
+    for eqn in program.eqns:
+        widths.update(size for var in eqn.outvars for size in shape_of(var)[-1:])
+        if can_rebuild(eqn):
+            widths.update(*map(_widths_in, bodies(eqn)))
+    return widths
 
 
 def _picked_axes(use: Use) -> list[int]:

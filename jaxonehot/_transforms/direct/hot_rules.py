@@ -155,6 +155,8 @@ def _reduced(eqn: Eqn, args: list[Any], hots: Hots) -> Results:
     hot = hot.spread(eqn.invars[0].aval.shape)
     in_bags = [axis - (axis > hot.class_axis) for axis in axes if axis != hot.class_axis]
     ids = folded(hot.ids, in_bags)
+    if hot.class_axis in axes and eqn.primitive.name == "reduce_or" and not hot.background:
+        return [(((ids >= 0) & folded(hot.values, in_bags)) | (ids == BAD)).any(-1)]
     if hot.class_axis in axes:
         sums = jnp.where(ids >= 0, folded(hot.values, in_bags), 0).sum(-1, dtype=hot.values.dtype)
         return [poison(sums, (ids == BAD).any(-1))] if is_sum else None
