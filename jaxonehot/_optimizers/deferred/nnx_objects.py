@@ -44,7 +44,7 @@ def with_nnx_objects(catch_up: CatchUp, params: Tree, state: Tree, call: Call | 
         old.set_value(new)
         return old
 
-    trained, new_state = catch_up(*nnx.as_pure((trained, state)), call)
+    trained, new_state = catch_up(nnx.as_pure(trained), nnx.as_pure(state), call)
     nnx.update(params, trained)
     is_variable = lambda node: isinstance(node, nnx.Variable)
     return params, jax.tree.map(stored, state, new_state, is_leaf=is_variable)

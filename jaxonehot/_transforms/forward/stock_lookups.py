@@ -55,8 +55,8 @@ def rewrite(program: Program, args: Sequence[Any]) -> list[Any]:
             if _sums_rows(eqn, lookups[atom]):
                 sums = _sums(lookups[atom], eqn.params["axes"])
                 return [_with_value(results[0], sums.astype(results[0].dtype))]
-            if lookup := _lookup_after(eqn, operands, position, lookups[atom]):
-                lookups[eqn.outvars[0]] = lookup
+            if changed := _lookup_after(eqn, operands, position, lookups[atom]):
+                lookups[eqn.outvars[0]] = changed
         return results
 
     return interpret(program, args, step if compat.is_staged() else eager_step)
