@@ -37,6 +37,17 @@ def caller() -> FrameType | None:
     return frame
 
 
+def stacklevel_of_caller() -> int:
+    """For `warnings.warn`, the level of `caller()`, however many of our own calls lie between."""
+    outside = caller()
+    frame = inspect.currentframe()
+    level = 0
+    while frame is not None and frame is not outside:
+        frame = frame.f_back
+        level += 1
+    return level
+
+
 def module_of(frame: FrameType | None) -> str:
     """The name of the module whose code runs in `frame`."""
     if frame is None:

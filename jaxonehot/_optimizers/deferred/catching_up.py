@@ -13,6 +13,7 @@ from jax.tree_util import KeyPath, keystr
 from jaxonehot._core.frameworks import holds_equinox_module
 from jaxonehot._core.ids import id_dtype
 from jaxonehot._core.sharding import explicit_mesh
+from jaxonehot._jaxpr.frames import stacklevel_of_caller
 from jaxonehot._jaxpr.interpreter import trace
 from jaxonehot._optimizers.deferred import paying
 from jaxonehot._optimizers.deferred.flat_tables import flattening_of, run_flat
@@ -129,7 +130,7 @@ def _reads(call: Call, params: Tree, paths: Sequence[KeyPath]) -> Reads | None:
         warnings.warn(
             "catch_up brought every row to the present, because this function branches on array "
             "values and so cannot be traced. Use lax.cond or jnp.where.",
-            stacklevel=4,
+            stacklevel=stacklevel_of_caller(),
         )
         return None
 
