@@ -14,7 +14,7 @@ cannot be done on rows is found rather than listed. For SGD after clipping by no
 
 - `tracing.py` traces the dense update, and finds the input that each of its outputs replaces.
 - `_jaxpr/row_rules.py` knows, for each primitive, along which axes it treats every row alone.
-  `custom_derivatives.py` adds to it.
+  `_jaxpr/custom_derivatives.py` adds to it.
 - `ownership.py` follows those axes to find the values that are rows of each table, or refuses.
 - `views.py` rewrites an update that slices or flattens its tables, so that they keep their rows.
 - `flattening.py` makes plain tables of those with other index axes than 0.

@@ -22,12 +22,12 @@ from jaxonehot._core.sharding import partitioned, spec_of
 from jaxonehot._core.trees import partition
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn
+from jaxonehot._jaxpr.custom_derivatives import has_own_derivative
 from jaxonehot._jaxpr.inlining import inline
 from jaxonehot._jaxpr.interpreter import built, interpret, trace
 from jaxonehot._jaxpr.row_rules import REDUCTIONS
 from jaxonehot._jaxpr.row_wise import shape_of
 from jaxonehot._kernels import fence
-from jaxonehot._optimizers.custom_derivatives import has_own_derivative
 from jaxonehot._optimizers.ownership import Refusal
 from jaxonehot._optimizers.trees import (
     Tree,
@@ -138,7 +138,7 @@ def restored(tree: Tree, leads: Mapping[KeyPath, Shape], like: Tree = None) -> T
         if isinstance(leaf, RowSparse):
             return leaf._reshaped(Layout(shape, tuple(range(len(lead)))))
         if path in models and not is_row_sparse(models[path]):
-            return _reshaped(leaf, shape, spec_of(models[path]))
+            return _reshaped(leaf, shape, spec_of(models[path]), on_mesh_of=models[path])
         first, *others = spec_of(leaf)
         return _reshaped(leaf, shape, (first, *[None] * (len(lead) - 1), *others))
 
@@ -149,8 +149,10 @@ def restored(tree: Tree, leads: Mapping[KeyPath, Shape], like: Tree = None) -> T
     return replaced(tree, new)
 
 
-def _reshaped(array: Array, shape: Shape, spec: tuple[Any, ...]) -> Array:
-    return partitioned(lambda x: jnp.reshape(x, shape), array, out_specs=lambda: jax.P(*spec))
+def _reshaped(array: Array, shape: Shape, spec: tuple[Any, ...], on_mesh_of: Any = None) -> Array:
+    """An array that no device splits may have lost its mesh, which `on_mesh_of` gives back."""
+    reshape = lambda array, _: jnp.reshape(array, shape)
+    return partitioned(reshape, array, on_mesh_of, out_specs=lambda: jax.P(*spec))
 
 
 # Running the update on flat rows.

@@ -21,10 +21,10 @@ from jax.extend.core import Literal, Var
 
 from jaxonehot._jaxpr.authors import functions_that_made
 from jaxonehot._jaxpr.compat import Eqn, Program
+from jaxonehot._jaxpr.custom_derivatives import row_wise
 from jaxonehot._jaxpr.interpreter import variables
 from jaxonehot._jaxpr.row_rules import REDUCTIONS
 from jaxonehot._jaxpr.row_wise import RowWise, shape_of
-from jaxonehot._optimizers.custom_derivatives import row_wise
 
 _USED_BY = {
     "add_noise": "noisy_sgd",

@@ -12,11 +12,11 @@ from jax.extend.core import Literal, Var
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import id_dtype
 from jaxonehot._jaxpr.compat import Eqn, Program
+from jaxonehot._jaxpr.custom_derivatives import stays_a_call
 from jaxonehot._jaxpr.inlining import inline
 from jaxonehot._jaxpr.row_rules import is_map
 from jaxonehot._jaxpr.row_wise import shape_of
 from jaxonehot._kernels import RowProgram, Write
-from jaxonehot._optimizers.custom_derivatives import stays_a_call
 from jaxonehot._optimizers.ownership import Ownership, Refusal, Rows
 from jaxonehot._optimizers.plan import Plan, Source, Statistic, TablePlan
 from jaxonehot._optimizers.tracing import SparseInput, TracedUpdate

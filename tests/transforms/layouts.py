@@ -26,6 +26,15 @@ def shape_with(shape, height):
     return tuple(height if size is N else size for size in shape)
 
 
+@jax.custom_jvp
+def centred(W):
+    return W - W.mean(-1, keepdims=True)
+
+
+# It is not the body's derivative, so a result shows which of the two was used.
+centred.defjvps(lambda tangent, result, W: jnp.cos(W) * tangent.sum(-1, keepdims=True))
+
+
 def unit_rows(W):
     return W / jnp.linalg.norm(W, axis=-1, keepdims=True)
 
@@ -92,6 +101,7 @@ BEFORE_THE_LOOKUP = {
     "raveled": lambda W, ids: W.ravel()[3 * ids],
     "norms": lambda W, ids: jnp.linalg.norm(W, axis=1)[ids],
     "unit rows": lambda W, ids: unit_rows(W)[ids],
+    "a custom derivative of rows": lambda W, ids: centred(W)[ids],
     "softmax of rows": lambda W, ids: jax.nn.softmax(W)[ids],
     "sorted rows": lambda W, ids: jnp.cumsum(jnp.sort(W), 1)[ids, ids % 4],
     "low rank": lambda W, ids: (W @ MIXER)[ids],

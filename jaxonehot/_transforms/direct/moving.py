@@ -19,6 +19,7 @@ from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.axes import axis_pairs
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import has_bodies
+from jaxonehot._jaxpr.custom_derivatives import row_wise
 from jaxonehot._jaxpr.interpreter import all_built, conform, interpret, plain_step
 from jaxonehot._jaxpr.rebuilding import can_rebuild
 from jaxonehot._jaxpr.row_rules import is_map
@@ -115,7 +116,12 @@ def _works_on_rows(eqn: Eqn, args: list[Any]) -> bool:
     if is_map(eqn):
         num_shared, _ = compat.scan_counts(eqn)
         return any(0 in row_axes_of(arg) for arg in args[num_shared:])
-    return has_elementwise_body(eqn) and is_elementwise(eqn)
+    if has_elementwise_body(eqn):
+        return is_elementwise(eqn)
+    # A `custom_vjp` may not be linear, and then must see the sum of a repeated id's cotangents.
+    if eqn.primitive.name != "custom_jvp_call" or len(eqn.outvars) != 1:
+        return False
+    return any(row_wise(eqn, axis) for axis in _row_axes_after(eqn, args, 0))
 
 
 def _row_axes_after(eqn: Eqn, args: list[Any], number: int) -> frozenset[int]:

@@ -18,10 +18,12 @@ from jax import Array, lax
 from jaxonehot._core.ids import id_dtype
 from jaxonehot._core.sharding import vary_like
 from jaxonehot._jaxpr import compat
+from jaxonehot._jaxpr.control_flow import has_bodies
+from jaxonehot._jaxpr.custom_derivatives import row_wise
 from jaxonehot._jaxpr.interpreter import as_part_of, built
-from jaxonehot._jaxpr.row_rules import row_wise
 from jaxonehot._transforms.direct.pending import Application, Held, Pending
 from jaxonehot._transforms.direct.row_moves import MOVES, Picks, Request
+from jaxonehot._transforms.forward.elementwise import has_elementwise_body
 
 
 class WithRows(Held):
@@ -49,14 +51,11 @@ class Derived(Pending, WithRows):
     def entries(self, picks: Picks, is_read: Array | None, rows: "Rows") -> Array | None:
         name = self.eqn.primitive.name
         request = Request(self, picks, is_read, rows.at, rows.along, self.row_axes)
-        rule = MOVES.get("elementwise" if name in _ELEMENTWISE else name)
+        is_elementwise = name in compat.ELEMENTWISE or has_elementwise_body(self.eqn)
+        rule = MOVES.get("elementwise" if is_elementwise else name)
         with as_part_of(self.eqn):
             result = rule(request) if rule else None
             return _of_row_wise(request) if result is None else result
-
-
-_ELEMENTWISE = (*compat.ELEMENTWISE, *compat.CUSTOM_CALLS, *compat.CHECKPOINTS)
-"""A call is held back only if it is elementwise."""
 
 
 class Rows:
@@ -139,7 +138,7 @@ def _of_row_wise(request: Request) -> Array | None:
     first = next((axis for axis in rules if axis in request.row_axes or not request.row_axes), None)
     if first is None:
         return None
-    if value.eqn.primitive.name == "scan" or any(rule.needs_id for rule in rules.values()):
+    if has_bodies(value.eqn) or any(rule.needs_id for rule in rules.values()):
         rules = {first: rules[first]}
 
     operands = []

@@ -122,7 +122,7 @@ def _read_derivative(
     derivative = _read_rows(program, axis, height, given_axes)
     if derivative is None:
         raise ValueError(
-            "lazy cannot differentiate this step: a function in the optimizer has a derivative "
+            "jaxonehot cannot differentiate this step: a function of the table has a derivative "
             f"rule (`{eqn.primitive.name}`) that does not treat each row alone. Ask grad for a "
             "dense gradient, with sparse=False."
         )
