@@ -60,7 +60,8 @@ class H100:
     def compile_with_ptx(self, fun, *args, compiler_options=None, **jit_options):
         """`compile`, and the machine code of all the kernels."""
         with tempfile.TemporaryDirectory() as folder:
-            options = {"xla_dump_to": folder, **(compiler_options or {})}
+            options = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}
+            options |= compiler_options or {}
             compiled = self.compile(fun, *args, compiler_options=options, **jit_options)
             ptx = "".join(path.read_text() for path in Path(folder).glob("*.ptx"))
         assert ".entry" in ptx
