@@ -167,4 +167,4 @@ def _real_scalar(value: Any) -> Array:
 def _before_any_write(results: T) -> T:
     """Have everything that reads the tables finish before an optimizer overwrites them."""
     has_table = any(map(is_row_sparse, jax.tree.leaves(results, is_leaf=is_row_sparse)))
-    return fence(results) if has_table else results
+    return nnx_state.sharing_of(results)(fence(results)) if has_table else results

@@ -121,6 +121,11 @@ def test_nnx_variable_that_is_shared_gets_the_whole_gradient():
     expected = jax.grad(lambda W: (W[IDS] * W[IDS[::-1]]).sum())(table)
     assert_close(joh.grad(f)(tied())[0].embedding.get_value().todense(), expected)
 
+    model = tied()
+    optimizer = nnx.Optimizer(model, joh.lazy(optax.sgd(1.0)), wrt=nnx.Param)
+    nnx.jit(lambda model, optimizer: optimizer.update(model, joh.grad(f)(model)))(model, optimizer)
+    assert_close(model[1].embedding[...], table - expected)
+
 
 def test_nnx_objects_that_are_not_differentiated_advance_too():
     rngs, model = nnx.Rngs(0), NnxModel()
