@@ -1,4 +1,4 @@
-"""Encoding strings beside pandas, and hashing beside scikit-learn."""
+"""Encoding strings beside pandas, and lists and hashing beside scikit-learn."""
 
 import argparse
 from collections.abc import Callable
@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from sklearn.feature_extraction import FeatureHasher
+from sklearn.preprocessing import MultiLabelBinarizer
 
 import jaxonehot as joh
 from benchmarks.timing import interleave, machine
@@ -41,6 +43,25 @@ def encoding(container: str, size: int, distinct: int, fit: bool = False) -> Non
     )
 
 
+def lists(size: int) -> None:
+    """Rows of 0 to 10 labels. scikit-learn always gets Python lists, which suit it best."""
+    ends = np.random.default_rng(1).integers(11, size=size // 5).cumsum()
+    rows = [row.tolist() for row in np.split(words(ends[-1], 10_000), ends[:-1])]
+    labels = [f"word{i}" for i in range(10_000)]
+    for container, column in {"lists": rows, "Arrow": pa.array(rows)}.items():
+        report(
+            f"multihot of {len(rows):,} rows, {container}",
+            lambda column=column: joh.multihot(column, labels).indices.block_until_ready(),
+            lambda: MultiLabelBinarizer(classes=labels, sparse_output=True).fit_transform(rows),
+        )
+    hasher = FeatureHasher(2**20, input_type="string")
+    report(
+        f"hash {len(rows):,} rows of lists",
+        lambda: joh.hash_features(rows, 2**20, bags=True).indices.block_until_ready(),
+        lambda: hasher.transform(rows),
+    )
+
+
 def hashing(size: int) -> None:
     a, b = words(size, 1000).tolist(), np.arange(size) % 24
     features, hasher = ["a", "b", ("a", "b")], FeatureHasher(2**20, input_type="string")
@@ -66,13 +87,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=1_000_000)
     size = parser.parse_args().size
-    print(machine("numpy", "pandas", "scikit-learn"))
+    print(machine("numpy", "pandas", "pyarrow", "scikit-learn"))
     print("| Case | jaxonehot, ms | Peer, ms | Time ratio |\n|---|---|---|---|")
     for container in CONTAINERS:
         encoding(container, size, 10_000)
     encoding("list", size, 100_000)
     for container in ("list", "pandas"):
         encoding(container, size, 10_000, fit=True)
+    lists(size)
     hashing(size)
     growth(size)
 

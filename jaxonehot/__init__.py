@@ -5,7 +5,7 @@ from jaxonehot._concatenate import concatenate
 from jaxonehot._core.ids import PAD
 from jaxonehot._devices import data_parallel, gather, scatter, shard_rows
 from jaxonehot._encoding import MultiHot, OneHot, pool
-from jaxonehot._labels import Vocabulary, batches, hash_features, onecold, onehot
+from jaxonehot._labels import Vocabulary, batches, hash_features, multihot, onecold, onehot
 from jaxonehot._losses import (
     Sampler,
     cross_entropy,
@@ -54,6 +54,7 @@ __all__ = [
     "jacobian",
     "lazy",
     "linear_cross_entropy",
+    "multihot",
     "onecold",
     "onehot",
     "pmean",

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,13 +29,17 @@ class Column(NamedTuple):
 
 def read_column(values: Any, *, flat: bool = False) -> Column:
     """Factorise `values`. With `flat` the shape is dropped, so rows may be ragged or missing."""
-    _refuse_other_things(values)
+    refuse_other_things(values)
     if hasattr(values, "__array__"):
-        return _read_form(containers.read(values), flat)
+        return read_form(containers.read(values), flat)
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         return Column(np.zeros((), np.intp), [canonical(values)])
     items = values if isinstance(values, list) else list(values)
     return _read_items(items, (len(items),), flat)
+
+
+Locate = Callable[[np.ndarray], tuple[int, ...]]
+"""From a flag for each code, the position to report for the first that is set."""
 
 
 def first_position(where: np.ndarray) -> tuple[int, ...]:
@@ -43,7 +47,8 @@ def first_position(where: np.ndarray) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(where.argmax(), where.shape)))
 
 
-def _refuse_other_things(values: object) -> None:
+def refuse_other_things(values: object) -> None:
+    """Raise for what looks like labels in order, and is not."""
     name = type(values).__name__
     if isinstance(values, jax.core.Tracer):
         raise TypeError(
@@ -60,7 +65,8 @@ def _refuse_other_things(values: object) -> None:
         raise TypeError(f"A {name} is a query, and holds no labels yet. Pass its .collect().")
 
 
-def _read_form(form: Form, flat: bool) -> Column:
+def read_form(form: Form, flat: bool = False) -> Column:
+    """`read_column`, for a container that has been read."""
     if isinstance(form, Coded):
         return _read_coded(form)
     if isinstance(form, Lists):
@@ -84,12 +90,12 @@ def _read_coded(coded: Coded) -> Column:
 
 def _read_lists(lists: Lists, flat: bool) -> Column:
     if flat:
-        return _read_form(lists.items, flat)
+        return read_form(lists.items, flat)
     widths = np.unique(lists.lengths).tolist()
     if len(widths) != 1 or widths == [NULL] or isinstance(lists.items, Lists):
         # Reading it row by row finds the position of one that does not fit.
         return _read_items(containers.to_list(lists), lists.lengths.shape, flat)
-    codes, labels = _read_form(lists.items, flat)
+    codes, labels = read_form(lists.items, flat)
     return Column(codes.reshape(len(lists.lengths), widths[0], *codes.shape[1:]), labels)
 
 
@@ -97,7 +103,7 @@ def _read_table(table: Table, flat: bool) -> Column:
     codes: list[np.ndarray] = []
     labels: list[Hashable] = []
     for form in table.columns:
-        column = _read_form(form, flat)
+        column = read_form(form, flat)
         codes.append(column.codes.astype(np.intp) + len(labels))
         labels += column.labels
     if not codes:
@@ -135,9 +141,19 @@ def _read_items(items: Sequence[Any], shape: tuple[int, ...], flat: bool) -> Col
                 "Write a single label as a row of one."
             ) from None
         raise ValueError(
-            f"Labels must form an array, but {error}. Pad the rows with None, or encode each "
-            "one and join them with MultiHot.from_rows."
+            f"Labels must form an array, but {error}. For a column of lists use multihot, or "
+            "bags= in hash_features. Or pad the rows with None, or encode each one and join them "
+            "with MultiHot.from_rows."
         ) from None
+    return _read_labels(items, shape)
+
+
+def read_vector(items: Sequence[Any]) -> Column:
+    """`read_column`, where each of `items` must be one label."""
+    return _read_labels(items, (len(items),))
+
+
+def _read_labels(items: Sequence[Any], shape: tuple[int, ...]) -> Column:
     try:
         column = _factorize(items, shape)
     except TypeError:  # Something is unhashable: a scalar array, or else no label at all.

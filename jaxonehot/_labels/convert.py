@@ -1,4 +1,4 @@
-"""`onehot` and `onecold`."""
+"""`onehot`, `multihot` and `onecold`."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,8 +11,9 @@ from jax import Array
 from jaxonehot._core.ids import PAD, id_dtype, past_the_end, poison, static_count
 from jaxonehot._encoding.multihot import MultiHot
 from jaxonehot._encoding.onehot import OneHot
-from jaxonehot._labels.columns import first_position, read_column
+from jaxonehot._labels.columns import Column, Locate, first_position, read_column
 from jaxonehot._labels.identity import canonical
+from jaxonehot._labels.lists import read_lists
 from jaxonehot._labels.vocabulary import Vocabulary, fallback_id
 
 
@@ -40,6 +41,37 @@ def onehot(values: Any, labels: int | Iterable[Any], *, default: Any = ...) -> O
     if _is_traced(values):
         return OneHot(_search(values, labels, default), len(labels))
     return OneHot(labels.encode(values, default=default), len(labels))
+
+
+def multihot(rows: Any, labels: int | Iterable[Any], *, default: Any = ...) -> MultiHot:
+    """Encode a column of lists. Each row of the result is the sum of its labels' `onehot`s.
+
+    The result is ragged, with an id for each label in order. So a label that repeats counts twice,
+    and a missing one is `PAD`. A missing row is an empty bag.
+
+    Args:
+        rows: A list, tuple, set or array of labels for each row, in a list or in a column of
+            pandas, Arrow or Polars. Or a matrix or table, each of whose rows is one bag.
+        labels: As for `onehot`. `Vocabulary.fit` takes a column of lists too.
+        default: The label that unknown values get. With `None` they count as missing.
+
+    >>> joh.multihot([["war", "epic"], None, ["epic"]], ["epic", "war"]).todense().tolist()
+    [[1.0, 1.0], [0.0, 0.0], [1.0, 0.0]]
+    """
+    if _is_traced(rows) and rows.ndim == 2:
+        x = onehot(rows, labels, default=default)
+        return MultiHot(x.indices, x.num_classes, check=False)
+    labels = _count_or_vocabulary(labels)
+    lists = read_lists(rows)
+    locate = lambda flags: lists.position(int(flags.argmax()))
+    if isinstance(labels, int):
+        count = labels
+        fallback = _fallback_number(count, default)
+        ids = _column_of_ids(lists.items, count, fallback, locate, "multihot")
+    else:
+        count = len(labels)
+        ids = labels._encode_column(lists.items, fallback_id(labels, default), locate)
+    return MultiHot.from_offsets(ids, lists.offsets, count, include_last_offset=True)
 
 
 def onecold(scores: Any, labels: int | Iterable[Any] | None = None) -> Any:
@@ -98,13 +130,21 @@ def _whole_number(label: Any) -> int | None:
     return PAD if label is None else None
 
 
-def _numbered(values: Any, count: int, default: Any) -> Any:
-    """Ids for the labels `range(count)`, which are never listed. `OneHot` checks their range."""
-    fallback = None if default is ... else _whole_number(canonical(default))
-    if default is not ... and (fallback is None or not PAD <= fallback < count):
+def _fallback_number(count: int, default: Any) -> int | None:
+    """`fallback_id` for the labels `range(count)`."""
+    if default is ...:
+        return None
+    fallback = _whole_number(canonical(default))
+    if fallback is None or not PAD <= fallback < count:
         raise ValueError(
             f"default must be an id below {count}, or None for a row of zeros, got {default!r}."
         )
+    return fallback
+
+
+def _numbered(values: Any, count: int, default: Any) -> Any:
+    """Ids for the labels `range(count)`, which are never listed. `OneHot` checks their range."""
+    fallback = _fallback_number(count, default)
     if (
         fallback is None
         and isinstance(values, np.ndarray | jax.Array)
@@ -113,16 +153,21 @@ def _numbered(values: Any, count: int, default: Any) -> Any:
         return values
     if _is_traced(values):
         return _traced_numbers(values, count, count if fallback is None else fallback)
-    column = read_column(values)
+    return _column_of_ids(read_column(values), count, fallback, first_position, "onehot")
+
+
+def _column_of_ids(
+    column: Column, count: int, fallback: int | None, locate: Locate, what: str
+) -> np.ndarray:
     numbers = map(_whole_number, column.labels)
     known = [n if n is not None and PAD <= n < count else count for n in numbers]
     ids = np.asarray(np.array(known, np.int64)[column.codes])
     if fallback is not None:
         return np.where(ids == count, fallback, ids)
     if (ids == count).any():
-        position = first_position(ids == count)
+        label = column.labels[column.codes[first_position(ids == count)]]
         raise ValueError(
-            f"onehot got {column.labels[column.codes[position]]!r} at position {list(position)}, "
+            f"{what} got {label!r} at position {list(locate(ids == count))}, "
             f"which is not an id in the range 0 <= id < {count}. Ids are 0-based. For other "
             "labels, list them in place of the count; to accept unknown ones, pass default=."
         )

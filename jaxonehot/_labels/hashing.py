@@ -9,7 +9,7 @@ import functools
 import hashlib
 import struct
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, Protocol, overload
+from typing import Any, Literal, Protocol, overload
 
 import numpy as np
 from jax.core import Tracer
@@ -18,8 +18,10 @@ from jaxonehot._core.containers import column_names, is_table
 from jaxonehot._core.ids import PAD, id_dtype, static_count
 from jaxonehot._encoding.multihot import MultiHot
 from jaxonehot._encoding.onehot import OneHot
-from jaxonehot._labels.columns import read_column
+from jaxonehot._labels.columns import Column, read_column
+from jaxonehot._labels.combinations import Combinations
 from jaxonehot._labels.identity import canonical
+from jaxonehot._labels.lists import LabelLists, read_lists
 
 _Terms = tuple[np.ndarray, np.ndarray]
 """What each value of a column adds to a feature's hash, and where values are missing."""
@@ -37,11 +39,21 @@ def hash_features(  # type: ignore[overload-overlap]
     features: Iterable[Any] | None = None,
     *,
     seed: int = 0,
+    bags: Iterable[Any] = (),
+) -> MultiHot: ...
+@overload
+def hash_features(
+    data: Any, num_classes: int, *, seed: int = 0, bags: Literal[True]
 ) -> MultiHot: ...
 @overload
 def hash_features(data: Any, num_classes: int, *, seed: int = 0) -> OneHot: ...
 def hash_features(
-    data: Any, num_classes: int, features: Iterable[Any] | None = None, *, seed: int = 0
+    data: Any,
+    num_classes: int,
+    features: Iterable[Any] | None = None,
+    *,
+    seed: int = 0,
+    bags: Iterable[Any] | bool = (),
 ) -> OneHot | MultiHot:
     """Hash labels, and crosses of labels, to ids that are the same in every process and release.
 
@@ -55,10 +67,13 @@ def hash_features(
         num_classes: The number of buckets, which all features share.
         features: Column names, and tuples of names to cross. By default, each column.
         seed: Chooses among independent hashes.
+        bags: The names of the columns that hold a list of labels for each row, or True if `data`
+            is one such column. Each label gets the id that it would get alone, and a cross has an
+            id for each combination. In other columns a list is an axis.
 
     Returns:
         A `MultiHot` with one id for each feature along the last axis of its `indices`, or a
-        `OneHot` for a single column.
+        `OneHot` for a single column. If a feature uses one of `bags`, a ragged `MultiHot`.
 
     >>> data = {"city": ["Oslo", "Lima"], "hour": [9, None]}
     >>> joh.hash_features(data, 1000, ["city", ("city", "hour")]).indices.tolist()
@@ -69,21 +84,81 @@ def hash_features(
     if not num_classes:
         raise ValueError("hash_features needs num_classes of 1 or more, got 0.")
     if not (isinstance(data, Mapping) or is_table(data)):
-        if features is not None:
+        if features is not None or not (isinstance(bags, bool) or bags in ((), [])):
             raise TypeError(
-                f"features names columns, so data must be a data frame or a dict of columns, "
-                f"got a {type(data).__name__}."
+                f"{'bags' if features is None else 'features'} names columns, so data must be a "
+                f"data frame or a dict of columns, got a {type(data).__name__}. For a single "
+                "column of lists, pass bags=True."
             )
+        if bags:
+            return _hash_bags({"": data}, [("",)], [""], num_classes, seed)
         return OneHot(_buckets([_terms(data, "", seed)], num_classes), num_classes)
     columns = list(data) if isinstance(data, Mapping) else column_names(data)
     crosses = _crosses(features, columns)
-    names = dict.fromkeys(name for cross in crosses for name in cross)
-    terms = {name: _terms(data[name], name, seed) for name in names}
+    used = {name: data[name] for cross in crosses for name in cross}
+    bags = _bag_names(bags, columns)
+    if any(name in used for name in bags):
+        return _hash_bags(used, crosses, bags, num_classes, seed)
+    terms = {name: _terms(values, name, seed) for name, values in used.items()}
     shapes = {name: missing.shape for name, (_, missing) in terms.items()}
     if len(set(shapes.values())) > 1:
-        raise ValueError(f"hash_features needs columns of one shape, got {shapes}.")
+        raise ValueError(
+            f"hash_features needs columns of one shape, got {shapes}. If a column holds a list "
+            "for each row, name it in bags=."
+        )
     ids = [_buckets([terms[name] for name in cross], num_classes) for cross in crosses]
     return MultiHot(np.stack(ids, -1), num_classes)
+
+
+def _bag_names(bags: Any, columns: list[Hashable]) -> list[Hashable]:
+    if isinstance(bags, str) or not isinstance(bags, Iterable):
+        raise TypeError(f"bags must be a list of the names of columns, got {bags!r}.")
+    names = list(bags)
+    for name in names:
+        if name not in columns:
+            raise ValueError(f"bags names {name!r}, but the data's columns are {columns}.")
+    return names
+
+
+def _hash_bags(
+    columns: Mapping[Hashable, Any],
+    crosses: list[tuple[Hashable, ...]],
+    bags: list[Hashable],
+    num_classes: int,
+    seed: int,
+) -> MultiHot:
+    """Any column that is not among `bags` is taken to hold lists of one label."""
+    terms = {}
+    lengths = {}
+    for name, values in columns.items():
+        if name in bags:
+            lengths[name], items = _read_bags(values, name)
+            terms[name] = _terms_of_column(items, name, seed)
+        else:
+            terms[name] = _terms(values, name, seed)
+            lengths[name] = np.ones(terms[name][1].shape, np.int64)
+    shapes = {name: each.shape for name, each in lengths.items()}
+    if len(set(shapes.values())) > 1:
+        raise ValueError(
+            f"Beside bags, hash_features needs one list or label for each row, got the shapes "
+            f"{shapes}. Name each column of lists in bags=."
+        )
+
+    layout = Combinations([[lengths[name] for name in cross] for cross in crosses])
+    ids = np.empty(layout.offsets[-1], id_dtype(num_classes))
+    for cross, (places, crossed) in zip(crosses, layout.features(), strict=True):
+        pairs = zip(cross, crossed, strict=True)
+        chosen = [(terms[name][0][picks], terms[name][1][picks]) for name, picks in pairs]
+        ids[places] = _buckets(chosen, num_classes)
+    return MultiHot.from_offsets(ids, layout.offsets, num_classes, include_last_offset=True)
+
+
+def _read_bags(values: Any, name: Hashable) -> LabelLists:
+    try:
+        return read_lists(values)
+    except (TypeError, ValueError) as error:
+        error.args = (f"Cannot read column {name!r} as bags. {error}",)
+        raise
 
 
 def _crosses(features: Any, columns: list[Hashable]) -> list[tuple[Hashable, ...]]:
@@ -107,19 +182,25 @@ def _crosses(features: Any, columns: list[Hashable]) -> list[tuple[Hashable, ...
     return crosses
 
 
+def _key(name: Hashable, seed: int) -> np.uint64:
+    return np.uint64(_code((seed, canonical(name))))
+
+
 def _terms(values: Any, name: Hashable, seed: int) -> _Terms:
-    key = np.uint64(_code((seed, canonical(name))))
     dtype = getattr(values, "dtype", None)
     if isinstance(dtype, np.dtype) and dtype.kind in "biu" and not isinstance(values, Tracer):
         codes = np.asarray(values).astype(np.uint64)
-        return _mix(np.add(codes, key)), np.ma.getmaskarray(values)
-    column = read_column(_times_as_counts(values))
+        return _mix(np.add(codes, _key(name, seed))), np.ma.getmaskarray(values)
+    return _terms_of_column(read_column(_times_as_counts(values)), name, seed)
+
+
+def _terms_of_column(column: Column, name: Hashable, seed: int) -> _Terms:
     try:
         codes = np.fromiter(map(_code, column.labels), np.uint64, len(column.labels))
     except TypeError as error:
         raise TypeError(f"Cannot hash column {name!r}. {error}") from None
     missing = np.array([label is None for label in column.labels], bool)
-    return _mix(codes + key)[column.codes], missing[column.codes]
+    return _mix(codes + _key(name, seed))[column.codes], missing[column.codes]
 
 
 def _times_as_counts(values: Any) -> Any:

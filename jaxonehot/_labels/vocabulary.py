@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxonehot._core.ids import PAD, host_ids, static_count
 from jaxonehot._labels import storage
-from jaxonehot._labels.columns import Column, first_position, read_column
+from jaxonehot._labels.columns import Column, Locate, first_position, read_column
 from jaxonehot._labels.identity import (
     are_canonical,
     canonical,
@@ -79,23 +79,64 @@ class Vocabulary:
         >>> joh.Vocabulary.fit(["b", "c", "c", "a"], max_size=3, unknown="?").labels
         ('c', 'a', '?')
         """
+        return cls(cls([])._unseen(values, min_count, max_size, unknown), unknown=unknown)
+
+    def extend(
+        self,
+        values: Any,
+        *,
+        min_count: int = 1,
+        max_size: int | None = None,
+        unknown: Hashable | None = None,
+    ) -> Self:
+        """A new vocabulary, with the unseen labels in `values` after all the old ids.
+
+        They come in the order that `fit` would give them. No old id moves, so a trained table
+        needs only more rows: see `grow`.
+
+        Args:
+            values: What `fit` takes.
+            min_count: Leave out new labels seen fewer times than this in `values`.
+            max_size: The most labels to have, the old ones and `unknown` included.
+            unknown: The label for all other values, if there is none yet. It comes last.
+
+        >>> joh.Vocabulary(["a"], unknown="?").extend(["b", "a", "c", "c"]).labels
+        ('a', '?', 'c', 'b')
+        """
+        if canonical(unknown) is None:
+            unknown = self._unknown
+        elif self._unknown is not None and self._key(unknown) != self._key(self._unknown):
+            raise ValueError(
+                f"Unknown values get the id of {self._unknown!r}, and unknown={unknown!r} would "
+                "move them to another. Leave that argument out."
+            )
+        unseen = self._unseen(values, min_count, max_size, unknown)
+        return type(self)([*self._labels, *unseen], unknown=unknown)
+
+    def _unseen(
+        self, values: Any, min_count: int, max_size: int | None, unknown: Hashable | None
+    ) -> list[Hashable]:
+        """The labels to add, most frequent first. `unknown` is not among them."""
         min_count = static_count(min_count, "min_count")
-        unknown = canonical(unknown)
+        room = None
         if max_size is not None:
-            max_size = static_count(max_size, "max_size") - (unknown is not None)
-            if max_size < 0:
-                raise ValueError("max_size counts the unknown label, so it must be 1 or more.")
-        counts, written = _count(values)
-        counts.pop(None, None)
-        counts.pop(match_key(unknown), None)
-        kept = [key for key, count in counts.items() if count >= min_count]
+            needed = len(self) + (self._key(unknown) not in self._ids)
+            room = static_count(max_size, "max_size") - needed
+            if room < 0:
+                counted = "the unknown label" if not len(self) else "the labels that it must keep"
+                raise ValueError(
+                    f"max_size counts {counted}, so it must be {needed} or more, got {max_size}."
+                )
+        counts, written = _count(values, self._keep_days)
+        counts.pop(self._key(unknown), None)
+        kept = [key for key, n in counts.items() if n >= min_count and key not in self._ids]
         if not written and set(map(type, kept)) == {str}:
             kept.sort()
         else:
             kept.sort(key=lambda key: sort_key(written.get(key, key)))
         kept.sort(key=counts.__getitem__, reverse=True)
-        kept = kept[:max_size]
-        return cls(list(map(written.get, kept, kept)), unknown=unknown)
+        kept = kept[:room]
+        return list(map(written.get, kept, kept))
 
     @property
     def labels(self) -> tuple[Any, ...]:
@@ -119,13 +160,15 @@ class Vocabulary:
         if isinstance(values, list):
             with contextlib.suppress(KeyError, TypeError):  # One pass, if every value is known.
                 return np.fromiter(map(self._ids.__getitem__, values), np.int32, len(values))
-        column = read_column(values)
+        return self._encode_column(read_column(values), fallback, first_position)
+
+    def _encode_column(self, column: Column, fallback: int | None, locate: Locate) -> np.ndarray:
         missed = itertools.repeat(_UNKNOWN if fallback is None else fallback)
         keys = match_keys(column.labels, keep_days=self._keep_days)
         known = np.fromiter(map(self._ids.get, keys, missed), np.int32, len(keys))
         ids = np.asarray(known.take(column.codes))
         if (known == _UNKNOWN).any() and (ids == _UNKNOWN).any():
-            raise ValueError(self._describe_unknown(column, ids == _UNKNOWN))
+            raise ValueError(self._describe_unknown(column, ids == _UNKNOWN, locate))
         return ids
 
     def decode(self, ids: Any) -> Any:
@@ -207,9 +250,9 @@ class Vocabulary:
         except OverflowError:
             return None
 
-    def _describe_unknown(self, column: Column, unknown: np.ndarray) -> str:
-        position = first_position(unknown)
-        label = column.labels[column.codes[position]]
+    def _describe_unknown(self, column: Column, unknown: np.ndarray, locate: Locate) -> str:
+        position = locate(unknown)
+        label = column.labels[column.codes[first_position(unknown)]]
         wanted = loosely(label)
         alike = next((x for x in self._labels if loosely(x) == wanted), None)
         hint = "" if alike is None else f" It holds {alike!a}, which is not {label!a}."
@@ -269,7 +312,7 @@ def _describe_bad_label(labels: Sequence[Hashable], keys: Sequence[Hashable]) ->
     )
 
 
-def _count(values: Any) -> tuple[dict[Any, int], dict[Hashable, Hashable]]:
+def _count(values: Any, keep_days: bool) -> tuple[dict[Any, int], dict[Hashable, Hashable]]:
     """How often each key occurs, and a label for each key unless all labels are their keys."""
     if isinstance(values, str | bytes):
         raise TypeError(
@@ -283,7 +326,7 @@ def _count(values: Any) -> tuple[dict[Any, int], dict[Hashable, Hashable]]:
     else:
         codes, labels = read_column(list(values) if isinstance(values, set) else values, flat=True)
         numbers = np.bincount(codes.ravel(), minlength=len(labels)).tolist()
-    keys = match_keys(labels)
+    keys = match_keys(labels, keep_days=keep_days)
     counts: dict[Hashable, int] = collections.defaultdict(int)
     for key, number in zip(keys, numbers, strict=True):
         counts[key] += number

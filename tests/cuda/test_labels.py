@@ -22,3 +22,11 @@ def test_onecold_stores_no_copy_of_the_scores(h100, labels):
 def test_hashed_features_are_a_gather(h100):
     x = joh.hash_features({"a": range(2048), "b": ["x"] * 2048}, 2**20, ["a", ("a", "b")])
     assert h100.compile(lambda x, table: x @ table, x, spec(2**20, 64)).temp_bytes < 2 * MB
+
+
+def test_columns_of_lists_are_pooled(h100):
+    rows = [list(range(row % 8)) for row in range(512)]
+    for x in joh.multihot(rows, 2**20), joh.hash_features(rows, 2**20, bags=True):
+        assert h100.compile(lambda x, table: x @ table, x, spec(2**20, 64)).temp_bytes < 2 * MB
+    traced = lambda rows, table: joh.multihot(rows, 2**20) @ table
+    assert h100.compile(traced, spec(512, 4, dtype=jnp.int32), spec(2**20, 64)).temp_bytes < 2 * MB

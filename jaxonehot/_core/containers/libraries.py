@@ -27,6 +27,13 @@ if TYPE_CHECKING:
 
 # They go by name, since not every version has them.
 _POLARS_WIDE_INTEGERS = ("Int128", "UInt128")
+_ARROW_LISTS = (
+    "ListType",
+    "LargeListType",
+    "FixedSizeListType",
+    "ListViewType",
+    "LargeListViewType",
+)
 
 
 def is_container(values: object) -> bool:
@@ -188,7 +195,7 @@ def _read_arrow(column: "pa.Array | pa.ChunkedArray") -> Form:
         return _read_arrow_dictionary(column)
     if pa.types.is_struct(kind):
         return records([_read_arrow(field) for field in column.flatten()], _valid(column))
-    if type(kind) in (pa.ListType, pa.LargeListType, pa.FixedSizeListType):
+    if type(kind).__name__ in _ARROW_LISTS:
         lengths = pc.list_value_length(column).fill_null(NULL)
         return Lists(np.asarray(lengths), _read_arrow(pc.list_flatten(column)))
     if pa.types.is_primitive(kind) and getattr(kind, "tz", None) is None:
