@@ -106,6 +106,20 @@ inline Table TableOf(const ffi::AnyBuffer& buffer) {
   return table;
 }
 
+// A table of bytes, each of whose rows holds `width` codes of `bits` bits, a scale and an offset.
+inline Table PackedTableOf(const ffi::AnyBuffer& buffer, int32_t bits, int64_t width) {
+  constexpr size_t kScaleAndOffsetBytes = 7;
+  Table table = RowsOf(buffer);
+  Require(buffer.element_type() == ffi::U8, "a packed table is not of bytes");
+  Require(bits == 8 || bits == 4, "a packed table has neither 8 nor 4 bits");
+  Require(0 < width && width <= INT32_MAX, "a packed table's width is out of range");
+  table.width = static_cast<size_t>(width);
+  table.code_bits = bits;
+  Require(table.row_bytes == (table.width * bits + 7) / 8 + kScaleAndOffsetBytes,
+          "a packed table's rows do not fit its width");
+  return table;
+}
+
 inline size_t BytesOf(const Table& table) { return table.height * table.row_bytes; }
 
 // XLA gives a result the memory of the operand that it is declared to replace.

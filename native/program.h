@@ -27,7 +27,8 @@
   X(eq) X(ne) X(lt) X(le) X(is_finite) X(select)                                               \
   X(int_add) X(int_sub) X(int_mul) X(int_max) X(int_min) X(int_eq) X(int_ne) X(int_lt)         \
   X(int_le) X(int_and) X(int_or) X(int_xor)                                                    \
-  X(to_int) X(to_float) X(round_to_bfloat16) X(round_to_float16)
+  X(to_int) X(to_float) X(round_to_bfloat16) X(round_to_float16)                               \
+  X(round_at_random_to_bfloat16) X(round_at_random_to_float16)
 // clang-format on
 
 namespace jaxonehot {

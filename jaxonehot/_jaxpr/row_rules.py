@@ -222,6 +222,7 @@ REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or
 """The reductions that may also run over the rows of a gradient, as a statistic."""
 
 _RARE_ELEMENTWISE = (
+    "jaxonehot_round",
     *("shift_left", "shift_right_arithmetic", "shift_right_logical", "clz", "population_count"),
     *("eq_to", "le_to", "lt_to", "mulhi", "fma", "fmuladd", "stage"),
     *("log2", "log2p1", "exp2m1", "sinpi", "cospi", "tanpi", "asinpi", "acospi", "atanpi"),

@@ -7,6 +7,8 @@ Callers use the names below. Each of them runs a kernel of some back end:
 - `cpu/` and `gpu/` replace the kernels that XLA runs badly on their platform.
 - `native/` replaces some of those of `cpu/` with calls into the C++ core, where that is built.
 - `update.py` runs an optimizer's `RowProgram` on tables, by the strategies of `updating.py`.
+- `packed.py` is the layout of a quantized table, which `pool` also takes.
+- `rounding.py` rounds to 16 bits at random, within a row program.
 - `joining.py` lets several tables share a kernel, and `owners.py` several devices a table.
 - `dispatch.py` picks the back end when a program is compiled.
 

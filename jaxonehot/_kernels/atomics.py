@@ -9,7 +9,8 @@ import warnings
 import jax
 import jax.numpy as jnp
 import jaxlib.version
-from jax import Array
+
+from jaxonehot._kernels.packed import Table
 
 _FIXED_IN = (0, 11, 2)
 
@@ -19,7 +20,7 @@ def has_slow_atomics() -> bool:
     return jaxlib.version.__version_info__ < _FIXED_IN
 
 
-def warn_if_slow_to_collide(rows: Array) -> None:
+def warn_if_slow_to_collide(rows: Table) -> None:
     """Warn before `rows` are added by a scatter whose ids may repeat."""
     is_at_risk = jnp.issubdtype(rows.dtype, jnp.inexact) and jax.default_backend() == "gpu"
     if is_at_risk and has_slow_atomics():

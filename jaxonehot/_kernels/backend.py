@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxonehot._kernels.contribution import Contribution, Entries
 from jaxonehot._kernels.joining import Unmerged
+from jaxonehot._kernels.packed import Table
 from jaxonehot._kernels.scanning import Combine, Identity
 from jaxonehot._kernels.table_update import TableUpdate, Updated
 from jaxonehot._kernels.totals import Total
@@ -20,7 +21,7 @@ class Merged(NamedTuple):
 
 
 class Pool(Protocol):
-    def __call__(self, table: Array, entries: Entries, num_bags: int | None) -> Array: ...
+    def __call__(self, table: Table, entries: Entries, num_bags: int | None) -> Array: ...
 
 
 class Unpool(Protocol):

@@ -29,18 +29,23 @@ from jaxonehot._core.sharding import vary_like
 from jaxonehot._kernels.atomics import warn_if_slow_to_collide
 from jaxonehot._kernels.backend import Backend
 from jaxonehot._kernels.contribution import Entries, row_per_id, weighted
-from jaxonehot._kernels.dispatch import implement
+from jaxonehot._kernels.dispatch import dispatch, implement
+from jaxonehot._kernels.packed import PackedTable, Table
 from jaxonehot._kernels.reference import pooled_dtype, sum_by_bag
 
 pool_p = Primitive("jaxonehot_pool")
 unpool_p = Primitive("jaxonehot_unpool")
 
 
-def pool(table: Array, entries: Entries, num_bags: int | None = None, mapped: int = 0) -> Array:
+def pool(table: Table, entries: Entries, num_bags: int | None = None, mapped: int = 0) -> Array:
     """Each bag's weighted sum of rows. Ragged bags need their `num_bags`.
 
     The result is in the table's `wide_dtype`. Weights must have the dtype of the result.
     """
+    if isinstance(table, PackedTable):
+        # It is no linear map of the bytes, and JAX's own rules serve for the weights.
+        operands = table, entries
+        return dispatch("pool", *vary_like(operands, operands), num_bags=num_bags)
     return _bind(pool_p, table, entries, num_bags=num_bags, mapped=mapped)
 
 

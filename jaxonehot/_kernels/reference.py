@@ -21,6 +21,7 @@ from jaxonehot._kernels.contribution import (
     weighted,
 )
 from jaxonehot._kernels.joining import Unmerged, in_groups
+from jaxonehot._kernels.packed import PackedTable, Table
 from jaxonehot._kernels.table_update import TableUpdate, Updated
 from jaxonehot._kernels.totals import total_of_merged
 
@@ -54,13 +55,16 @@ def pooled_dtype(table: Any, weights: Any) -> np.dtype:
     return weights.dtype
 
 
-def read_weighted(table: Array, ids: Array, weights: Array | None) -> Array:
+def read_weighted(table: Table, ids: Array, weights: Array | None) -> Array:
     """The row at each id, times its weight, in `pooled_dtype`."""
-    rows = read_rows(table, ids).astype(pooled_dtype(table, weights))
-    return weighted(rows, weights)
+    if isinstance(table, PackedTable):
+        rows = table.unpacked(read_rows(table.data, ids))
+    else:
+        rows = read_rows(table, ids)
+    return weighted(rows.astype(pooled_dtype(table, weights)), weights)
 
 
-def pool(table: Array, entries: Entries, num_bags: int | None) -> Array:
+def pool(table: Table, entries: Entries, num_bags: int | None) -> Array:
     return sum_by_bag(read_weighted(table, entries.ids, entries.weights), entries, num_bags)
 
 

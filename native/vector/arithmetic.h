@@ -56,6 +56,19 @@ JAXONEHOT_INLINE void Select(const Operands& operands) {
   }
 }
 
+// Rounds `a` to a 16-bit `Type`, with the noise of the counter `b + c`.
+template <typename Type>
+JAXONEHOT_INLINE void RoundAtRandom(const Operands& operands) {
+  for (size_t start = 0; start < operands.count; start += kLanes) {
+    const uint32_t* a = operands.a.From(start);
+    const uint32_t* b = operands.b.From(start);
+    const uint32_t* c = operands.c.From(start);
+    uint32_t* out = operands.out + start;
+    ForEach(kLanes,
+            [&](size_t lane) { out[lane] = Type::RoundedBy(a[lane], Mixed(b[lane] + c[lane])); });
+  }
+}
+
 JAXONEHOT_INLINE uint32_t Flag(bool condition) { return condition ? 1 : 0; }
 
 // Zeros and NaN stay as they are.
@@ -119,6 +132,10 @@ JAXONEHOT_INLINE void Compute(Op op, const Operands operands) {
     JAXONEHOT_CASE(to_float, int32_t, static_cast<float>(a));
     JAXONEHOT_CASE(round_to_bfloat16, uint32_t, Bfloat16::Widen(Bfloat16::Narrow(a)));
     JAXONEHOT_CASE(round_to_float16, uint32_t, Float16::Widen(Float16::Narrow(a)));
+    case Op::round_at_random_to_bfloat16:
+      return RoundAtRandom<Bfloat16>(operands);
+    case Op::round_at_random_to_float16:
+      return RoundAtRandom<Float16>(operands);
     case Op::select:
       return Select(operands);
     default:

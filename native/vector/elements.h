@@ -24,7 +24,21 @@ JAXONEHOT_INLINE uint32_t RoundOff(uint32_t bits, int count) {
   return (bits + almost_half + is_odd) >> count;
 }
 
-// Each of these types turns what is stored into the bits of a register, and back.
+// MurmurHash3's finaliser, which makes noise of a counter.
+JAXONEHOT_INLINE uint32_t Mixed(uint32_t bits) {
+  bits = (bits ^ (bits >> 16)) * 0x85EBCA6BU;
+  bits = (bits ^ (bits >> 13)) * 0xC2B2AE35U;
+  return bits ^ (bits >> 16);
+}
+
+// Clears the `count` low bits, having added noise to them.
+JAXONEHOT_INLINE uint32_t CutWithNoise(uint32_t bits, int count, uint32_t noise) {
+  const uint32_t dropped = (1U << count) - 1;
+  return (bits + (noise & dropped)) & ~dropped;
+}
+
+// Each of these types turns what is stored into the bits of a register, and back. `RoundedBy`
+// gives the bits of one of a float's two neighbours, as `jaxonehot/_kernels/rounding.py` does.
 
 struct Word {
   using Stored = uint32_t;
@@ -41,6 +55,13 @@ struct Bfloat16 {
     const bool is_nan = (bits & ~kSignBit) > kInfinityBits;
     const uint32_t quiet_nan = (bits >> 16) | 0x40;
     return static_cast<Stored>(is_nan ? quiet_nan : RoundOff(bits, 16));
+  }
+
+  JAXONEHOT_INLINE static uint32_t RoundedBy(uint32_t bits, uint32_t noise) {
+    constexpr uint32_t kGreatest = 0x7F7F0000;
+    const uint32_t magnitude = bits & ~kSignBit;
+    const uint32_t nearest = magnitude > kInfinityBits ? bits | 0x400000 : RoundOff(bits, 16) << 16;
+    return magnitude <= kGreatest ? CutWithNoise(bits, 16, noise) : nearest;
   }
 };
 
@@ -72,6 +93,22 @@ struct Float16 {
     half = magnitude >= BitsOf(0x1p16F) ? kInfinity : half;
     half = magnitude > kInfinityBits ? kNan : half;
     return static_cast<Stored>(half | ((bits & kSignBit) >> 16));
+  }
+
+  JAXONEHOT_INLINE static uint32_t RoundedBy(uint32_t bits, uint32_t noise) {
+    const uint32_t magnitude = bits & ~kSignBit;
+    const bool is_small = magnitude < BitsOf(0x1p-14F);
+    const float steps = FloatOf(is_small ? magnitude : 0) * 0x1p24F;
+    const auto whole = static_cast<float>(static_cast<int32_t>(steps));
+    const float threshold = static_cast<float>(static_cast<int32_t>(noise >> 8)) * 0x1p-24F;
+    const float small = (steps - whole > threshold ? whole + 1 : whole) * 0x1p-24F;
+    uint32_t rounded = is_small ? BitsOf(small) : CutWithNoise(magnitude, kExtraBits, noise);
+
+    // Beyond the greatest number it goes to the nearest, and NaN stays as it is.
+    const uint32_t beyond = magnitude < BitsOf(65520.0F) ? BitsOf(65504.0F) : kInfinityBits;
+    rounded = magnitude > BitsOf(65504.0F) ? beyond : rounded;
+    rounded = magnitude > kInfinityBits ? magnitude : rounded;
+    return rounded | (bits & kSignBit);
   }
 };
 

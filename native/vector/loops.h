@@ -27,6 +27,7 @@ struct Table {
   size_t width;
   size_t row_bytes;
   Element element;
+  int code_bits = 0;  // 8 or 4 if the rows are packed, in which case `element` means nothing.
 };
 
 // The ids of some bags, in one vector.

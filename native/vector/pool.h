@@ -3,6 +3,7 @@
 #ifndef JAXONEHOT_VECTOR_POOL_H_
 #define JAXONEHOT_VECTOR_POOL_H_
 
+#include "packed.h"
 #include "row.h"
 
 namespace jaxonehot {
@@ -15,8 +16,10 @@ JAXONEHOT_INLINE size_t Lookahead(const Table& table) {
   return Least(kBytesAhead / (table.row_bytes + 1) + 1, kMostIds);
 }
 
-template <typename Type>
-void PoolRowsOf(const Table table, const Bags bags, Range owned, Range positions, float* sums) {
+// `add_row(row, weight, sum)` adds the numbers that a row's bytes stand for to a bag's sum.
+template <typename AddRow>
+void PoolRows(const Table table, const Bags bags, Range owned, Range positions, float* sums,
+              AddRow add_row) {
   const size_t width = table.width;
   const size_t lookahead = Lookahead(table);
 
@@ -24,16 +27,14 @@ void PoolRowsOf(const Table table, const Bags bags, Range owned, Range positions
   const auto prefetch = [&](size_t position) {
     if (position >= bags.num_ids) return;
     const auto id = static_cast<size_t>(bags.ids[position]);
-    if (id < table.height) Prefetch(RowOf<Type>(table, id), table.row_bytes);
+    if (id < table.height) Prefetch(table.data + id * table.row_bytes, table.row_bytes);
   };
   const auto add = [&](size_t position, size_t bag) {
     prefetch(position + lookahead);
     const auto id = static_cast<size_t>(bags.ids[position]);
     if (id >= table.height) return;
-    const auto* row = RowOf<Type>(table, id);
     const float weight = bags.weights != nullptr ? bags.weights[position] : 1.0F;
-    float* sum = sums + bag * width;
-    ForEach(width, [&](size_t i) { sum[i] += weight * FloatOf(Type::Widen(row[i])); });
+    add_row(table.data + id * table.row_bytes, weight, sums + bag * width);
   };
 
   for (size_t i = 0; i < lookahead; ++i) prefetch(positions.begin + i);
@@ -52,8 +53,25 @@ void PoolRowsOf(const Table table, const Bags bags, Range owned, Range positions
 }
 
 void Pool(const Table& table, const Bags& bags, Range owned, Range positions, float* sums) {
-  WithTypeOf(table.element,
-             [&](auto type) { PoolRowsOf<decltype(type)>(table, bags, owned, positions, sums); });
+  const size_t width = table.width;
+  const auto pool = [&](auto add_row) { PoolRows(table, bags, owned, positions, sums, add_row); };
+  if (table.code_bits == 8) {
+    return pool([width](const char* row, float weight, float* sum) {
+      AddRowOf8Bits(reinterpret_cast<const uint8_t*>(row), width, weight, sum);
+    });
+  }
+  if (table.code_bits == 4) {
+    return pool([width](const char* row, float weight, float* sum) {
+      AddRowOf4Bits(reinterpret_cast<const uint8_t*>(row), width, weight, sum);
+    });
+  }
+  WithTypeOf(table.element, [&](auto type) {
+    using Type = decltype(type);
+    pool([width](const char* bytes, float weight, float* sum) {
+      const auto* row = reinterpret_cast<const typename Type::Stored*>(bytes);
+      ForEach(width, [&](size_t i) { sum[i] += weight * FloatOf(Type::Widen(row[i])); });
+    });
+  });
 }
 
 }  // namespace

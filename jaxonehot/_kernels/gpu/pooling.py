@@ -11,6 +11,7 @@ from jaxonehot._kernels.atomics import warn_if_slow_to_collide
 from jaxonehot._kernels.contribution import Entries
 from jaxonehot._kernels.gpu.summing import run_sums
 from jaxonehot._kernels.gpu.writing import write_rows
+from jaxonehot._kernels.packed import Table, stored_array
 
 _LONG_BAG = 32
 """From this many ids on, XLA stores the rows that it reads, transposed, before it adds them."""
@@ -18,7 +19,7 @@ _LONG_BAG = 32
 _PIECE = 16
 
 
-def pool(table: Array, entries: Entries, num_bags: int | None) -> Array:
+def pool(table: Table, entries: Entries, num_bags: int | None) -> Array:
     ids = entries.ids
     length = ids.shape[-1]
     is_known = not jax.export.is_symbolic_dim(length)
@@ -28,14 +29,14 @@ def pool(table: Array, entries: Entries, num_bags: int | None) -> Array:
         return reference.pool(table, entries, None)
 
     # Devices can share a scatter. For sums of runs they would exchange rows at each level.
-    is_on_one_device = free_devices(table) == free_devices(ids) == 1
+    is_on_one_device = free_devices(stored_array(table)) == free_devices(ids) == 1
     if is_on_one_device and is_known and length:
         return _ragged(table, entries, num_bags)
     warn_if_slow_to_collide(table)
     return reference.pool(table, entries, num_bags)
 
 
-def _in_pieces(table: Array, entries: Entries) -> Array:
+def _in_pieces(table: Table, entries: Entries) -> Array:
     """Pool each piece of a bag as a short bag, and add up the pieces."""
     *batch_shape, length = entries.ids.shape
     axis = len(batch_shape)
@@ -51,7 +52,7 @@ def _in_pieces(table: Array, entries: Entries) -> Array:
     return lax.optimization_barrier(pieces).sum(axis, dtype=pieces.dtype)
 
 
-def _ragged(table: Array, entries: Entries, num_bags: int) -> Array:
+def _ragged(table: Table, entries: Entries, num_bags: int) -> Array:
     """The ids of a bag are a run of equal segments."""
     segments = entries.segments
     assert segments is not None

@@ -1,5 +1,7 @@
 """The core's handlers, as functions of arrays. They have no rules, and are traced only to lower."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from jaxonehot._kernels.contribution import Entries
 from jaxonehot._kernels.native.code import Code, encode
 from jaxonehot._kernels.native.library import Library
 from jaxonehot._kernels.native.translation import FLOATS
+from jaxonehot._kernels.packed import PackedTable, Table
 from jaxonehot._kernels.table_update import TableUpdate, Updated
 
 _HAS_WEIGHTS = 1
@@ -30,10 +33,14 @@ def _like(array: Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
-def pool(core: Library, table: Array, entries: Entries, bag_shape: tuple[int, ...]) -> Array:
+def pool(core: Library, table: Table, entries: Entries, bag_shape: tuple[int, ...]) -> Array:
     sums = jax.ShapeDtypeStruct(bag_shape + table.shape[1:], jnp.float32)
-    call = jax.ffi.ffi_call("jaxonehot_pool", sums)
-    return call(table, *jax.tree.leaves(entries), form=_form(entries))
+    operands = jax.tree.leaves((table, entries))
+    if not isinstance(table, PackedTable):
+        return jax.ffi.ffi_call("jaxonehot_pool", sums)(*operands, form=_form(entries))
+    call = jax.ffi.ffi_call("jaxonehot_pool_packed", sums)
+    width = np.int64(math.prod(table.row_shape))
+    return call(*operands, form=_form(entries), bits=np.int32(table.bits), width=width)
 
 
 def read_rows(core: Library, table: Array, ids: Array) -> Array:

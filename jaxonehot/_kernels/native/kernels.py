@@ -16,12 +16,13 @@ from jaxonehot._kernels.native.code import Code
 from jaxonehot._kernels.native.library import Library
 from jaxonehot._kernels.native.replacing import replace
 from jaxonehot._kernels.native.translation import FLOATS, translate
+from jaxonehot._kernels.packed import Table
 from jaxonehot._kernels.row_program import RowProgram, Write
 from jaxonehot._kernels.table_update import TableUpdate, Updated
 from jaxonehot._kernels.totals import Total
 
 
-def pool(table: Array, entries: Entries, num_bags: int | None) -> Array:
+def pool(table: Table, entries: Entries, num_bags: int | None) -> Array:
     by_xla = cpu.BACKEND.pool(table, entries, num_bags)
     if not (scope.takes_entries(entries) and scope.takes_table(table, FLOATS) and by_xla.size):
         return by_xla
@@ -29,7 +30,7 @@ def pool(table: Array, entries: Entries, num_bags: int | None) -> Array:
         return by_xla
     bag_shape = by_xla.shape[: by_xla.ndim - table.ndim + 1]
 
-    def pool(core: Library, table: Array, entries: Entries) -> Array:
+    def pool(core: Library, table: Table, entries: Entries) -> Array:
         return calls.pool(core, table, entries, bag_shape)
 
     return replace(by_xla, pool, table, entries)

@@ -15,11 +15,12 @@ import jax
 
 _FILE_NAME = "libjaxonehot.so"
 
-_INTERFACE_VERSION = 1
+_INTERFACE_VERSION = 2
 """The twin of `kInterfaceVersion` in `native/library.cc`."""
 
 _HANDLERS = (
     "jaxonehot_pool",
+    "jaxonehot_pool_packed",
     "jaxonehot_read_rows",
     "jaxonehot_write_rows",
     "jaxonehot_update_rows",

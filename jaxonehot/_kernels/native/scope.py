@@ -13,6 +13,7 @@ from jaxonehot._kernels.cpu.bfloat16 import is_widened, warn_if_widened
 from jaxonehot._kernels.native import library
 from jaxonehot._kernels.native.code import Code
 from jaxonehot._kernels.native.translation import FLOATS, STORED, translate
+from jaxonehot._kernels.packed import Table
 from jaxonehot._kernels.slots import FEW_IDS
 from jaxonehot._kernels.table_update import TableUpdate
 
@@ -52,17 +53,17 @@ def code_for(update: TableUpdate) -> Code | None:
     return translate(update.program)
 
 
-def is_quick_in_xla(table: Array, num_ids: int) -> bool:
+def is_quick_in_xla(table: Table, num_ids: int) -> bool:
     """XLA fuses a few rows with the steps around them, and compiles a loop of those as one."""
     return num_ids <= FEW_IDS and table.dtype.itemsize >= 4
 
 
-def _has_plain_size(array: Array) -> bool:
+def _has_plain_size(array: Table) -> bool:
     """The core takes no empty array, and `jax.export` may give one a symbolic shape."""
     return library.is_wanted() and all(isinstance(size, int) and size for size in array.shape)
 
 
-def takes_table(table: Array, dtypes: Sequence[object]) -> bool:
+def takes_table(table: Table, dtypes: Sequence[object]) -> bool:
     return _has_plain_size(table) and table.dtype in dtypes
 
 

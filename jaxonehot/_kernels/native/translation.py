@@ -266,6 +266,10 @@ def _reduce_precision(code: _Translator, eqn: Eqn, x: Value) -> Value:
     return code.emit("round_to_bfloat16", x)
 
 
+def _round_at_random(code: _Translator, eqn: Eqn, *operands: Value) -> Value:
+    return code.emit(f"round_at_random_to_{eqn.params['dtype'].name}", *operands)
+
+
 def _square(code: _Translator, eqn: Eqn, x: Value) -> Value:
     return _elementwise("mul", "int_mul")(code, eqn, x, x)
 
@@ -368,6 +372,7 @@ _RULES: dict[str, Rule] = {
     "transpose": _transpose,
     "convert_element_type": _convert,
     "reduce_precision": _reduce_precision,
+    "jaxonehot_round": _round_at_random,
     "reduce_sum": _reduction("reduce_sum"),
     "reduce_max": _reduction("reduce_max"),
     "reduce_min": _reduction("reduce_min"),
