@@ -4,7 +4,7 @@ from jaxonehot._components import ComponentArray, ComponentMatrix, hessian, jaco
 from jaxonehot._concatenate import concatenate
 from jaxonehot._core.ids import PAD
 from jaxonehot._devices import data_parallel, gather, scatter, shard_rows
-from jaxonehot._encoding import MultiHot, OneHot, pool
+from jaxonehot._encoding import MultiHot, OneHot, pool, quantize
 from jaxonehot._labels import Vocabulary, batches, hash_features, multihot, onecold, onehot
 from jaxonehot._losses import (
     Sampler,
@@ -60,6 +60,7 @@ __all__ = [
     "pmean",
     "pool",
     "prod",
+    "quantize",
     "rowwise_adagrad",
     "sampled_cross_entropy",
     "scatter",

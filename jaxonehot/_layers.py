@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxonehot._core.ids import PAD
 from jaxonehot._encoding import MultiHot, OneHot, pool
-from jaxonehot._encoding.base import Encoding, with_classes
+from jaxonehot._encoding.base import Encoding, as_table
 from jaxonehot._encoding.pooling import PoolMode
 
 unit_normal = jax.nn.initializers.normal(1.0)
@@ -33,7 +33,7 @@ def check_encoding(x: Any) -> None:
 def sparse_linear(x: Any, kernel: Array, bias: Array | None, dtype: DTypeLike | None) -> Array:
     """`x @ kernel + bias`, rounded once. The kernel is never cast, which would read all of it."""
     check_encoding(x)
-    y = x._bags().product(with_classes(kernel, 0, x, "SparseLinear"))
+    y = x._bags().product(as_table(kernel, x, "SparseLinear"))
     natural = x._lookup_dtype(kernel)
     if bias is not None:
         y, natural = y + lax.broadcast_to_rank(bias, y.ndim), jnp.result_type(natural, bias)

@@ -13,8 +13,17 @@ from jaxonehot import _layers
 from jaxonehot._core.ids import PAD
 from jaxonehot._encoding import MultiHot, OneHot
 from jaxonehot._encoding.pooling import PoolMode
+from jaxonehot._encoding.quantized import QuantizedTable
 
 __all__ = ["EmbeddingBag", "SparseLinear"]
+
+
+def _table(layer: nn.Module, name: str, init: Any, shape: tuple[int, int], dtype: DTypeLike) -> Any:
+    """`layer.param`, which would take the bytes of a quantized table for a wrong shape."""
+    stored = layer.get_variable("params", name)
+    if isinstance(stored, QuantizedTable) and stored.shape == shape:
+        return stored
+    return layer.param(name, init, shape, dtype)
 
 
 class SparseLinear(nn.Module):
@@ -47,7 +56,7 @@ class SparseLinear(nn.Module):
         """From shape `(..., num_classes)` to `(..., features)`."""
         _layers.check_encoding(inputs)
         shape = (inputs.num_classes, self.features)
-        kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
+        kernel = _table(self, "kernel", self.kernel_init, shape, self.param_dtype)
         bias = None
         if self.use_bias:
             bias = self.param("bias", self.bias_init, shape[1:], self.param_dtype)
@@ -90,7 +99,7 @@ class EmbeddingBag(nn.Module):
         if self.pretrained is not None and self.is_initializing():
             init = lambda _, shape, dtype: _layers.pretrained_table(self.pretrained, shape, dtype)
         shape = (self.num_embeddings, self.features)
-        table = self.param("embedding", init, shape, self.param_dtype)
+        table = _table(self, "embedding", init, shape, self.param_dtype)
         return _layers.embedding_bag(
             inputs, table, self.mode, self.padding, self.freeze, self.dtype
         )

@@ -4,5 +4,6 @@ from jaxonehot._encoding.joining import concatenate_encodings as concatenate_enc
 from jaxonehot._encoding.multihot import MultiHot
 from jaxonehot._encoding.onehot import OneHot
 from jaxonehot._encoding.pooling import pool
+from jaxonehot._encoding.quantized import quantize
 
-__all__ = ["MultiHot", "OneHot", "pool"]
+__all__ = ["MultiHot", "OneHot", "pool", "quantize"]

@@ -15,6 +15,7 @@ from jaxonehot._core.ids import PAD, is_bad, past_the_end, poison
 from jaxonehot._core.sharding import partitioned, spec_of
 from jaxonehot._encoding.products import add_to_classes, sum_bags
 from jaxonehot._kernels import Entries
+from jaxonehot._kernels.packed import Table
 
 Reduction = Literal["sum", "min", "max"]
 
@@ -52,7 +53,7 @@ class Bags(abc.ABC):
         """Lay the values of the stored bags out in the batch shape."""
 
     @abc.abstractmethod
-    def product(self, table: Array) -> Array:
+    def product(self, table: Table) -> Array:
         """`x @ table`, in the wide dtype."""
 
     @abc.abstractmethod
@@ -125,7 +126,7 @@ class Padded(Bags):
     def arrange(self, stored: Array) -> Array:
         return stored
 
-    def product(self, table: Array) -> Array:
+    def product(self, table: Table) -> Array:
         return sum_bags(table, Entries(self.ids, self.weights))
 
     def transposed_product(self, y: Array, num_classes: int) -> Array:

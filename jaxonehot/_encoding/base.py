@@ -21,6 +21,7 @@ from jaxonehot._encoding.dense import to_dense, to_scipy
 from jaxonehot._encoding.pairs import cross_product
 from jaxonehot._encoding.products import narrowed, product_dtype
 from jaxonehot._encoding.tag import tag
+from jaxonehot._kernels.packed import PackedTable, Table
 
 
 class Encoding(abc.ABC):
@@ -170,11 +171,11 @@ class Encoding(abc.ABC):
     def __jax_array__(self) -> Array:
         return tag(self.todense(), self)
 
-    def __matmul__(self, table: ArrayLike) -> Array:
-        table = with_classes(table, 0, self, "x @ table")
+    def __matmul__(self, table: ArrayLike | PackedTable) -> Array:
+        table = as_table(table, self, "x @ table")
         return narrowed(self._bags().product(table), self._lookup_dtype(table))
 
-    def _lookup_dtype(self, table: Array) -> np.dtype:
+    def _lookup_dtype(self, table: Table) -> np.dtype:
         """The dtype of `self @ table`."""
         return product_dtype(table, self._bags().weights)
 
@@ -232,16 +233,37 @@ class Transposed:
         return f"{self.T!r}.T"
 
 
+def as_table(table: Any, x: Encoding, what: str) -> Table:
+    """`table` as an array, unless it is quantized. It must have a row for each class of `x`."""
+    if not isinstance(table, PackedTable):
+        return with_classes(table, 0, x, what)
+    check_is_one_table(table)
+    _check_classes(table, 0, x, what)
+    return table
+
+
+def check_is_one_table(table: PackedTable) -> None:
+    if table.data.ndim != 2:
+        raise ValueError(
+            f"This is a stack of quantized tables, of shape {table.shape}. Read it under jax.vmap, "
+            "or quantize one table of all their rows and offset the ids."
+        )
+
+
 def with_classes(table: Any, axis: int, x: Encoding, what: str) -> Array:
     """`table` as an array, which must have the classes of `x` on `axis`, the first or the last."""
     table = jnp.asarray(table)
+    _check_classes(table, axis, x, what)
+    return table
+
+
+def _check_classes(table: Table, axis: int, x: Encoding, what: str) -> None:
     if not table.ndim or table.shape[axis] != x.num_classes:
         raise ValueError(
             f"{what} needs one entry for each of the {x.num_classes} classes on the "
             f"{'first' if axis == 0 else 'last'} axis, got shape {table.shape}. "
             "Give x and the table the same number of classes."
         )
-    return table
 
 
 def show(leaf: Any) -> str:

@@ -17,8 +17,9 @@ from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import PAD, past_the_end
 from jaxonehot._core.sharding import joined_spec, partitioned, spec_of
 from jaxonehot._encoding.bags import Bags, Padded, Reduction, index, is_concrete
-from jaxonehot._encoding.products import add_to_classes, for_kernels, product_dtype
+from jaxonehot._encoding.products import add_to_classes, for_kernels, product_dtype, row_spec
 from jaxonehot._kernels import Entries, add_rows, read_rows
+from jaxonehot._kernels.packed import Table
 
 _SEGMENT = {"sum": jax.ops.segment_sum, "min": jax.ops.segment_min, "max": jax.ops.segment_max}
 _LEAVES = ("ids", "weights", "rows", "select")
@@ -94,7 +95,7 @@ class Flat(Bags):
     def arrange(self, stored: Array) -> Array:
         return stored if self.select is None else read_rows(stored, self.select)
 
-    def product(self, table: Array) -> Array:
+    def product(self, table: Table) -> Array:
         return _product(self, table)
 
     def transposed_product(self, y: Array, num_classes: int) -> Array:
@@ -198,13 +199,13 @@ def _mark_once(_: int, __: Any, zeros: Array, select: Array) -> tuple[Array, boo
 
 
 @jax.jit
-def _product(flat: Flat, table: Array) -> Array:
-    def run(flat: Flat, table: Array) -> Array:
+def _product(flat: Flat, table: Table) -> Array:
+    def run(flat: Flat, table: Table) -> Array:
         entries = for_kernels(Entries(flat.ids, flat.weights, flat.rows), table, len(table))
         sums = _kernels.pool(table, entries, flat.num_rows)
         return flat.poisoned(flat.arrange(sums), table.shape[0])
 
-    specs = lambda: joined_spec(flat.spec, spec_of(table)[1:])
+    specs = lambda: joined_spec(flat.spec, row_spec(table))
     return partitioned(run, flat, table, out_specs=specs)
 
 

@@ -10,6 +10,7 @@ from jaxonehot._core.ids import PAD, canonical_ids, static_count
 from jaxonehot._encoding.bags import Bags, Padded
 from jaxonehot._encoding.base import Encoding, show
 from jaxonehot._encoding.products import product_dtype
+from jaxonehot._kernels.packed import Table
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -53,7 +54,7 @@ class OneHot(Encoding):
     def _bags(self) -> Padded:
         return Padded(self.indices[..., None], None)
 
-    def _lookup_dtype(self, table: Array) -> np.dtype:
+    def _lookup_dtype(self, table: Table) -> np.dtype:
         return product_dtype(table, None, adds=False)
 
     @classmethod

@@ -12,23 +12,24 @@ from jax.typing import ArrayLike
 from jaxonehot._core.arrays import expand
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import PAD
-from jaxonehot._core.sharding import joined_spec, partitioned, spec_of
+from jaxonehot._core.sharding import joined_spec, partitioned
 from jaxonehot._encoding.bags import Bags, extremes
-from jaxonehot._encoding.base import Encoding, with_classes
-from jaxonehot._encoding.products import narrowed, product_dtype, sum_bags
+from jaxonehot._encoding.base import Encoding, as_table
+from jaxonehot._encoding.products import narrowed, product_dtype, row_spec, sum_bags
 from jaxonehot._kernels import Entries
+from jaxonehot._kernels.packed import PackedTable, Table
 
 PoolMode = Literal["sum", "mean", "sqrtn", "max"]
 
 
-def pool(x: Encoding, table: ArrayLike, mode: PoolMode = "sum") -> Array:
+def pool(x: Encoding, table: ArrayLike | PackedTable, mode: PoolMode = "sum") -> Array:
     """Combine the table rows that each bag names. With "sum", `x.todense() @ table`.
 
     An empty bag or a zero divisor gives zeros, with finite gradients.
 
     Args:
         x: A `MultiHot` or a `OneHot`.
-        table: An array of shape `(x.num_classes, ...)`.
+        table: An array of shape `(x.num_classes, ...)`, or a `quantize`d one.
         mode: "sum" of the weighted rows; "mean", that sum over the summed weights; "sqrtn", that
             sum over the root of their summed squares; or the elementwise "max", which takes no
             weights and gives its gradient to the first of equal rows.
@@ -46,7 +47,7 @@ def pool(x: Encoding, table: ArrayLike, mode: PoolMode = "sum") -> Array:
     bags = x._bags()
     if mode == "max" and bags.weights is not None:
         raise ValueError('pool with mode="max" takes no weights. Pass x.with_values(None).')
-    table = with_classes(table, 0, x, "pool")
+    table = as_table(table, x, "pool")
     if mode == "sum":
         dtype = x._lookup_dtype(table)
     else:
@@ -63,20 +64,20 @@ def check_mode(mode: str) -> None:
 
 
 @jax.jit(static_argnums=(2, 3))
-def _pool(bags: Bags, table: Array, mode: str, dtype: np.dtype) -> Array:
-    specs = lambda: joined_spec(bags.spec, spec_of(table)[1:])
+def _pool(bags: Bags, table: Table, mode: str, dtype: np.dtype) -> Array:
+    specs = lambda: joined_spec(bags.spec, row_spec(table))
     return narrowed(partitioned(_MODES[mode], bags, table, out_specs=specs), dtype)
 
 
-def _sum(bags: Bags, table: Array) -> Array:
+def _sum(bags: Bags, table: Table) -> Array:
     return bags.product(table)
 
 
-def _mean(bags: Bags, table: Array) -> Array:
+def _mean(bags: Bags, table: Table) -> Array:
     return _divided(bags, table, lambda weights: bags.reduce("sum", weights))
 
 
-def _sqrtn(bags: Bags, table: Array) -> Array:
+def _sqrtn(bags: Bags, table: Table) -> Array:
     def norm(weights: Array) -> Array:
         # Scaling by the largest weight keeps the squares from overflowing or vanishing.
         scale = lax.stop_gradient(bags.reduce("max", abs(weights)))
@@ -88,14 +89,14 @@ def _sqrtn(bags: Bags, table: Array) -> Array:
     return _divided(bags, table, norm)
 
 
-def _divided(bags: Bags, table: Array, divisor: Callable[[Array], Array]) -> Array:
+def _divided(bags: Bags, table: Table, divisor: Callable[[Array], Array]) -> Array:
     sums = bags.product(table)
     dtype = wide_dtype(jnp.result_type(sums.dtype, float))
     by = expand(bags.arrange(divisor(bags.masked_weights().astype(dtype))), sums.ndim)
     return bags.poisoned(jnp.where(by == 0, 0, sums / jnp.where(by == 0, 1, by)), len(table))
 
 
-def _max(bags: Bags, table: Array) -> Array:
+def _max(bags: Bags, table: Table) -> Array:
     rows = sum_bags(table, Entries(bags.ids[..., None]))
     live = expand(bags.ids != PAD, rows.ndim)
     fixed = lax.stop_gradient(rows)

@@ -4,6 +4,8 @@ Bags are given as `Entries` of canonical ids. Results are in the `wide_dtype` of
 that a caller who adds or scales them further rounds only once.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,19 +16,28 @@ from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import PAD, is_bad, is_class, past_the_end, poison
 from jaxonehot._core.sharding import joined_spec, partitioned, spec_of
 from jaxonehot._kernels import Entries
+from jaxonehot._kernels.packed import PackedTable, Table
 
 
-def product_dtype(dense: Array, weights: Array | None, adds: bool = True) -> np.dtype:
+def product_dtype(dense: Table, weights: Table | None, adds: bool = True) -> np.dtype:
     """The dtype of a product. Without weights it is the dense operand's.
 
     Booleans are counted. Small integers are widened if the product `adds` them, or they would wrap.
     """
-    dtype = jnp.result_type(*jax.tree.leaves((dense, weights)))
+    factors = [x.dtype if isinstance(x, PackedTable) else x for x in (dense, weights)]
+    dtype = jnp.result_type(*jax.tree.leaves(factors))
     if dtype == jnp.bool_:
         return jnp.result_type(int)
     if adds and jnp.issubdtype(dtype, jnp.integer):
         return wide_dtype(dtype)
     return dtype
+
+
+def row_spec(table: Table) -> tuple[Any, ...]:
+    """The Explicit mesh axes that split each row of `table`."""
+    if isinstance(table, PackedTable):
+        return (None,) * len(table.row_shape)
+    return spec_of(table)[1:]
 
 
 def narrowed(product: Array, dtype: np.dtype) -> Array:
@@ -37,14 +48,14 @@ def narrowed(product: Array, dtype: np.dtype) -> Array:
 
 
 @jax.jit
-def sum_bags(table: Array, entries: Entries) -> Array:
+def sum_bags(table: Table, entries: Entries) -> Array:
     """Each padded bag's weighted sum of rows. A bag that holds a bad id gives NaN."""
 
-    def run(table: Array, entries: Entries) -> Array:
+    def run(table: Table, entries: Entries) -> Array:
         sums = _kernels.pool(table, for_kernels(entries, table, len(table)))
         return poison(sums, is_bad(entries.ids, len(table)).any(-1))
 
-    specs = lambda: joined_spec(spec_of(entries.ids)[:-1], spec_of(table)[1:])
+    specs = lambda: joined_spec(spec_of(entries.ids)[:-1], row_spec(table))
     return partitioned(run, table, entries, out_specs=specs)
 
 
@@ -69,7 +80,7 @@ def add_to_classes(rows: Array, entries: Entries, num_classes: int) -> Array:
     return partitioned(run, rows, entries, out_specs=specs)
 
 
-def for_kernels(entries: Entries, dense: Array, num_classes: int) -> Entries:
+def for_kernels(entries: Entries, dense: Table, num_classes: int) -> Entries:
     """`entries` as the kernels take them, for a product with `dense`.
 
     All that is no class becomes their id for no row, and gets a weight of zero.

@@ -10,26 +10,38 @@ from jax import Array
 from jaxonehot._core.containers import to_numpy
 from jaxonehot._core.ids import PAD, canonical_ids
 from jaxonehot._encoding.bags import Padded, is_concrete
-from jaxonehot._encoding.base import Encoding
+from jaxonehot._encoding.base import Encoding, check_is_one_table
 from jaxonehot._encoding.onehot import OneHot
+from jaxonehot._kernels.packed import PackedTable, Table
 
 
 def as_factors(vectors: Any, table: Any, name: str, what: str) -> tuple[Array, Array]:
     """The two sides of `vectors @ table.T`. `name` is what the function `what` calls the first."""
+    vectors, table = as_factors_to_read(vectors, table, name, what)
+    if isinstance(table, PackedTable):
+        raise TypeError(f"{what} cannot train a quantized table. Pass the float one.")
+    return vectors, table
+
+
+def as_factors_to_read(vectors: Any, table: Any, name: str, what: str) -> tuple[Array, Table]:
+    """`as_factors`, where the table may be quantized."""
     if isinstance(vectors, Encoding) or isinstance(table, Encoding):
         raise TypeError(
             f"{what} needs arrays as {name} and table, got {type(vectors).__name__} and "
             f"{type(table).__name__}. They are its first two arguments."
         )
     vectors = jnp.asarray(vectors)
-    table = jnp.asarray(table)
+    if isinstance(table, PackedTable):
+        check_is_one_table(table)
+    else:
+        table = jnp.asarray(table)
     if table.ndim != 2 or not len(table) or vectors.shape[-1:] != table.shape[1:]:
         raise ValueError(
             f"{what} needs {name} of shape (..., width) and a table of shape (num_classes, width) "
             f"with at least one class, got {vectors.shape} and {table.shape}. "
             "For a kernel of shape (width, num_classes), pass kernel.T."
         )
-    if jnp.iscomplexobj(vectors) or jnp.iscomplexobj(table):
+    if jnp.iscomplexobj(vectors) or table.dtype.kind == "c":
         raise TypeError(f"{what} needs real arrays, got {vectors.dtype} and {table.dtype}.")
     return vectors, table
 

@@ -8,12 +8,15 @@ from jax import Array, lax
 
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import id_dtype, static_count
+from jaxonehot._kernels.packed import PackedTable, Table
 
 SCORES_IN_A_BLOCK = 2**22
 """Few enough to stay in a large cache, and enough to make the cost of a loop's turn negligible."""
 
 FEWEST_ROWS = 512
 """Each block reads all the vectors again, which would be most of the work for a thinner one."""
+
+_UNPACKED_NUMBERS = 2**19
 
 
 class Classes(NamedTuple):
@@ -23,8 +26,10 @@ class Classes(NamedTuple):
     bias: Any
 
 
-def read_block(table: Array, start: Array, size: int) -> Array:
+def read_block(table: Table, start: Array, size: int) -> Array:
     """`table[start : start + size]`. Passes read their table through this function alone."""
+    if isinstance(table, PackedTable):
+        return table.unpacked(read_block(table.data, start, size))
     return lax.dynamic_slice_in_dim(table, start, size, allow_negative_indices=False)
 
 
@@ -51,6 +56,13 @@ def rows_in_a_block(num_vectors: int, block_size: int | None) -> int:
     if block_size is not None:
         return block_size
     return max(SCORES_IN_A_BLOCK >> (num_vectors - 1).bit_length(), FEWEST_ROWS)
+
+
+def most_rows_at_once(table: Table) -> int:
+    """How many rows a block may have. Those of a quantized table are all unpacked at once."""
+    if isinstance(table, PackedTable):
+        return max(_UNPACKED_NUMBERS // table.shape[1], FEWEST_ROWS)
+    return SCORES_IN_A_BLOCK
 
 
 def fold_blocks(

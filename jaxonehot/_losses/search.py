@@ -21,6 +21,7 @@ from jaxonehot._losses.blocks import (
     Classes,
     block_scores,
     fold_blocks,
+    most_rows_at_once,
     rows_in_a_block,
 )
 from jaxonehot._losses.spreading import Layout
@@ -56,7 +57,8 @@ def find_best(search: Search, examples: Any, classes: Classes, entries: Flat | N
         k = min(search.k, height)
         size = search.block_size
         if size is None:
-            size = max(rows_in_a_block(len(examples[0]), None), _ROWS_FOR_EACH_RESULT * k)
+            size = min(rows_in_a_block(len(examples[0]), None), most_rows_at_once(classes.table))
+            size = max(size, _ROWS_FOR_EACH_RESULT * k)
 
         def of_group(examples: Any) -> Best:
             queries, bags = examples

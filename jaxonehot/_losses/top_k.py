@@ -18,7 +18,8 @@ from jaxonehot._encoding.base import Encoding
 from jaxonehot._encoding.flat import Flat
 from jaxonehot._encoding.onehot import OneHot
 from jaxonehot._encoding.products import product_dtype
-from jaxonehot._losses.arguments import as_factors, for_each_class
+from jaxonehot._kernels.packed import PackedTable, stored_array
+from jaxonehot._losses.arguments import as_factors_to_read, for_each_class
 from jaxonehot._losses.blocks import Classes, as_block_size
 from jaxonehot._losses.search import Best, Search, find_best
 from jaxonehot._losses.spreading import Layout, as_one_pass
@@ -26,7 +27,7 @@ from jaxonehot._losses.spreading import Layout, as_one_pass
 
 def top_k(
     queries: ArrayLike,
-    table: ArrayLike,
+    table: ArrayLike | PackedTable,
     k: int,
     *,
     exclude: Encoding | None = None,
@@ -40,7 +41,7 @@ def top_k(
 
     Args:
         queries: Vectors of shape `(..., width)`.
-        table: A row for each class, of shape `(num_classes, width)`.
+        table: A row for each class, of shape `(num_classes, width)`. It may be `quantize`d.
         k: How many classes to return for each query.
         exclude: A `MultiHot` or `OneHot` of shape `(..., num_classes)`, with the ids to leave out
             for each query, whatever their weights. If fewer than `k` classes then score above
@@ -53,7 +54,7 @@ def top_k(
     >>> scores.tolist(), ids.tolist()
     ([[3.0, 2.0]], [[3, 2]])
     """
-    queries, table = as_factors(queries, table, "queries", "top_k")
+    queries, table = as_factors_to_read(queries, table, "queries", "top_k")
     k = static_count(k, "k")
     if k > len(table):
         raise ValueError(
@@ -87,7 +88,8 @@ def _top_k(
     queries: Array, classes: Classes, excluded: Bags | None, k: int, block_size: int | None
 ) -> Best:
     dtype = product_dtype(queries, classes.table)
-    search = Search(k, Layout.of(classes.table, (queries, classes.bias, excluded)), block_size)
+    layout = Layout.of(stored_array(classes.table), (queries, classes.bias, excluded))
+    search = Search(k, layout, block_size)
     batch = queries.shape[:-1]
     count = math.prod(batch)
 

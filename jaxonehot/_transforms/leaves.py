@@ -12,6 +12,7 @@ import numpy as np
 from jaxonehot._components import ComponentArray
 from jaxonehot._core.frameworks import holds_equinox_module
 from jaxonehot._core.trees import is_array, partition
+from jaxonehot._encoding.quantized import QuantizedTable, no_gradient
 
 
 class Leaf(NamedTuple):
@@ -39,8 +40,17 @@ class Differentiated:
         numbers = argnums if isinstance(argnums, Sequence) else [argnums]
         self.positions = _positions(numbers, len(args))
         self.trees = tuple(args[position] for position in self.positions)
+        self._refuse_quantized_tables()
         self._flags = [flag for tree in self.trees for flag in _differentiable(tree)]
         self.values, self.with_values = partition(self.trees, self._flags)
+
+    def _refuse_quantized_tables(self) -> None:
+        """Their bytes would pass for integers, and silently get no gradient."""
+        is_quantized = lambda node: isinstance(node, QuantizedTable)
+        for path, node in jax.tree.leaves_with_path(self.trees, is_quantized):
+            if is_quantized(node):
+                argument = _argument_name(self._fun, self.positions[path[0].idx])
+                raise no_gradient(argument + jax.tree_util.keystr(path[1:]))
 
     def gradients(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """The arguments with `values` for the differentiated leaves, and None for the others."""

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxonehot as joh
 from jaxonehot._kernels import Contribution, Entries, RowProgram, Write
 from jaxonehot._kernels.native import calls, library
 from jaxonehot._kernels.native.translation import translate
@@ -97,6 +98,25 @@ def check_one(rng, is_large):
     return results
 
 
+def check_packed(rng):
+    """A wrong width must be refused, and never read past a row."""
+    width, height = int(rng.choice([1, 2, 15, 33, 64, 129])), int(rng.choice([1, 9, 5000]))
+    num_bags, bag_size = rng.choice([1, 13, 300], 2).tolist()
+    table = joh.quantize(rng.standard_normal((height, width), np.float32), int(rng.choice([8, 4])))
+    entries, ids, bags, factors = random_bags(rng, height, num_bags, bag_size)
+    pool = jax.jit(lambda table, entries: calls.pool(library.loaded(), table, entries, (num_bags,)))
+
+    expected = np.zeros((num_bags, width))
+    np.add.at(expected, bags, factors * np.float64(table.todense())[ids])
+    result = np.asarray(pool(table, entries))
+    np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4 * np.abs(expected).max())
+
+    too_wide = type(table)(table.data, table.bits, (width + 2,))
+    with np.testing.assert_raises_regex((jax.errors.JaxRuntimeError, ValueError), "do not fit"):
+        pool(too_wide, entries).block_until_ready()
+    return result
+
+
 def call_with_damage(rng):
     """An update with random instructions, whose settings or operands are sometimes wrong."""
     core = library.loaded()
@@ -154,6 +174,7 @@ def main(count):
     for number in range(count):
         for result in check_one(rng, is_large=number % 4 == 0):
             digest.update(result.tobytes())
+        digest.update(check_packed(rng).tobytes())
     accepted = [call_with_damage(rng) for _ in range(3 * count)]
     assert any(accepted) and not all(accepted)
     print(library.loaded().instruction_set, digest.hexdigest())
