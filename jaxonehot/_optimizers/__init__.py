@@ -22,13 +22,17 @@ cannot be done on rows is found rather than listed. For SGD after clipping by no
 - `evaluation.py` runs a plan. The kernel `update_rows` reads and writes the rows.
 - `lazy.py` joins these. Around them, `checks.py` and `state_fit.py` check the arguments,
   `widening.py` chooses the dtypes, `models.py` suits Equinox and `placement.py` suits meshes.
-- `deferred/`, `accumulate.py` and `rules.py` are optimizers that stand on `lazy`.
+- `transformation.py` is what a user holds. Given a key, it rounds by `rounding.py`, on a rule that
+  `float32.py` keeps from rounding first.
+- `deferred/`, `accumulate.py` and `rules.py` are optimizers that stand on `lazy`. `gathered.py` is
+  what `accumulate` holds for a leaf.
 """
 
 from jaxonehot._optimizers.accumulate import accumulate
 from jaxonehot._optimizers.deferred import DeferredTransformation, deferred
-from jaxonehot._optimizers.lazy import LazyTransformation, lazy
+from jaxonehot._optimizers.lazy import lazy
 from jaxonehot._optimizers.rules import ftrl, rowwise_adagrad
+from jaxonehot._optimizers.transformation import LazyTransformation
 
 __all__ = [
     "DeferredTransformation",

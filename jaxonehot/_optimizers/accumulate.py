@@ -4,16 +4,13 @@ from typing import Any, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.tree_util import keystr
 
-from jaxonehot._core.arrays import padded
-from jaxonehot._core.dtypes import wide_dtype
-from jaxonehot._core.ids import PAD, id_dtype, past_the_end, static_count
-from jaxonehot._core.sharding import partitioned
+from jaxonehot._core.ids import static_count
 from jaxonehot._core.trees import is_array, is_tracer
-from jaxonehot._kernels import Contribution, merge
 from jaxonehot._optimizers import checks, models
 from jaxonehot._optimizers.deferred import (
     Call,
@@ -21,21 +18,32 @@ from jaxonehot._optimizers.deferred import (
     DeferredUpdate,
     run_deferred,
 )
-from jaxonehot._optimizers.lazy import (
-    LazyTransformation,
-    Update,
-    checked_update,
-    if_due,
-    init_with,
-    run_lazily,
+from jaxonehot._optimizers.gathered import (
+    Gathered,
+    Gradient,
+    cleared,
+    fitted,
+    id_shape,
+    layout_of,
+    nothing,
+    shape_of,
+    total_of,
+    with_gradient,
+    with_room,
 )
+from jaxonehot._optimizers.lazy import Rule, if_due, init_with, run_lazily
 from jaxonehot._optimizers.placement import split_like
+from jaxonehot._optimizers.rounding import Seed
 from jaxonehot._optimizers.state_fit import state_error
 from jaxonehot._optimizers.tracing import Arguments
+from jaxonehot._optimizers.transformation import (
+    LazyTransformation,
+    Update,
+    with_rounding,
+    without_rounding,
+)
 from jaxonehot._optimizers.trees import Tree, is_none_or_row_sparse, leaf_name, map_to_many
-from jaxonehot._rowsparse import Layout, RowSparse, is_row_sparse
-
-Gradient = Array | RowSparse
+from jaxonehot._rowsparse import is_row_sparse
 
 _OTHER_TREE = "it gathers gradients for another tree of parameters"
 
@@ -49,21 +57,10 @@ class AccumulateState(NamedTuple):
     totals: Tree
     """The sum of the dense gradients since the last step."""
     ids: Tree
-    """Of shape `(every, capacity)`: each micro-batch's distinct ids, filled up with `PAD`."""
+    """Of shape `(every, capacity)`: each micro-batch's distinct ids, filled up with `PAD`. For a
+    stack, one more axis holds the place along each of its index axes."""
     rows: Tree
     """The row of each of `ids`."""
-
-
-class Gathered(NamedTuple):
-    """One leaf's share of the state: its gradients since the last step."""
-
-    total: Array
-    ids: Array
-    rows: Array
-
-    @property
-    def has_rows(self) -> bool:
-        return self.ids.ndim > 0
 
 
 @overload
@@ -96,16 +93,17 @@ def accumulate(
     >>> table.tolist()
     [-0.5, -0.5, 0.0]
     """
-    inner_update = checked_update(tx)
+    tx, key = without_rounding(tx)
+    rule = Rule.of(tx)
     optimizer = tx.update.optimizer if isinstance(tx.update, DeferredUpdate) else None
     if static_count(every, "every") < 1:
         raise ValueError(f"every must be 1 or more, got {every}.")
 
     def init(params: Tree, grads: Tree = None) -> AccumulateState:
         params = models.trainable(params)
-        gathered = map_to_many(_nothing, 3, params)
+        gathered = map_to_many(nothing, 3, params)
         if grads is not None:
-            sized = lambda grad, *held: _with_room(Gathered(*held), grad, every)
+            sized = lambda grad, *held: with_room(Gathered(*held), grad, every)
             gathered = map_to_many(sized, 3, _with_leading_axes(grads), *gathered)
         inner_state = init_with(tx, params, grads)
         if optimizer is None:
@@ -113,14 +111,14 @@ def accumulate(
         return AccumulateState(jnp.int32(0), jnp.int32(0), inner_state, *gathered)
 
     def step_if_due(
-        arguments: Arguments, apply: bool, is_due: Array, unrounded: Tree
+        arguments: Arguments, apply: bool, seed: Seed | None, is_due: Array, unrounded: Tree
     ) -> tuple[Tree, Tree]:
         if optimizer is not None:
-            return run_deferred(optimizer, arguments, apply, is_due, unrounded)
+            return run_deferred(optimizer.for_seed(seed), arguments, apply, seed, is_due, unrounded)
         arguments = arguments._replace(extra={"is_due": is_due, "extra": arguments.extra})
-        return run_lazily(if_due(inner_update), arguments, apply, unrounded)
+        return run_lazily(if_due(rule.for_seed(seed)), arguments, apply, seed, unrounded)
 
-    def run(arguments: Arguments, apply: bool) -> tuple[Tree, AccumulateState]:
+    def run(arguments: Arguments, apply: bool, seed: Seed | None) -> tuple[Tree, AccumulateState]:
         grads, state, params, extra = arguments
         checks.check_sparse_gradients(grads, params)
         grads = _with_leading_axes(grads)
@@ -131,32 +129,36 @@ def accumulate(
         def gather(grad: Gradient | None, table: Gradient, *held: Array) -> tuple[Any, ...]:
             if grad is None:
                 return None, None, *held
-            gathered = _with_room(Gathered(*held), grad, every)
-            gathered = _with_gradient(gathered, grad, turn)
-            total = _total(gathered, grad, is_due)
+            gathered = Gathered(*held)
+            gathered = gathered._replace(total=fitted(gathered.total, shape_of(grad)))
+            gathered = with_room(gathered, grad, every)
+            gathered = with_gradient(gathered, grad, turn)
+            total = total_of(gathered, grad, is_due)
             if use_grad_mean:
                 total = _mean(total, turn, every)
             dtype = jnp.promote_types(jnp.result_type(grad), jnp.result_type(table))
-            return total.astype(dtype), total, *_cleared(gathered, is_due)
+            return total.astype(dtype), total, *cleared(gathered, is_due)
 
         tables = grads if params is None else params
         held = state.totals, state.ids, state.rows
         totals, unrounded, *gathered = map_to_many(gather, 5, grads, tables, *held)
         inner = Arguments(totals, state.inner_opt_state, params, extra)
-        result, inner_state = step_if_due(inner, apply, is_due, unrounded)
+        result, inner_state = step_if_due(inner, apply, seed, is_due, unrounded)
 
         next_turn = jnp.where(is_due, 0, turn + 1)
         steps = jnp.where(is_due, optax.safe_increment(state.gradient_step), state.gradient_step)
         return result, AccumulateState(next_turn, steps, inner_state, *gathered)
 
-    def catch_up(params: Tree, state: Tree, call: Call | None) -> tuple[Tree, AccumulateState]:
+    def catch_up(
+        params: Tree, state: Tree, call: Call | None, seed: Seed | None
+    ) -> tuple[Tree, AccumulateState]:
         _check_is_ours(state)
-        params, inner_state = tx.update.catch_up(params, state.inner_opt_state, call)
+        params, inner_state = tx.update.catch_up(params, state.inner_opt_state, call, seed)
         return params, state._replace(inner_opt_state=inner_state)
 
     if optimizer is None:
-        return LazyTransformation(init, Update(run))
-    return DeferredTransformation(init, DeferredUpdate(run, catch_up))
+        return with_rounding(LazyTransformation(init, Update(run)), key)
+    return with_rounding(DeferredTransformation(init, DeferredUpdate(run, catch_up)), key)
 
 
 def _with_leading_axes(grads: Tree) -> Tree:
@@ -190,10 +192,10 @@ def _check_state(state: AccumulateState, grads: Tree, every: int) -> None:
 
 
 def _check_leaf(held: Gathered, path: str, grad: Gradient, every: int) -> None:
-    shape = _shape(grad)
+    shape = shape_of(grad)
     if not all(map(is_array, held)):
         raise state_error(_OTHER_TREE)
-    if held.total.shape not in ((), shape):
+    if held.total.shape not in ((), shape) and fitted(held.total, shape).shape != shape:
         raise state_error(
             f"state.totals{path} has shape {held.total.shape}, but the gradient has shape {shape}"
         )
@@ -203,13 +205,15 @@ def _check_leaf(held: Gathered, path: str, grad: Gradient, every: int) -> None:
         raise state_error(f"state.ids{path} has dtype {held.ids.dtype}, but ids are integers")
     if len(held.ids) != every:
         raise state_error(f"it was made with every={len(held.ids)}, but every is {every}")
-    layout = _layout(held, grad)
-    if held.rows.shape != held.ids.shape + layout.row_shape:
+    layout = layout_of(held, grad)
+    if held.ids.shape[2:] != id_shape(layout):
+        raise state_error(f"state.ids{path} was gathered along other index axes than {layout.axes}")
+    if held.rows.shape != held.ids.shape[:2] + layout.row_shape:
         raise state_error(
             f"state.rows{path} has shape {held.rows.shape}, but state.ids{path} and the gradient "
-            f"need {held.ids.shape + layout.row_shape}"
+            f"need {held.ids.shape[:2] + layout.row_shape}"
         )
-    if _is_known_to_hold((held.ids >= layout.height).any()):
+    if _is_known_to_hold((held.ids >= np.array(layout.index_shape, ndmin=held.ids.ndim)).any()):
         raise state_error(
             f"state.ids{path} holds id {held.ids.max()}, but the table has {layout.height} rows"
         )
@@ -219,84 +223,8 @@ def _is_known_to_hold(condition: Array) -> bool:
     return not is_tracer(condition) and bool(condition)
 
 
-def _shape(grad: Gradient | float) -> tuple[int, ...]:
-    return getattr(grad, "shape", ())
-
-
-def _layout(held: Gathered, grad: Gradient) -> Layout:
-    """The layout of the rows that `held` has, or must have beside a sparse `grad`."""
-    if isinstance(grad, RowSparse):
-        return grad._layout
-    row_rank = held.rows.ndim - held.ids.ndim
-    return Layout(_shape(grad), tuple(range(max(len(_shape(grad)) - row_rank, 1))))
-
-
-def _nothing(param: Array | None) -> tuple[Array | None, ...]:
-    if param is None:
-        return None, None, None
-    dtype = wide_dtype(jnp.result_type(param))
-    return Gathered(jnp.zeros((), dtype), jnp.full((), PAD, jnp.int32), jnp.zeros((), dtype))
-
-
-def _with_room(held: Gathered, grad: Gradient | None, every: int) -> Gathered:
-    """`held`, grown if need be to take `grad`."""
-    if grad is None:
-        return held
-    if not isinstance(grad, RowSparse):
-        if held.total.shape == _shape(grad):
-            return held
-        return held._replace(total=jnp.zeros(_shape(grad), held.total.dtype))
-
-    height, *row_shape = grad._layout.flat_shape
-    room = max(min(grad._num_ids, height), 1)  # Orbax cannot save an empty array.
-    if not held.has_rows:
-        ids = jnp.full((every, room), PAD, id_dtype(height))
-        return held._replace(ids=ids, rows=jnp.zeros((every, room, *row_shape), held.rows.dtype))
-    if room <= held.ids.shape[1]:
-        return held
-    return held._replace(ids=padded(held.ids, 1, room, PAD), rows=padded(held.rows, 1, room, 0))
-
-
-def _with_gradient(held: Gathered, grad: Gradient, turn: Array) -> Gathered:
-    if not isinstance(grad, RowSparse):
-        return held._replace(total=held.total + jnp.asarray(grad, held.total.dtype))
-    ids, rows = partitioned(_stored, held.ids, held.rows, grad, turn, out_specs=jax.P)
-    return held._replace(ids=ids, rows=rows)
-
-
-def _stored(all_ids: Array, all_rows: Array, grad: RowSparse, turn: Array) -> tuple[Array, Array]:
-    """The ids and rows of the round, with those of `grad` at `turn`."""
-    height = grad._layout.height
-    room = all_ids.shape[1]
-    ids, rows = merge(grad._parts, height)
-    # The stored format marks a spare place with `PAD`. `_total` turns it back into the height.
-    ids = padded(jnp.where(ids < height, ids, PAD), 0, room, PAD)
-    rows = padded(rows, 0, room, 0).astype(all_rows.dtype)
-    return jnp.asarray(all_ids).at[turn].set(ids), jnp.asarray(all_rows).at[turn].set(rows)
-
-
-def _total(held: Gathered, grad: Gradient, is_due: Array) -> Gradient:
-    """The sum of the round's gradients. Until it is due, it touches no row."""
-    if not held.has_rows:
-        return held.total
-    layout = _layout(held, grad)
-    ids = jnp.where(is_due, past_the_end(held.ids, layout.height), layout.height)
-    parts = [Contribution.of(ids, held.rows)]
-    sparse_total = RowSparse._of(parts, grad.shape, held.rows.dtype, axes=layout.axes)
-    if held.total.ndim == 0:
-        return sparse_total
-    return held.total + sparse_total
-
-
 def _mean(total: Gradient, turn: Array, every: int) -> Gradient:
     # Under `jit` no check can see that a round was begun with a larger `every`. It ends at once,
     # on the mean of all that it holds. In any other round this factor is exactly 1.
     shrinking = jnp.where(turn < every, 1.0, every / (turn + 1))
     return total / every * shrinking.astype(total.dtype)
-
-
-def _cleared(held: Gathered, is_due: Array) -> Gathered:
-    """Rows need no clearing, since they count only beside an id."""
-    return held._replace(
-        total=jnp.where(is_due, 0, held.total), ids=jnp.where(is_due, PAD, held.ids)
-    )

@@ -1,76 +1,53 @@
 """Any Optax optimizer, on the touched rows only."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxonehot._core.frameworks import holds_equinox_module
 from jaxonehot._core.sharding import partitioned, spec_of
 from jaxonehot._core.trees import is_tracer
 from jaxonehot._optimizers import checks, models
 from jaxonehot._optimizers.evaluation import evaluate, row_owners
 from jaxonehot._optimizers.flattening import Flattening, flattened, flattened_for_writing, restored
+from jaxonehot._optimizers.float32 import in_float32, widened
 from jaxonehot._optimizers.placement import split_like
 from jaxonehot._optimizers.reading import read_update
+from jaxonehot._optimizers.rounding import Seed, rounding_at_random
 from jaxonehot._optimizers.state_fit import with_state_checked
 from jaxonehot._optimizers.tracing import Arguments, DenseUpdate, is_tracing, trace_update
+from jaxonehot._optimizers.transformation import (
+    LazyTransformation,
+    Update,
+    with_rounding,
+    without_rounding,
+)
 from jaxonehot._optimizers.trees import Tree, UpdateFunction, arrays_by_path, partition_arrays
 from jaxonehot._optimizers.widening import Widening
 from jaxonehot._rowsparse import RowSparse, is_row_sparse
 
-Run = Callable[[Arguments, bool], tuple[Tree, Tree]]
-"""Gives the updates and the new state. If its flag is set, it applies the updates to the
-parameters, and gives those instead."""
+
+class Rule(NamedTuple):
+    """The dense update of an optimizer, in the two forms that a step may need."""
+
+    as_given: UpdateFunction
+    in_float32: UpdateFunction
+
+    @classmethod
+    def of(cls, tx: optax.GradientTransformation | optax.MultiSteps) -> "Rule":
+        update = _checked_update(tx)
+        return cls(update, in_float32(update, tx.init))
+
+    def for_seed(self, seed: Seed | None) -> UpdateFunction:
+        """The form that `run_lazily` needs with this seed."""
+        return self.as_given if seed is None else self.in_float32
 
 
-@dataclasses.dataclass(frozen=True)
-class Update:
-    """An Optax `update` function that can also apply what it computes."""
-
-    run: Run
-
-    def __call__(
-        self, updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
-    ) -> tuple[Tree, Tree]:
-        if not holds_equinox_module(updates):
-            return self.run(Arguments(updates, state, params, extra_args), False)
-        if params is not None:
-            params = models.where_trained(updates, params)
-        updates, state = self.run(Arguments(updates, state, params, extra_args), False)
-        return models.as_arrays(updates), state
-
-    def step(self, arguments: Arguments) -> tuple[Tree, Tree]:
-        trained = models.where_trained(arguments.grads, arguments.params)
-        trained, state = self.run(arguments._replace(params=trained), True)
-        return models.with_the_rest(trained, arguments.params), state
-
-
-class LazyTransformation(optax.GradientTransformationExtraArgs):
-    """An Optax transformation that takes `RowSparse` gradients, and also has `step`."""
-
-    if TYPE_CHECKING:  # Optax ships no py.typed, so a checker sees nothing of the base class.
-        init: Callable[..., Any]
-        update: Callable[..., tuple[Any, Any]]
-
-        def __init__(
-            self, init: Callable[..., Any], update: Callable[..., tuple[Any, Any]]
-        ) -> None: ...
-
-    def step(self, grads: Any, state: Any, params: Any, **extra_args: Any) -> tuple[Any, Any]:
-        """`update` and `optax.apply_updates` in one, which is faster. Returns `(params, state)`.
-
-        A leaf of `params` whose gradient is None stays as it is.
-        """
-        assert isinstance(self.update, Update)
-        return self.update.step(Arguments(grads, state, params, extra_args))
-
-
-def lazy(tx: optax.GradientTransformation | optax.MultiSteps) -> LazyTransformation:
+def lazy(
+    tx: optax.GradientTransformation | optax.MultiSteps, *, stochastic_rounding: Array | None = None
+) -> LazyTransformation:
     """`tx`, stepping only the rows that a `RowSparse` gradient names.
 
     Duplicates merge, and each touched row gets the step that `tx` would give it. Other rows and
@@ -80,6 +57,12 @@ def lazy(tx: optax.GradientTransformation | optax.MultiSteps) -> LazyTransformat
 
     Put `lazy` outside any `optax.chain` or other wrapper of Optax's. Under `jax.jit`, donate the
     parameters and the state, or XLA must copy every table at every step.
+
+    Args:
+        tx: An Optax optimizer, or one of jaxonehot's.
+        stochastic_rounding: A PRNG key. With it, 16-bit parameters and state are stepped in
+            float32 and rounded up or down at random, so that small steps add up without bias.
+            `update` then needs the parameters, and the state of `tx` is at `state.inner_state`.
 
     Raises:
         ValueError: From the first update, if `tx` needs the whole table, as LAMB does, or if the
@@ -91,18 +74,23 @@ def lazy(tx: optax.GradientTransformation | optax.MultiSteps) -> LazyTransformat
     [1.0, 1.0, 0.5]
     """
     if isinstance(tx, LazyTransformation):
-        return tx
-    update = checked_update(tx)
+        return tx if stochastic_rounding is None else _with_key(tx, stochastic_rounding)
+    rule = Rule.of(tx)
 
     def init(params: Tree, grads: Tree = None) -> Tree:
         del grads  # It is taken so that one call serves `deferred` and `accumulate` too.
         params = models.trainable(params)
         return split_like(tx.init(params), params)
 
-    def run(arguments: Arguments, apply: bool) -> tuple[Tree, Tree]:
-        return run_lazily(update, arguments, apply)
+    def run(arguments: Arguments, apply: bool, seed: Seed | None) -> tuple[Tree, Tree]:
+        return run_lazily(rule.for_seed(seed), arguments, apply, seed)
 
-    return LazyTransformation(init, Update(run))
+    return with_rounding(LazyTransformation(init, Update(run)), stochastic_rounding)
+
+
+def _with_key(tx: LazyTransformation, key: Array) -> LazyTransformation:
+    inner, _ = without_rounding(tx)
+    return with_rounding(inner, key)
 
 
 def init_with(tx: optax.GradientTransformation, params: Tree, grads: Tree) -> Tree:
@@ -112,7 +100,7 @@ def init_with(tx: optax.GradientTransformation, params: Tree, grads: Tree) -> Tr
     return tx.init(params)
 
 
-def checked_update(tx: optax.GradientTransformation | optax.MultiSteps) -> UpdateFunction:
+def _checked_update(tx: optax.GradientTransformation | optax.MultiSteps) -> UpdateFunction:
     """The `update` of `tx`. It takes any keywords, and says so if its state does not fit."""
     if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
         raise TypeError(f"Expected an Optax optimizer, such as optax.adam(1e-3), got {tx!r}.")
@@ -135,9 +123,15 @@ def if_due(update: UpdateFunction) -> UpdateFunction:
 
 
 def run_lazily(
-    update: UpdateFunction, arguments: Arguments, apply: bool, unrounded: Tree = None
+    update: UpdateFunction,
+    arguments: Arguments,
+    apply: bool,
+    seed: Seed | None,
+    unrounded: Tree = None,
 ) -> tuple[Tree, Tree]:
     """The updates, or if `apply` the new parameters, and the new state.
+
+    With a `seed`, 16-bit results are rounded at random, and `update` must be `in_float32`.
 
     A caller that has the gradients in wider dtypes passes them as `unrounded`. The rule then gets
     their values, while the gradients in `arguments` decide the dtypes.
@@ -145,20 +139,16 @@ def run_lazily(
     grads, state, params, extra = arguments
     checks.check_sparse_gradients(grads, params)
     if flattening := Flattening.for_gradients(grads, state):
-        return _run_flat(flattening, update, arguments, apply, unrounded)
+        return _run_flat(flattening, update, arguments, apply, seed, unrounded)
 
     widening = Widening(grads, state, params)
-    wide_update = widening.around(update)
     wide_grads = widening.widen(grads if unrounded is None else unrounded)
-    arguments = Arguments(wide_grads, state, params, extra)
-
-    def dense_update(arguments: Arguments) -> tuple[Tree, Tree]:
-        grads, state, params, extra = arguments
-        updates, state = wide_update(grads, state, params, **extra)
-        updates = jax.tree.map(_rounded, updates)
-        if apply:
-            return optax.apply_updates(params, updates), state
-        return updates, state
+    if seed is None:
+        dense_update = _rounding_to_nearest(widening.around(update), apply)
+        arguments = Arguments(wide_grads, state, params, extra)
+    else:
+        dense_update = rounding_at_random(update, apply)
+        arguments = Arguments(widened(wide_grads), state, params, {"seed": seed, "extra": extra})
 
     if not any(map(is_row_sparse, arrays_by_path(grads).values())):
         if not is_tracing.get():
@@ -172,8 +162,25 @@ def run_lazily(
     return widening.narrow(result), state
 
 
+def _rounding_to_nearest(update: UpdateFunction, apply: bool) -> DenseUpdate:
+    def dense_update(arguments: Arguments) -> tuple[Tree, Tree]:
+        grads, state, params, extra = arguments
+        updates, state = update(grads, state, params, **extra)
+        updates = jax.tree.map(_rounded, updates)
+        if apply:
+            return optax.apply_updates(params, updates), state
+        return updates, state
+
+    return dense_update
+
+
 def _run_flat(
-    flattening: Flattening, update: UpdateFunction, given: Arguments, apply: bool, unrounded: Tree
+    flattening: Flattening,
+    update: UpdateFunction,
+    given: Arguments,
+    apply: bool,
+    seed: Seed | None,
+    unrounded: Tree,
 ) -> tuple[Tree, Tree]:
     flat = lambda tree: flattened(tree, flattening.of_tables)
     grads, state, params = flattened_for_writing(
@@ -183,7 +190,8 @@ def _run_flat(
     )
     arguments = Arguments(grads, state, params if apply else flat(params), given.extra)
     with flattening.explaining_refusals():
-        result, state = run_lazily(flattening.around(update), arguments, apply, flat(unrounded))
+        flat_update = flattening.around(update)
+        result, state = run_lazily(flat_update, arguments, apply, seed, flat(unrounded))
     result = restored(result, flattening.of_tables, given.params)
     return result, restored(state, flattening.of_state, given.state)
 

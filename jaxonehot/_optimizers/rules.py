@@ -15,7 +15,8 @@ from jaxonehot._core.arrays import expand
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.trees import is_tracer
 from jaxonehot._optimizers.flattening import flattened, lead_of, restored
-from jaxonehot._optimizers.lazy import LazyTransformation, lazy
+from jaxonehot._optimizers.lazy import lazy
+from jaxonehot._optimizers.transformation import LazyTransformation
 from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name, map_to_many
 from jaxonehot._rowsparse import RowSparse
 

@@ -21,14 +21,15 @@ happens, with the rate that it really had, so no schedule is ever predicted. A r
 - `spans.py` adds a step to a span, and applies spans to a row.
 - `drift.py` is the part of a span that is not linear: Adam's momentum over the root of its moment.
 - `ledger.py` keeps a table's stamps and spans, at a cost that no gap and no height changes.
+- `growing.py` carries a ledger over to a taller table.
 - `paying.py` brings some rows of a table, or all of them, to the present.
-- `reads.py` finds the rows that a function reads.
+- `function.py` traces the function that `catch_up` is given, and `reads.py` finds its rows.
 - `flat_tables.py` gives a table with other index axes to the rest as a plain one.
 - `stepping.py` is `update`, and `catching_up.py` is `catch_up`. Both work on the `state.py` of an
   `optimizer.py`, and `transformation.py` joins them. `nnx_objects.py` lets `catch_up` take Flax's.
 """
 
-from jaxonehot._optimizers.deferred.catching_up import Call
+from jaxonehot._optimizers.deferred.function import Call
 from jaxonehot._optimizers.deferred.stepping import run_deferred
 from jaxonehot._optimizers.deferred.transformation import (
     DeferredTransformation,

@@ -7,8 +7,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from jax.tree_util import KeyPath
-
 from jaxonehot._optimizers.deferred import ledger as ledgers
 from jaxonehot._optimizers.deferred.optimizer import Optimizer
 from jaxonehot._optimizers.deferred.state import DeferredState, check_is_deferred
@@ -21,7 +19,7 @@ from jaxonehot._optimizers.flattening import (
 )
 from jaxonehot._optimizers.state_fit import state_error
 from jaxonehot._optimizers.tracing import Arguments
-from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name
+from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name, replaced
 from jaxonehot._rowsparse import RowSparse
 
 
@@ -30,7 +28,7 @@ def start_ledger(table: Any, gradient: Any) -> ledgers.Ledger:
     lead = lead_of(gradient) if isinstance(gradient, RowSparse) else table.shape[:1]
     leads = {(): lead} if len(lead) > 1 else {}
     table = flattened(table, leads)
-    if not ledgers.is_worth_keeping(table.shape):
+    if not table.ndim or not table.size:
         return ledgers.not_kept()
     ledger = ledgers.start(table)
     return ledger._replace(stamps=restored(ledger.stamps, leads))
@@ -47,18 +45,26 @@ def flattening_of(state: DeferredState, tables: Tree) -> Flattening:
             raise state_error(f"its stamps for {leaf_name(path)} have the shape {learned}")
         needed = lead_of(table) if isinstance(table, RowSparse) else ()
         if len(needed) > max(len(learned), 1):
-            _check_needs_no_ledger(path, table, has_one=bool(learned))
-        leads[path] = max(learned, needed, key=len)
+            raise ValueError(
+                f"The gradient of {leaf_name(path)} has the index axes {table.index_axes}, which "  # type: ignore[union-attr]
+                "this state was not made for. Make it with tx.init(params, grads), where grads may "
+                "come from jax.eval_shape."
+            )
+        leads[path] = learned
     return Flattening(leads, tables, state.inner_state)
 
 
-def _check_needs_no_ledger(path: KeyPath, gradient: Any, has_one: bool) -> None:
-    if has_one or math.prod(lead_of(gradient)) > ledgers.SWEPT_ROWS:
-        raise ValueError(
-            f"The gradient of {leaf_name(path)} has the index axes {gradient.index_axes}, which "
-            "this state was not made for. Make it with tx.init(params, grads), where grads may "
-            "come from jax.eval_shape."
-        )
+def with_small_stacks_dense(grads: Tree, state: DeferredState) -> Tree:
+    """A stack that `init` did not learn of needs no ledger, if one step would sweep all of it."""
+    check_is_deferred(state)
+    stamps = arrays_by_path(state.stamps)
+    dense = {}
+    for path, gradient in arrays_by_path(grads).items():
+        if isinstance(gradient, RowSparse) and path in stamps:
+            lead = lead_of(gradient)
+            if len(lead) > max(stamps[path].ndim, 1) and math.prod(lead) <= ledgers.SWEPT_ROWS:
+                dense[path] = gradient.todense()
+    return replaced(grads, dense)
 
 
 def run_flat(

@@ -16,6 +16,8 @@ points to a span of the next level, which has one for the start of each block. W
 A row with the stamp 5 pays the span from 5 to 8, and then the one from 8 to now. A row with the
 stamp 13 pays one. A step is added to one block of each level, and with blocks of 256, three levels
 serve any table. Only level 0 has a drift, so it stays open for as long again as a momentum lasts.
+
+One more span never closes, and runs from the start. It is what a row owes that `grow` has added.
 """
 
 import zlib
@@ -43,8 +45,33 @@ _LONGEST_LAP = 2**23
 _COLUMNS = 1 + spans.WIDTH
 """An entry of the history is the number of the entry that follows it, and then a span."""
 
-_EMPTY = 0
+EMPTY = 0
 """This entry stays all zeros: the span of no steps, which points to itself."""
+
+_SINCE_THE_START = 1
+"""This entry has every step of the run. It has no drift, since a new row has no momentum."""
+
+NEW_ROW = -1
+"""The stamp that leads to that entry, which lies just before the one of time 0."""
+
+
+class Clock(NamedTuple):
+    """The numbers of a ledger that all its rows share."""
+
+    now: Array
+    is_owed: Array
+    """Whether any row may owe a step."""
+    signature: Array
+    """The `_signature` of the spans' form, or 0 if there has been no idle step."""
+    open_blocks: Array
+    """Those of level 0, for that form."""
+    cursor: Array
+    """The next row to sweep."""
+    height: Array
+
+    def stacked(self) -> Array:
+        dtype = self.cursor.dtype
+        return jnp.stack([jnp.asarray(number).astype(dtype) for number in self])
 
 
 class Ledger(NamedTuple):
@@ -53,9 +80,9 @@ class Ledger(NamedTuple):
     stamps: Array
     """For each row, the time up to which it has been stepped."""
     clock: Array
-    """The time, and then the `_signature` of the spans, which is 0 if no row owes anything."""
+    """The fields of a `Clock`."""
     history: Array
-    """The empty entry, and then the entries of each level."""
+    """The empty entry, the one since the start, and then the entries of each level."""
 
     @property
     def is_kept(self) -> bool:
@@ -66,21 +93,30 @@ class Ledger(NamedTuple):
         return len(self.stamps)
 
     @property
+    def is_small(self) -> bool:
+        """Whether each step sweeps all its rows, so that only new ones can owe anything."""
+        return self.height <= SWEPT_ROWS
+
+    @property
     def now(self) -> Array:
-        return self.clock[0]
+        return self.clock[0].astype(jnp.int32)
 
     @property
     def is_owed(self) -> Array:
         return self.clock[1] != 0
 
 
-class _Level(NamedTuple):
+class Level(NamedTuple):
     first: int
     """Its first entry in the history."""
     size: int
     stride: int
     """The steps from the start of one of its spans to that of the next."""
     open_blocks: int
+
+    @property
+    def end(self) -> int:
+        return self.first + self.size
 
     @property
     def blocks(self) -> int:
@@ -92,20 +128,17 @@ class _Level(NamedTuple):
         return self.blocks <= self.open_blocks
 
 
-def is_worth_keeping(shape: tuple[int, ...]) -> bool:
-    """A table that one step would sweep whole is simply stepped whole."""
-    return len(shape) > 0 and shape[0] > SWEPT_ROWS and 0 not in shape
-
-
 def start(table: Array) -> Ledger:
-    history = jnp.zeros(_history_shape(len(table)), wide_dtype(table.dtype))
+    height = len(table)
+    history = jnp.zeros(_history_shape(height), wide_dtype(table.dtype))
     stamps = one_for_each_row(table, 0, jnp.int32)
-    return vary_like(Ledger(stamps, jnp.zeros(2, jnp.int32), history), table)
+    clock = jnp.array([0, 0, 0, 1, 0, height], id_dtype(height))
+    return vary_like(Ledger(stamps, clock, history), table)
 
 
-def has_room(ledger: Ledger) -> bool:
-    """Whether the history has the shape that goes with the stamps."""
-    return ledger.history.shape == _history_shape(ledger.height)
+def has_room(history: Array, height: int) -> bool:
+    """Whether the history has the shape that goes with this many stamps."""
+    return history.shape == _history_shape(height)
 
 
 def not_kept() -> Ledger:
@@ -113,17 +146,27 @@ def not_kept() -> Ledger:
 
 
 def settled(ledger: Ledger) -> Ledger:
-    """A ledger at its start. Every row must have been paid, and stamped with 0."""
-    return ledger._replace(clock=jnp.zeros_like(ledger.clock))
+    """A ledger at time 0. Every row must have been paid, and stamped with 0."""
+    return ledger._replace(clock=ledger.clock.at[:2].set(0))
+
+
+def without_past(ledger: Ledger) -> Ledger:
+    """For an optimizer with no idle steps, whose new rows must not owe those of an earlier one."""
+    clock = Clock(*ledger.clock)
+    signature = jnp.where(ledger.is_owed, clock.signature, 0)
+    return ledger._replace(clock=clock._replace(signature=signature).stacked())
 
 
 def swept_ids(ledger: Ledger) -> Array:
-    """The rows that the step at this time must touch."""
-    dtype = id_dtype(ledger.height)
-    count = _rows_a_step(ledger.height)
-    first = jnp.minimum(ledger.now.astype(dtype), ledger.height // count) * count
-    is_row = (jnp.arange(count) < ledger.height - first) & (ledger.now <= ledger.height // count)
-    return jnp.where(is_row, first + jnp.arange(count, dtype=dtype), ledger.height)
+    """The rows that the next step must touch."""
+    cursor = Clock(*ledger.clock).cursor
+    return _rows_after(cursor, jnp.arange(_rows_a_step(ledger.height), dtype=cursor.dtype), ledger)
+
+
+def _rows_after(cursor: Array, offsets: Array | int, ledger: Ledger) -> Array:
+    """`(cursor + offsets) % height`, which cannot overflow."""
+    left = ledger.height - cursor
+    return jnp.where(offsets < left, cursor + offsets, offsets - left)
 
 
 def next_time(ledger: Ledger, ticks: Array) -> Array:
@@ -136,13 +179,16 @@ def with_step(ledger: Ledger, form: Form, step: spans.Step, ticks: Array, stamps
     levels = _levels_of(ledger, form)
     then = next_time(ledger, ticks)
     windows = [_window(level, ledger.now, then) for level in levels]
+    windows.append(_window_since_the_start(ledger, form))
     window = _Window(*map(jnp.concatenate, zip(*windows, strict=True)))
 
     old = ledger.history.at[window.entries, 1 : 1 + form.width].get(mode="clip")
     old = jnp.where(window.starts[:, None], 0, old)
-    is_last = window.pointers != _EMPTY
+    is_last = window.pointers != EMPTY
     pointers = window.pointers.astype(old.dtype)[:, None]
     new = jnp.concatenate([pointers, spans.extended(form, old, step, is_last)], axis=1)
+    is_curve = jnp.arange(1 + form.width) > form.first_of_curve
+    new = jnp.where((window.entries == _SINCE_THE_START)[:, None] & is_curve, 0, new)
 
     # An entry is cleared as its time comes, since a span that has just closed points to it.
     arrivals = jnp.stack([level.first + then // level.stride for level in levels])
@@ -157,8 +203,22 @@ def with_step(ledger: Ledger, form: Form, step: spans.Step, ticks: Array, stamps
     # Unless XLA can see that the step's reads of the history come first, it copies the history.
     stamps, new = fence(vary_like((stamps, new), stamps))
     history = ledger.history.at[entries, : 1 + form.width].set(new, mode="drop")
-    signature = jnp.where(ticks & ~ledger.is_owed, _signature(ledger, form), ledger.clock[1])
-    return Ledger(stamps, jnp.stack([then, signature]), history)
+    return Ledger(stamps, _next_clock(ledger, form, ticks), history)
+
+
+def _next_clock(ledger: Ledger, form: Form, ticks: Array) -> Array:
+    """What is owed to another optimizer stays marked as that one's."""
+    old = Clock(*ledger.clock)
+    is_ours = ~is_foreign(ledger, form)
+    new = Clock(
+        now=next_time(ledger, ticks),
+        is_owed=~is_ours | (not ledger.is_small),
+        signature=jnp.where(is_ours, _signature(form), old.signature),
+        open_blocks=jnp.where(is_ours, _open_blocks(form), old.open_blocks),
+        cursor=_rows_after(old.cursor, _rows_a_step(ledger.height), ledger),
+        height=jnp.where(is_ours, ledger.height, old.height),
+    )
+    return jnp.where(ticks, new.stacked(), ledger.clock)
 
 
 class Debts(NamedTuple):
@@ -178,14 +238,23 @@ class Debts(NamedTuple):
 
 def is_foreign(ledger: Ledger, form: Form) -> Array:
     """Whether steps are owed whose spans have another form."""
-    return ledger.is_owed & (ledger.clock[1] != _signature(ledger, form))
+    clock = Clock(*ledger.clock)
+    is_other = (clock.signature != _signature(form)) | (clock.height != ledger.height)
+    return ledger.is_owed & is_other
 
 
 def is_known_to_be_foreign(ledger: Ledger, form: Form) -> bool:
     if is_tracer(ledger.clock):
         return False
-    _, signature = ledger.clock.tolist()
-    return signature not in (0, _signature(ledger, form))
+    clock = Clock(*ledger.clock.tolist())
+    return bool(clock.is_owed) and (clock.signature, clock.height) != (
+        _signature(form),
+        ledger.height,
+    )
+
+
+def is_known_to_owe_nothing(ledger: Ledger) -> bool:
+    return not is_tracer(ledger.clock) and not Clock(*ledger.clock.tolist()).is_owed
 
 
 def paid(
@@ -207,8 +276,8 @@ def paid(
 
         return span
 
-    levels = _levels(height, _open_blocks(form))
-    entries = [jnp.where(stamps == debts.now, _EMPTY, levels[0].first + stamps)]
+    levels = levels_for(height, _open_blocks(form))
+    entries = [jnp.where(stamps == debts.now, EMPTY, levels[0].first + stamps)]
     for _ in levels[1:]:
         entries.append(read(entries[-1], 0).astype(jnp.int32))
     return spans.applied(form, list(map(reader, entries)), old)
@@ -225,13 +294,13 @@ class _Window(NamedTuple):
     """If this step is its last, the entry that goes on from there."""
 
 
-def _window(level: _Level, now: Array, then: Array) -> _Window:
+def _window(level: Level, now: Array, then: Array) -> _Window:
     """The window of the step that takes the time from `now` to `then`."""
     current = now // level.stride
     if level.is_top:
         numbers = jnp.arange(level.size, dtype=jnp.int32)
         is_open = jnp.ones(level.size, bool)
-        pointers = jnp.full(level.size, _EMPTY, jnp.int32)
+        pointers = jnp.full(level.size, EMPTY, jnp.int32)
     else:
         blocks_back, offsets = jnp.divmod(
             jnp.arange(level.open_blocks * BLOCK, dtype=now.dtype), BLOCK
@@ -240,25 +309,31 @@ def _window(level: _Level, now: Array, then: Array) -> _Window:
         is_open = (blocks_back > 0) | (numbers <= current)
         next_block, into_block = jnp.divmod(then, level.stride * BLOCK)
         closes = (into_block == 0) & (blocks_back == level.open_blocks - 1)
-        pointers = jnp.where(closes, level.first + level.size + next_block, _EMPTY)
+        pointers = jnp.where(closes, level.end + next_block, EMPTY)
     return _Window(level.first + numbers, is_open, numbers * level.stride == now, pointers)
+
+
+def _window_since_the_start(ledger: Ledger, form: Form) -> _Window:
+    """That span starts afresh with each change of optimizer."""
+    starts = Clock(*ledger.clock).signature != _signature(form)
+    entry, pointer = (jnp.full(1, number, jnp.int32) for number in (_SINCE_THE_START, EMPTY))
+    return _Window(entry, jnp.ones(1, bool), starts[None], pointer)
 
 
 def _history_shape(height: int) -> tuple[int, int]:
     """It has room for the levels of any optimizer, so that `init` need not read the optimizer."""
-    last = _levels(height, open_blocks=1)[-1]
-    return last.first + last.size, _COLUMNS
+    return levels_for(height, open_blocks=1)[-1].end, _COLUMNS
 
 
-def _levels_of(ledger: Ledger, form: Form) -> list[_Level]:
-    return _levels(ledger.height, _open_blocks(form))
+def _levels_of(ledger: Ledger, form: Form) -> list[Level]:
+    return levels_for(ledger.height, _open_blocks(form))
 
 
-def _levels(height: int, open_blocks: int) -> list[_Level]:
-    levels = [_Level(_EMPTY + 1, _lap(height), 1, open_blocks)]
+def levels_for(height: int, open_blocks: int) -> list[Level]:
+    levels = [Level(_SINCE_THE_START + 1, _lap(height), 1, open_blocks)]
     while not levels[-1].is_top:
         below = levels[-1]
-        levels.append(_Level(below.first + below.size, below.blocks, below.stride * BLOCK, 1))
+        levels.append(Level(below.end, below.blocks, below.stride * BLOCK, 1))
     return levels
 
 
@@ -269,18 +344,21 @@ def _open_blocks(form: Form) -> int:
 
 
 def _rows_a_step(height: int) -> int:
-    return max(SWEPT_ROWS, _pieces(height, _LONGEST_LAP))
+    return max(min(SWEPT_ROWS, height), _pieces(height, _LONGEST_LAP))
 
 
 def _lap(height: int) -> int:
-    """The steps until the time is 0 again. Unless they are less than a block, they fill blocks."""
+    """The steps until the time is 0 again. They fill the blocks of each level below the top."""
     steps = _pieces(height, _rows_a_step(height))
-    return steps if steps <= BLOCK else _pieces(steps, BLOCK) * BLOCK
+    unit = 1
+    while steps > unit * BLOCK:
+        unit *= BLOCK
+    return _pieces(steps, unit) * unit
 
 
-def _signature(ledger: Ledger, form: Form) -> int:
-    """A positive number for all that gives the history its meaning."""
-    numbers = [ledger.height, _open_blocks(form), *(n for place in form.places for n in place)]
+def _signature(form: Form) -> int:
+    """A positive number for what gives the history its meaning."""
+    numbers = [_open_blocks(form), *(number for place in form.places for number in place)]
     if form.drift is not None:
         numbers += [form.drift.momentum, form.drift.second_moment, form.drift.sampling.samples]
     return 1 + zlib.crc32(" ".join(map(str, numbers)).encode()) // 4

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxonehot._core.frameworks import instance_test
-from jaxonehot._optimizers.deferred.catching_up import Call
+from jaxonehot._optimizers.deferred.function import Call
 from jaxonehot._optimizers.deferred.state import DeferredState
 from jaxonehot._optimizers.trees import Tree
 

@@ -9,6 +9,8 @@ from jax.tree_util import KeyPath
 
 from jaxonehot._optimizers.deferred.idle import IdleStep
 from jaxonehot._optimizers.deferred.reading import Reading
+from jaxonehot._optimizers.lazy import Rule
+from jaxonehot._optimizers.rounding import Seed
 from jaxonehot._optimizers.tracing import Arguments
 from jaxonehot._optimizers.trees import Tree, UpdateFunction
 from jaxonehot._rowsparse import RowSparse
@@ -18,6 +20,12 @@ class Optimizer(NamedTuple):
     update: UpdateFunction
     extra_args: Mapping[str, Any]
     """Keywords like those that `update` is called with."""
+    rule: Rule
+    """What `update` was chosen from."""
+
+    def for_seed(self, seed: Seed | None) -> "Optimizer":
+        """The optimizer that a step, or a payment, needs with this seed."""
+        return self._replace(update=self.rule.for_seed(seed))
 
     def idle_steps(
         self, params: Tree, inner_state: Tree, paths: Collection[KeyPath]

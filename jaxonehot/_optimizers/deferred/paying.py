@@ -1,12 +1,14 @@
 """Bringing rows of one table, and of its state, to the present."""
 
 import math
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import KeyPath, keystr
 
 from jaxonehot._core.ids import id_dtype
 from jaxonehot._core.sharding import vary_like
@@ -20,9 +22,13 @@ from jaxonehot._kernels import (
     read_rows_clipped,
     update_rows,
 )
+from jaxonehot._kernels.rounding import row_rounded_at_random
 from jaxonehot._optimizers.deferred import ledger as ledgers
+from jaxonehot._optimizers.deferred.idle import IdleStep
 from jaxonehot._optimizers.deferred.ledger import Debts, Ledger
 from jaxonehot._optimizers.deferred.spans import TABLE, Form
+from jaxonehot._optimizers.float32 import is_narrow, widened
+from jaxonehot._optimizers.rounding import Seed, split
 
 _ELEMENTS_AT_ONCE = 2**19
 """A whole table is paid in pieces of this size, so that no temporary is as large as it."""
@@ -53,16 +59,24 @@ def paid(debts: Debts, form: Form, height: int, stamps: Array, old: Sequence[Arr
     return [*new, change]
 
 
-def pay_rows(account: Account, form: Form, ids: Array) -> Account:
+def seeds_of(seed: Seed | None, path: KeyPath, idle: IdleStep) -> list[Seed]:
+    """A seed for each variable of the table at `path`, or none to round to the nearest."""
+    if seed is None:
+        return []
+    of_table = split(seed, zlib.crc32(keystr(path).encode()) // 2)
+    return [split(of_table, variable) for variable in range(1 + len(idle.state_leaves))]
+
+
+def pay_rows(account: Account, form: Form, seeds: list[Seed], ids: Array) -> Account:
     """Pay the rows at `ids`, which may repeat."""
     ledger = account.ledger
     # A row that is up to date is left out, which spares the most frequent ones.
     is_current = read_rows_clipped(ledger.stamps, ids) == ledger.now
     ids = fence(jnp.where(is_current, ledger.height, ids))
-    return _pay(account, form, ids, ledger.now)
+    return _pay(account, form, seeds, ids, ledger.now)
 
 
-def pay_all(account: Account, form: Form) -> Account:
+def pay_all(account: Account, form: Form, seeds: list[Seed]) -> Account:
     """Pay every row, and start the ledger afresh. If nothing is owed, it costs nothing."""
     ledger = account.ledger
     row_size = math.prod(account.variables[TABLE].shape[1:])
@@ -78,7 +92,7 @@ def pay_all(account: Account, form: Form) -> Account:
         offsets = jnp.arange(count, dtype=dtype)
         ids = first + jnp.minimum(offsets, ledger.height - first)
         piece = Account(variables, ledger._replace(stamps=stamps))
-        piece = _pay(piece, form, ids, new_stamp)
+        piece = _pay(piece, form, seeds, ids, new_stamp)
         return piece.variables, piece.ledger.stamps
 
     pieces = jnp.where(ledger.is_owed, -(-ledger.height // count), 0)
@@ -87,19 +101,24 @@ def pay_all(account: Account, form: Form) -> Account:
     return Account(variables, ledgers.settled(ledger._replace(stamps=stamps)))
 
 
-def _pay(account: Account, form: Form, ids: Array, new_stamp: Array) -> Account:
+def _pay(account: Account, form: Form, seeds: list[Seed], ids: Array, new_stamp: Array) -> Account:
     variables, ledger = account
     height = ledger.height
     changed = sorted({target for target, _ in form.places} | ({TABLE} if form.drift else set()))
 
     def on_one_row(row_id: Array, gradient: Array, stamp: Array, *operands: Array) -> list[Array]:
         old = operands[: len(variables)]
-        new_stamp, *debts = operands[len(variables) :]
-        new = paid(Debts(*debts), form, height, stamp, old)
+        new_stamp, history, now, flaw, *seeds = operands[len(variables) :]
+        wide = widened(old) if seeds else old
+        new = paid(Debts(history, now, flaw), form, height, stamp, wide)
+        for variable, seed in enumerate(seeds):
+            if is_narrow(old[variable]):
+                dtype = old[variable].dtype
+                new[variable] = row_rounded_at_random(new[variable], dtype, seed, row_id)
         return [new_stamp, *(new[variable] for variable in changed)]
 
     tables = [ledger.stamps, *variables]
-    shared = [new_stamp, *Debts.of(ledger, form)]
+    shared = [new_stamp, *Debts.of(ledger, form), *seeds]
     gradient = zero_gradient(ids, variables[TABLE].shape, ledger.history.dtype)
     rows = [
         jax.ShapeDtypeStruct(table.shape[1:], table.dtype) for table in [gradient.rows, *tables]

@@ -71,6 +71,11 @@ class Reads:
         self.whole = frozenset(analysis.whole)
         self._lookups = analysis.lookups
 
+    @property
+    def looked_up(self) -> frozenset[int]:
+        """The tables that rows are picked from, whether or not they are also used whole."""
+        return frozenset().union(*(lookup.tables for lookup in self._lookups.values()))
+
     def chained_lookup(self) -> tuple[Site, int, int] | None:
         """A lookup whose ids come from a table's rows, with the table of each, if there is one."""
         for eqn, lookup in self._lookups.items():

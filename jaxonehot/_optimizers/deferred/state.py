@@ -40,7 +40,9 @@ def ledgers_of(state: DeferredState, leaves: Mapping[KeyPath, Any]) -> dict[KeyP
         ledger = Ledger(stamps[path], clocks[path], histories[path])
         if not ledger.is_kept:
             continue
-        if ledger.stamps.shape != leaf.shape[:1] or not ledgers.has_room(ledger):
+        if ledger.stamps.shape != leaf.shape[:1] or not ledgers.has_room(
+            ledger.history, ledger.height
+        ):
             raise state_error(
                 f"state.stamps{keystr(path)} and its history were made for another height than "
                 f"that of {leaf_name(path)}, of shape {leaf.shape}"

@@ -17,7 +17,11 @@ from jaxonehot._kernels import fence
 from jaxonehot._optimizers import checks
 from jaxonehot._optimizers.deferred import ledger as ledgers
 from jaxonehot._optimizers.deferred import paying, spans
-from jaxonehot._optimizers.deferred.flat_tables import flattening_of, run_flat
+from jaxonehot._optimizers.deferred.flat_tables import (
+    flattening_of,
+    run_flat,
+    with_small_stacks_dense,
+)
 from jaxonehot._optimizers.deferred.idle import IdleStep
 from jaxonehot._optimizers.deferred.ledger import Debts, Ledger
 from jaxonehot._optimizers.deferred.optimizer import Optimizer, as_arrays
@@ -32,7 +36,9 @@ from jaxonehot._optimizers.deferred.state import (
     with_ledgers,
 )
 from jaxonehot._optimizers.flattening import flattened
+from jaxonehot._optimizers.float32 import widened
 from jaxonehot._optimizers.lazy import if_due, run_lazily
+from jaxonehot._optimizers.rounding import Seed
 from jaxonehot._optimizers.tracing import Arguments, is_tracing
 from jaxonehot._optimizers.trees import Tree, UpdateFunction, arrays_by_path, leaf_name, replaced
 from jaxonehot._rowsparse import RowSparse, is_row_sparse
@@ -52,12 +58,14 @@ def run_deferred(
     optimizer: Optimizer,
     arguments: Arguments,
     apply: bool,
+    seed: Seed | None,
     is_due: Array | bool = True,
     unrounded: Tree = None,
 ) -> tuple[Tree, DeferredState]:
     """The updates, or if `apply` the new parameters, and the new state.
 
-    Unless the step `is_due`, it leaves the run where it is. `unrounded` is that of `run_lazily`.
+    Unless the step `is_due`, it leaves the run where it is. `seed` and `unrounded` are those of
+    `run_lazily`.
     """
     if is_tracing.get():
         raise ValueError(
@@ -66,9 +74,13 @@ def run_deferred(
         )
     grads, state, params, _ = arguments
     checks.check_sparse_gradients(grads, params)
+    grads, unrounded = (with_small_stacks_dense(tree, state) for tree in (grads, unrounded))
+    arguments = arguments._replace(grads=grads)
     if flattening := flattening_of(state, grads):
         unrounded = flattened(unrounded, flattening.of_tables)
-        run = functools.partial(run_deferred, apply=apply, is_due=is_due, unrounded=unrounded)
+        run = functools.partial(
+            run_deferred, apply=apply, seed=seed, is_due=is_due, unrounded=unrounded
+        )
         return run_flat(run, flattening, optimizer, arguments, writes_tables=apply)
 
     ledgers_of(state, arrays_by_path(grads))
@@ -76,20 +88,26 @@ def run_deferred(
 
     step = lambda operands: _step(optimizer, apply, *operands)
     return on_any_mesh(
-        step, (arguments, is_due, unrounded), like=(params if apply else grads, state)
+        step, (arguments, seed, is_due, unrounded), like=(params if apply else grads, state)
     )
 
 
 def _step(
-    optimizer: Optimizer, apply: bool, arguments: Arguments, is_due: Array | bool, unrounded: Tree
+    optimizer: Optimizer,
+    apply: bool,
+    arguments: Arguments,
+    seed: Seed | None,
+    is_due: Array | bool,
+    unrounded: Tree,
 ) -> tuple[Tree, DeferredState]:
-    params, state, owed = _with_dense_leaves_paid(optimizer, arguments)
+    params, state, owed = _with_dense_leaves_paid(optimizer, arguments, seed)
     grads = arguments.grads
     arguments = Arguments(grads, state.inner_state, params, as_arrays(arguments.extra))
     gradients = arrays_by_path(grads)
     kept = ledgers_of(state, gradients)
 
     deferrals = {}
+    new_ledgers = {}
     new_grads: dict[KeyPath, Array | RowSparse] = {}
     for path, (idle, shared) in _idle_steps(optimizer, arguments).items():
         gradient = gradients[path]
@@ -99,6 +117,7 @@ def _step(
         if idle.does_nothing:
             if path in kept:
                 new_grads[path] = _spoilt_if_owed(gradient, kept[path])
+                new_ledgers[path] = ledgers.without_past(kept[path])
         elif path in kept:
             step = idle.numbers(shared, kept[path].history.dtype)
             deferrals[path] = _Deferral(idle, kept[path], step, step.does_anything & is_due)
@@ -119,9 +138,9 @@ def _step(
     arguments = arguments._replace(grads=grads, state=lazy_state)
     update = _paying_first(update, deferrals)
     unrounded = replaced(unrounded, new_grads)
-    result, (inner_state, stamps) = run_lazily(update, arguments, apply, unrounded)
+    result, (inner_state, stamps) = run_lazily(update, arguments, apply, seed, unrounded)
 
-    new_ledgers = {
+    new_ledgers |= {
         path: ledgers.with_step(each.ledger, each.idle.form, each.step, each.ticks, its_stamps)
         for (path, each), its_stamps in zip(deferrals.items(), stamps, strict=True)
     }
@@ -160,7 +179,8 @@ def _paying_first(update: UpdateFunction, deferrals: Mapping[KeyPath, _Deferral]
         updates, inner_state = update(grads, inner_state, params, **extra)
         # As a choice that depends on the old stamps, the new ones count as rows of the table.
         new_stamps = [
-            jnp.where(old < 0, old, time) for old, time in zip(state.stamps, times, strict=True)
+            jnp.where(old < ledgers.NEW_ROW, old, time)
+            for old, time in zip(state.stamps, times, strict=True)
         ]
         return _plus(updates, owed), _Stamped(inner_state, new_stamps)
 
@@ -210,7 +230,7 @@ def _spoilt_if_owed(gradient: RowSparse, ledger: Ledger) -> RowSparse:
 
 
 def _whole(gradient: RowSparse, path: KeyPath) -> Array:
-    if ledgers.is_worth_keeping(gradient.shape):
+    if gradient.shape[0] > ledgers.SWEPT_ROWS and 0 not in gradient.shape:
         raise ValueError(
             f"The gradient of {leaf_name(path)} is a RowSparse, but the one that init was shown "
             "was not, so the state has no room for its idle steps. Call init(params) without grads."
@@ -219,12 +239,12 @@ def _whole(gradient: RowSparse, path: KeyPath) -> Array:
 
 
 def _with_dense_leaves_paid(
-    optimizer: Optimizer, arguments: Arguments
+    optimizer: Optimizer, arguments: Arguments, seed: Seed | None
 ) -> tuple[Tree, DeferredState, dict[KeyPath, Array]]:
     """A leaf with a dense gradient may have had sparse ones. The last result is what it gained."""
     grads, state, params, _ = arguments
     dense = {path: g for path, g in arrays_by_path(grads).items() if not is_row_sparse(g)}
-    kept = ledgers_of(state, dense)
+    kept = {path: each for path, each in ledgers_of(state, dense).items() if not each.is_small}
     if not kept:
         return params, state, {}
 
@@ -239,8 +259,9 @@ def _with_dense_leaves_paid(
     for path, idle in optimizer.idle_steps(params_or_zeros, state.inner_state, kept).items():
         check_history(kept[path], idle, path)
         if not idle.does_nothing:
-            pay = functools.partial(paying.pay_all, form=idle.form)
+            seeds = paying.seeds_of(seed, path, idle)
+            pay = functools.partial(paying.pay_all, form=idle.form, seeds=seeds)
             table, state = pay_table(tables[path], state, path, idle, pay)
             params = replaced(params, {path: table})
-            owed[path] = jnp.where(kept[path].is_owed, table - tables[path], 0)
+            owed[path] = jnp.where(kept[path].is_owed, widened(table) - widened(tables[path]), 0)
     return params, state, owed

@@ -1,25 +1,35 @@
 """`deferred`, as an Optax transformation."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 from jax.tree_util import KeyPath
 
 from jaxonehot._optimizers import models
 from jaxonehot._optimizers.deferred import ledger as ledgers
-from jaxonehot._optimizers.deferred.catching_up import Call, catch_up
+from jaxonehot._optimizers.deferred.catching_up import catch_up
 from jaxonehot._optimizers.deferred.flat_tables import start_ledger
+from jaxonehot._optimizers.deferred.function import Call
 from jaxonehot._optimizers.deferred.nnx_objects import with_nnx_objects
 from jaxonehot._optimizers.deferred.optimizer import Optimizer
 from jaxonehot._optimizers.deferred.state import DeferredState
 from jaxonehot._optimizers.deferred.stepping import run_deferred
-from jaxonehot._optimizers.lazy import LazyTransformation, Update, checked_update, init_with
+from jaxonehot._optimizers.lazy import Rule, init_with
 from jaxonehot._optimizers.placement import split_like
+from jaxonehot._optimizers.rounding import Seed, seed_of_step
+from jaxonehot._optimizers.tracing import Arguments
+from jaxonehot._optimizers.transformation import (
+    LazyTransformation,
+    Rounding,
+    Update,
+    with_rounding,
+    without_rounding,
+)
 from jaxonehot._optimizers.trees import Tree, arrays_by_path
 from jaxonehot._rowsparse import is_row_sparse
 
@@ -28,9 +38,18 @@ from jaxonehot._rowsparse import is_row_sparse
 class DeferredUpdate(Update):
     """An Optax transformation holds only two functions, so `update` carries the others."""
 
-    catch_up: Callable[[Tree, Tree, Call | None], tuple[Tree, Tree]]
+    catch_up: Callable[[Tree, Tree, Call | None, Seed | None], tuple[Tree, Tree]]
     optimizer: Optimizer | None = None
     """What `deferred` was given. It is None once `accumulate` has wrapped that."""
+
+    def with_rounding(self, rounding: Rounding) -> Self:
+        def catch_up(params: Tree, state: Tree, call: Call | None, _: Any) -> tuple[Tree, Tree]:
+            # A row pays at most once between two steps, so all those calls can share a seed.
+            seed = seed_of_step(state)
+            params, inner_state = self.catch_up(params, state.inner_state, call, seed)
+            return params, state._replace(inner_state=inner_state)
+
+        return dataclasses.replace(super().with_rounding(rounding), catch_up=catch_up)
 
 
 class DeferredTransformation(LazyTransformation):
@@ -66,11 +85,16 @@ class DeferredTransformation(LazyTransformation):
             )
         assert isinstance(self.update, DeferredUpdate)
         call = None if fun is None else Call(fun, args, kwargs)
-        return with_nnx_objects(self.update.catch_up, params, state, call)
+        update = self.update
+        catch_up = lambda params, state, call: update.catch_up(params, state, call, None)
+        return with_nnx_objects(catch_up, params, state, call)
 
 
 def deferred(
-    tx: optax.GradientTransformation, *, extra_args: Mapping[str, Any] | None = None
+    tx: optax.GradientTransformation,
+    *,
+    stochastic_rounding: Array | None = None,
+    extra_args: Mapping[str, Any] | None = None,
 ) -> DeferredTransformation:
     """The run of the dense optimizer `tx`, at the cost of the rows that each batch touches.
 
@@ -78,13 +102,14 @@ def deferred(
     those steps, and pays them all at once when it is next needed. Call `catch_up` with the loss
     before taking its gradient, and without a function before using or exporting a whole table.
 
-    `init(params)` gives each leaf of more than 256 rows a ledger, of about 5 bytes a row. With
-    `init(params, grads)` only the leaves with a sparse gradient get one, which is cheaper for large
+    `init(params)` gives each leaf a ledger, of about 5 bytes a row. With
+    `init(params, grads)` only the leaves with a sparse gradient get one, which is cheaper for
     dense layers, and is needed where a gradient has other `index_axes` than axis 0. There `grads`
     may come from `jax.eval_shape`. Otherwise it is used as `lazy` is.
 
     Args:
         tx: An Optax optimizer.
+        stochastic_rounding: A PRNG key, as for `lazy`. What `catch_up` pays is rounded so too.
         extra_args: An example of each keyword that `tx.update` needs, such as `{"value": 0.0}`.
 
     Raises:
@@ -101,9 +126,11 @@ def deferred(
     >>> table[998:].tolist()
     [-0.75, -0.5]
     """
+    tx, inner_key = without_rounding(tx)
     if isinstance(tx, DeferredTransformation):
-        return tx
-    optimizer = Optimizer(checked_update(tx), dict(extra_args or {}))
+        return with_rounding(tx, stochastic_rounding, inner_key)
+    rule = Rule.of(tx)
+    optimizer = Optimizer(rule.as_given, dict(extra_args or {}), rule)
 
     def init(params: Tree, grads: Tree = None) -> DeferredState:
         params = models.trainable(params)
@@ -125,6 +152,11 @@ def deferred(
         inner_state, stamps = split_like((init_with(tx, params, grads), stamps), params)
         return DeferredState(inner_state, stamps, clocks, histories)
 
-    run = functools.partial(run_deferred, optimizer)
-    update = DeferredUpdate(run, functools.partial(catch_up, optimizer), optimizer)
-    return DeferredTransformation(init, update)
+    def run(arguments: Arguments, apply: bool, seed: Seed | None) -> tuple[Tree, Tree]:
+        return run_deferred(optimizer.for_seed(seed), arguments, apply, seed)
+
+    def pay(params: Tree, state: Tree, call: Call | None, seed: Seed | None) -> tuple[Tree, Tree]:
+        return catch_up(optimizer.for_seed(seed), params, state, call, seed)
+
+    update = DeferredUpdate(run, pay, optimizer)
+    return with_rounding(DeferredTransformation(init, update), stochastic_rounding, inner_key)

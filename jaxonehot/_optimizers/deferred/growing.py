@@ -1,0 +1,97 @@
+"""Carrying a ledger over to a taller table, without paying anything and without the optimizer.
+
+A taller table has a longer lap. The new times go in where the old lap wrapped round, so each span
+keeps its age:
+
+    time      0   1   2   3   4   5   6   7
+    before    e   f   now c   d
+    after     e   f   now .   .   .   c   d
+
+The sweep goes on from the row that it had reached. Between two visits to a row it passes each other
+row once, so it still pays every row within a lap. A new row owes every step since the run began.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxonehot._core.sharding import partitioned
+from jaxonehot._optimizers.deferred import ledger as ledgers
+from jaxonehot._optimizers.deferred.ledger import Clock, Ledger, Level
+
+
+def grown(old: Ledger, fresh_stamps: Array) -> tuple[Ledger, Array]:
+    """The ledger for a table with `fresh_stamps`, and those stamps as new rows must have them.
+
+    The stamps in the ledger are those of the old rows alone.
+    """
+    old_shape, new_shape = old.stamps.shape, fresh_stamps.shape
+    clock = Clock(*old.clock)
+    levels = _all_levels(old_shape), _all_levels(new_shape)
+    stamps = _moved(old.stamps, levels[0][0], levels[1][0], clock.now).astype(old.stamps.dtype)
+    history = partitioned(
+        lambda history, clock: _history(history, clock, *levels),
+        old.history,
+        clock,
+        out_specs=jax.P,
+    )
+
+    has_past = clock.signature != 0
+    cursor = jnp.zeros_like(clock.cursor)
+    for place, size in zip(jnp.unravel_index(clock.cursor, old_shape), new_shape, strict=True):
+        cursor = cursor * size + place
+    clock = clock._replace(
+        is_owed=has_past,
+        cursor=cursor,
+        height=clock.height + (math.prod(new_shape) - math.prod(old_shape)),
+    )
+    of_new_rows = fresh_stamps + jnp.where(has_past, ledgers.NEW_ROW, 0).astype(stamps.dtype)
+    return Ledger(stamps, clock.stacked(), history), of_new_rows
+
+
+def _all_levels(shape: tuple[int, ...]) -> list[Level]:
+    """The levels that a history has room for. An optimizer with a drift may use only the first."""
+    return ledgers.levels_for(math.prod(shape), open_blocks=1)
+
+
+def _moved(numbers: Array, old: Level, new: Level, now: Array) -> Array:
+    """The new number of each span of a level. Those after the current one are from the last lap."""
+    return jnp.where(numbers > now // old.stride, numbers + (new.size - old.size), numbers)
+
+
+def _history(old: Array, clock: Clock, old_levels: list[Level], new_levels: list[Level]) -> Array:
+    first = old_levels[0].first
+    history = jnp.zeros((new_levels[-1].end, old.shape[1]), old.dtype).at[:first].set(old[:first])
+    had_one_level = old_levels[0].blocks <= clock.open_blocks
+
+    for depth, (before, after) in enumerate(zip(old_levels, new_levels, strict=False)):
+        entries = old[before.first : before.end]
+        if depth > 0:
+            entries = jnp.where(had_one_level, 0, entries)
+        numbers = _moved(jnp.arange(before.size), before, after, clock.now)
+
+        pointers = entries[:, 0].astype(jnp.int32)
+        if depth + 1 < len(old_levels):
+            was_at, is_at = old_levels[depth + 1], new_levels[depth + 1]
+            targets = is_at.first + _moved(pointers - was_at.first, was_at, is_at, clock.now)
+            pointers = jnp.where(pointers == ledgers.EMPTY, ledgers.EMPTY, targets)
+        if depth + 1 < len(new_levels):
+            # At the top all spans were open. Those that no longer are go on in a span from now.
+            above = new_levels[depth + 1]
+            is_open = _is_open(numbers, after, clock.open_blocks if depth == 0 else 1, clock.now)
+            closes = (pointers == ledgers.EMPTY) & ~is_open
+            pointers = jnp.where(closes, above.first + clock.now // above.stride, pointers)
+
+        entries = entries.at[:, 0].set(pointers.astype(old.dtype))
+        history = history.at[after.first + numbers].set(entries, unique_indices=True)
+    return history
+
+
+def _is_open(numbers: Array, level: Level, open_blocks: Array | int, now: Array) -> Array:
+    """Whether the next step is added to these spans."""
+    current = now // level.stride
+    blocks_back = (current // ledgers.BLOCK - numbers // ledgers.BLOCK) % level.blocks
+    is_in_window = (blocks_back < open_blocks) & ((blocks_back > 0) | (numbers <= current))
+    return is_in_window | (level.blocks <= open_blocks)

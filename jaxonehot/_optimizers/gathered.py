@@ -1,0 +1,146 @@
+"""The gradients that `accumulate` holds for one leaf."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxonehot._core.arrays import padded
+from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.ids import PAD, id_dtype, is_class, past_the_end
+from jaxonehot._core.sharding import partitioned, spec_of
+from jaxonehot._kernels import Contribution, merge
+from jaxonehot._rowsparse import Layout, RowSparse
+
+Gradient = Array | RowSparse
+
+
+class Gathered(NamedTuple):
+    """One leaf's share of the state: its gradients since the last step."""
+
+    total: Array
+    ids: Array
+    rows: Array
+
+    @property
+    def has_rows(self) -> bool:
+        return self.ids.ndim > 0
+
+
+def shape_of(grad: Gradient | float) -> tuple[int, ...]:
+    return getattr(grad, "shape", ())
+
+
+def layout_of(held: Gathered, grad: Gradient) -> Layout:
+    """The layout of the rows that `held` has, or must have beside a sparse `grad`."""
+    if isinstance(grad, RowSparse):
+        return grad._layout
+    num_axes = held.ids.shape[2] if held.ids.ndim == 3 else 1
+    return Layout(shape_of(grad), tuple(range(num_axes)))
+
+
+def id_shape(layout: Layout) -> tuple[int, ...]:
+    """An id of a stack is kept as its place along each axis, which `grow` does not change."""
+    return () if len(layout.axes) == 1 else (len(layout.axes),)
+
+
+def _as_stored(ids: Array, layout: Layout) -> Array:
+    """The stored format marks a spare place with `PAD`, where a kernel has the height."""
+    if not id_shape(layout):
+        return jnp.where(ids < layout.height, ids, PAD)
+    return jnp.where((ids < layout.height)[:, None], jnp.stack(layout.places(ids), -1), PAD)
+
+
+def _from_stored(ids: Array, layout: Layout) -> Array:
+    if not id_shape(layout):
+        return past_the_end(ids, layout.height)
+    places = list(jnp.moveaxis(ids, -1, 0))
+    is_row = jnp.stack(list(map(is_class, places, layout.index_shape))).all(0)
+    return layout.ids(places, is_row)
+
+
+def nothing(param: Array | None) -> tuple[Array | None, ...]:
+    if param is None:
+        return None, None, None
+    dtype = wide_dtype(jnp.result_type(param))
+    return Gathered(jnp.zeros((), dtype), jnp.full((), PAD, jnp.int32), jnp.zeros((), dtype))
+
+
+def with_room(held: Gathered, grad: Gradient | None, every: int) -> Gathered:
+    """`held`, grown if need be to take `grad`."""
+    if grad is None:
+        return held
+    if not isinstance(grad, RowSparse):
+        if held.total.shape == shape_of(grad):
+            return held
+        return held._replace(total=jnp.zeros(shape_of(grad), held.total.dtype))
+
+    height, *row_shape = grad._layout.flat_shape
+    room = max(min(grad._num_ids, height), 1)  # Orbax cannot save an empty array.
+    if not held.has_rows:
+        ids = jnp.full((every, room, *id_shape(grad._layout)), PAD, id_dtype(height))
+        return held._replace(ids=ids, rows=jnp.zeros((every, room, *row_shape), held.rows.dtype))
+    if room <= held.ids.shape[1]:
+        return held
+    return held._replace(ids=padded(held.ids, 1, room, PAD), rows=padded(held.rows, 1, room, 0))
+
+
+def with_gradient(held: Gathered, grad: Gradient, turn: Array) -> Gathered:
+    if not isinstance(grad, RowSparse):
+        return held._replace(total=held.total + jnp.asarray(grad, held.total.dtype))
+    ids, rows = partitioned(_stored, held.ids, held.rows, grad, turn, out_specs=jax.P)
+    return held._replace(ids=ids, rows=rows)
+
+
+def _stored(all_ids: Array, all_rows: Array, grad: RowSparse, turn: Array) -> tuple[Array, Array]:
+    """The ids and rows of the round, with those of `grad` at `turn`."""
+    height = grad._layout.height
+    room = all_ids.shape[1]
+    ids, rows = merge(grad._parts, height)
+    ids = padded(_as_stored(ids, grad._layout), 0, room, PAD)
+    rows = padded(rows, 0, room, 0).astype(all_rows.dtype)
+    return jnp.asarray(all_ids).at[turn].set(ids), jnp.asarray(all_rows).at[turn].set(rows)
+
+
+def total_of(held: Gathered, grad: Gradient, is_due: Array) -> Gradient:
+    """The sum of the round's gradients. Until it is due, it touches no row."""
+    if not held.has_rows:
+        return held.total
+    layout = layout_of(held, grad)
+    ids = jnp.where(is_due, _from_stored(held.ids, layout), layout.height)
+    parts = [Contribution.of(ids, held.rows)]
+    sparse_total = RowSparse._of(parts, grad.shape, held.rows.dtype, axes=layout.axes)
+    if held.total.ndim == 0:
+        return sparse_total
+    return held.total + sparse_total
+
+
+def cleared(held: Gathered, is_due: Array) -> Gathered:
+    """Rows need no clearing, since they count only beside an id."""
+    return held._replace(
+        total=jnp.where(is_due, 0, held.total), ids=jnp.where(is_due, PAD, held.ids)
+    )
+
+
+def marked_to_grow(total: Array) -> Array:
+    """`grow` may not know a leaf's new shape. One more axis then tells the next step to pad it."""
+    return total[None]
+
+
+def fitted(total: Array, shape: tuple[int, ...]) -> Array:
+    """`total`, in `shape` if it is `marked_to_grow`."""
+    is_marked = total.ndim > len(shape) > 0 and total.shape[0] == 1
+    return with_shape(total, shape) if is_marked else total
+
+
+def with_shape(total: Array, shape: tuple[int, ...]) -> Array:
+    """`total` without any mark, and padded with zeros. One that does not fit stays as it is."""
+    extra = total.ndim - len(shape)
+    if extra < 0 or set(total.shape[:extra]) - {1}:
+        return total
+    widths = [(0, new - old) for old, new in zip(total.shape[extra:], shape, strict=True)]
+    if any(after < 0 for _, after in widths):
+        return total
+    pad = lambda total: jnp.pad(total.reshape(total.shape[extra:]), widths)
+    return partitioned(pad, total, out_specs=lambda: jax.P(*spec_of(total)[extra:]))
