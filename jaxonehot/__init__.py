@@ -5,6 +5,7 @@ from jaxonehot._concatenate import concatenate
 from jaxonehot._core.ids import PAD
 from jaxonehot._devices import data_parallel, gather, scatter, shard_rows
 from jaxonehot._encoding import MultiHot, OneHot, pool, quantize
+from jaxonehot._growth import grow
 from jaxonehot._labels import Vocabulary, batches, hash_features, multihot, onecold, onehot
 from jaxonehot._losses import (
     Sampler,
@@ -49,6 +50,7 @@ __all__ = [
     "gather",
     "global_norm",
     "grad",
+    "grow",
     "hash_features",
     "hessian",
     "jacobian",

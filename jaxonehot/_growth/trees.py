@@ -1,0 +1,135 @@
+"""`grow`."""
+
+import numbers
+import sys
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.tree_util import KeyPath, keystr
+
+from jaxonehot._components import ComponentArray, ComponentMatrix
+from jaxonehot._core.frameworks import instance_test
+from jaxonehot._core.trees import is_array
+from jaxonehot._growth.arrays import check_fits, copied_into
+from jaxonehot._growth.states import Leaves, Path, prepare_states
+from jaxonehot._losses import Sampler
+from jaxonehot._rowsparse import RowSparse
+
+Tree = TypeVar("Tree")
+
+_NOT_BY_POSITION = (ComponentArray, ComponentMatrix, RowSparse, Sampler)
+"""What a place in the arrays of these means depends on their sizes."""
+
+
+def grow(old: Any, into: Tree) -> Tree:
+    """`into`, a fresh tree of the same structure, with everything from `old` copied in.
+
+    A leaf is copied whole where the shapes agree, and into the leading part where an axis grew.
+    The rest stays as `into` has it. Use it on the parameters and on the optimizer's state, and the
+    run goes on as if its tables had been this large from the start. That holds in the middle of a
+    round of `accumulate`, and with steps owed under `deferred`.
+
+    The result has the dtypes and the sharding of `into`, and the settings of its modules. Neither
+    argument is changed.
+
+    Args:
+        old: Parameters, optimizer state, a Flax or Equinox model, or any pytree of them.
+        into: The same at the new sizes, as an initializer and `tx.init` make it.
+
+    Raises:
+        ValueError: If a leaf of `into` is smaller, or only one of the trees has it.
+
+    >>> joh.grow({"table": jnp.ones(2)}, {"table": jnp.zeros(3)})["table"].tolist()
+    [1.0, 1.0, 0.0]
+    """
+    plain_old, plain_into = _without_nnx_objects(old), _without_nnx_objects(into)
+    _check_positions_mean_the_same(plain_old, plain_into)
+    leaves = _paired(plain_old, plain_into)
+    prepare_states(leaves)
+    for path, leaf in leaves.into.items():
+        if _is_numeric(leaf):
+            check_fits(leaves.old[path], leaf, leaves.names[path])
+
+    settings = _settings(plain_into)
+    grown = [
+        copied_into(leaves.old[path], leaf) if _is_numeric(leaf) and path not in settings else leaf
+        for path, leaf in leaves.into.items()
+    ]
+    return _with_nnx_objects(into, jax.tree.unflatten(jax.tree.structure(plain_into), grown))
+
+
+def _is_numeric(leaf: Any) -> bool:
+    return is_array(leaf) or isinstance(leaf, numbers.Number)
+
+
+def _names(path: KeyPath) -> Path:
+    """A field and a key of one name are the same, as they are in a checkpoint."""
+    return tuple(keystr((key,), simple=True) for key in path)
+
+
+def _paired(old: Any, into: Any) -> Leaves:
+    """Structures cannot be compared, since a layer keeps its number of rows in its own."""
+    of_old, of_into = jax.tree.leaves_with_path(old), jax.tree.leaves_with_path(into)
+    names = {_names(path): keystr(path) or "the array" for path, _ in [*of_old, *of_into]}
+    by_names = lambda pairs: {_names(path): leaf for path, leaf in pairs}
+    leaves = Leaves(by_names(of_old), by_names(of_into), names)
+
+    for path, name in names.items():
+        has_old, has_new = (_is_numeric(tree.get(path)) for tree in leaves[:2])
+        if isinstance(leaves.into.get(path), jax.ShapeDtypeStruct):
+            raise TypeError(f"grow needs values for the new rows, but {name} is only a shape.")
+        if has_old != has_new:
+            has, lacks = ("old", "fresh") if has_old else ("fresh", "old")
+            raise ValueError(
+                f"grow needs trees with the same leaves, but the {has} one has {name} and the "
+                f"{lacks} one lacks it. Make both with the same model and the same optimizer."
+            )
+    return leaves
+
+
+def _check_positions_mean_the_same(old: Any, into: Any) -> None:
+    is_node = lambda node: isinstance(node, _NOT_BY_POSITION)
+    layout = lambda node: (jax.tree.structure(node), list(map(np.shape, jax.tree.leaves(node))))
+    fresh = {_names(path): node for path, node in jax.tree.leaves_with_path(into, is_node)}
+    for path, node in jax.tree.leaves_with_path(old, is_node):
+        other = fresh.get(_names(path))
+        if is_node(node) and is_node(other) and layout(node) != layout(other):
+            raise ValueError(
+                f"grow cannot change the layout of {keystr(path) or 'the tree'}, which is a "
+                f"{type(node).__name__}. Build that anew, from arrays that have been grown."
+            )
+
+
+def _settings(tree: Any) -> set[Path]:
+    """The Python numbers in an Equinox module, such as a size. Elsewhere one may count steps."""
+    is_module = instance_test("equinox", "Module")
+    return {
+        _names((*path, *inner))
+        for path, node in jax.tree.leaves_with_path(tree, is_module)
+        if is_module(node)
+        for inner, leaf in jax.tree.leaves_with_path(node)
+        if not is_array(leaf)
+    }
+
+
+def _is_nnx_object(node: Any) -> bool:
+    return instance_test("flax.nnx", "Pytree")(node)
+
+
+def _without_nnx_objects(tree: Any) -> Any:
+    """As a pytree, a model would lose the ties between its variables."""
+    as_state = lambda x: sys.modules["flax.nnx"].state(x) if _is_nnx_object(x) else x
+    return jax.tree.map(as_state, tree, is_leaf=_is_nnx_object)
+
+
+def _with_nnx_objects(model: Any, tree: Any) -> Any:
+    """The inverse of `_without_nnx_objects(model)`."""
+
+    def merged(node: Any, grown: Any) -> Any:
+        if not _is_nnx_object(node):
+            return grown
+        nnx = sys.modules["flax.nnx"]
+        return nnx.merge(nnx.graphdef(node), grown)
+
+    return jax.tree.map(merged, model, tree, is_leaf=_is_nnx_object)
