@@ -204,6 +204,6 @@ def test_hashing_refusals(data, bags, message):
 
 
 def test_too_many_combinations_are_refused_before_any_is_made():
-    data = dict.fromkeys("abc", [list(range(2000))])
+    data = {name: [list(range(2000))] for name in "abc"}
     with pytest.raises(ValueError, match="8,000,000,000 combinations"):
         joh.hash_features(data, 10, [("a", "b", "c")], bags=["a", "b", "c"])

@@ -1,4 +1,4 @@
-"""The forms that docs/optimizers.md gives for steps which XLA would otherwise copy tables in."""
+"""The forms that the manual gives for steps in which XLA might otherwise copy a table."""
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +44,25 @@ def wide_gradient_of_a_narrow_table(table, state, ids, other_ids):
     return *PLAIN.step(joh.grad(loss)(table, ids).astype(jnp.float32), state, table), None
 
 
+def max_norm(update, param):
+    row = param + update
+    return row / jnp.maximum(jnp.linalg.norm(row, axis=1, keepdims=True), 1) - param
+
+
+def freeze(update, param):
+    return jnp.where((jnp.arange(len(update)) < 3)[:, None], 0, update)
+
+
+CONSTRAINED = joh.lazy(optax.chain(ADAM, optax.stateless(max_norm), optax.stateless(freeze)))
+
+
+def frozen_rows_and_max_norm(table, state, ids, other_ids):
+    updates, state = CONSTRAINED.update(joh.grad(loss)(table, ids), state, table)
+    return optax.apply_updates(table, updates), state, None
+
+
 RECIPES = {
+    frozen_rows_and_max_norm: (CONSTRAINED, jnp.float32),
     skip_if_not_finite: (IF_FINITE, jnp.float32),
     skip_on_any_condition: (IF_WANTED, jnp.float32),
     metric_of_the_old_table: (PLAIN, jnp.float32),

@@ -39,14 +39,16 @@ def large_step(height, sharding=None):
 @pytest.mark.parametrize("height", [257, 1000, 65_537, 10**6, 2**31 - 1])
 def test_the_ledger_takes_at_most_7_bytes_a_row(height):
     state = jax.eval_shape(TX.init, spec(height, 64))
-    assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state[1:])) <= 7.1 * height
+    span_for_new_rows = 4 * state.histories.shape[1]
+    stored = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state[1:]))
+    assert stored - span_for_new_rows <= 7.1 * height
 
 
 def test_grads_spare_the_dense_leaves_their_ledgers():
     params = {"table": spec(1000, 4), "kernel": spec(1000, 4), "small": spec(256, 4)}
     grads = {**params, "table": joh.RowSparse([0], jnp.ones((1, 4)), (1000, 4))}
     stamps = lambda *grads: jax.eval_shape(lambda p: TX.init(p, *grads), params).stamps
-    assert {name for name, x in stamps().items() if x.shape} == {"table", "kernel"}
+    assert {name for name, x in stamps().items() if x.shape} == {"table", "kernel", "small"}
     assert {name for name, x in stamps(grads).items() if x.shape} == {"table"}
 
 
