@@ -20,7 +20,7 @@ __all__ = ["EmbeddingBag", "SparseLinear"]
 
 def _table(layer: nn.Module, name: str, init: Any, shape: tuple[int, int], dtype: DTypeLike) -> Any:
     """`layer.param`, which would take the bytes of a quantized table for a wrong shape."""
-    stored = layer.get_variable("params", name)
+    stored: Any = layer.get_variable("params", name)
     if isinstance(stored, QuantizedTable) and stored.shape == shape:
         return stored
     return layer.param(name, init, shape, dtype)
