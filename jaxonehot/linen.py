@@ -20,8 +20,10 @@ __all__ = ["EmbeddingBag", "SparseLinear"]
 
 def _table(layer: nn.Module, name: str, init: Any, shape: tuple[int, int], dtype: DTypeLike) -> Any:
     """`layer.param`, which would take the bytes of a quantized table for a wrong shape."""
-    stored: Any = layer.get_variable("params", name)
-    if isinstance(stored, QuantizedTable) and stored.shape == shape:
+    stored: Any = nn.meta.unbox(layer.get_variable("params", name))
+    if isinstance(stored, QuantizedTable):
+        if stored.shape != shape:
+            raise ValueError(f"{name} must have shape {shape} for this layer, got {stored!r}.")
         return stored
     return layer.param(name, init, shape, dtype)
 

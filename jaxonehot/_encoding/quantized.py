@@ -143,7 +143,7 @@ def no_gradient(name: str) -> TypeError:
 def _pack(table: Array, bits: int) -> Array:
     def run(table: Array) -> Array:
         rows = table.reshape(len(table), math.prod(table.shape[1:]))
-        return packed.pack(rows.astype(jnp.float32), bits)
+        return packed.pack(rows, bits)
 
     return partitioned(run, table, out_specs=lambda: jax.P(spec_of(table)[0]))
 
@@ -151,7 +151,10 @@ def _pack(table: Array, bits: int) -> Array:
 @_pack.defjvp
 def _refuse_derivative(*_: Any) -> NoReturn:
     """Bytes have no tangent, so the gradient of the float table would silently be zero."""
-    raise no_gradient("The result of quantize")
+    raise TypeError(
+        "quantize has no gradient. To use its result as a constant, as a straight-through "
+        "estimator or a metric does, write quantize(lax.stop_gradient(table))."
+    )
 
 
 @jax.jit

@@ -20,23 +20,32 @@ def check_fits(old: Any, into: Any, name: str) -> None:
             f"grow cannot put {name}, of shape {old_shape}, into one of shape {new_shape}: no axis "
             "may shrink, come or go. The old tree is the first argument."
         )
-    if not _holds(into, old):
+    if hasattr(into, "dtype") and not _holds(into, old):
+        dtype = getattr(old, "dtype", type(old).__name__)
         raise TypeError(
-            f"grow cannot put {name}, of dtype {old.dtype}, into one of dtype {into.dtype} without "
+            f"grow cannot put {name}, of dtype {dtype}, into one of dtype {into.dtype} without "
             "changing its values. Make the fresh tree in that dtype, or cast the old one first."
         )
 
 
 def _holds(into: Any, old: Any) -> bool:
-    if not (hasattr(old, "dtype") and hasattr(into, "dtype")) or old.dtype == into.dtype:
+    if isinstance(old, int | float | complex):
+        if jnp.issubdtype(into.dtype, jnp.inexact):
+            return not isinstance(old, complex) or jnp.iscomplexobj(into)
+        old = np.asarray(old)
+    if old.dtype == into.dtype:
         return True
-    if any(jnp.issubdtype(leaf.dtype, jax.dtypes.extended) for leaf in (old, into)):
-        return False
-    kinds = jnp.floating, jnp.complexfloating, jnp.integer
-    is_alike = any(all(jnp.issubdtype(x.dtype, kind) for x in (old, into)) for kind in kinds)
-    with jax.numpy_dtype_promotion("standard"):
-        widest = jnp.promote_types(old.dtype, into.dtype)
-    return is_alike and jax.dtypes.canonicalize_dtype(widest) == into.dtype
+    both_are = lambda kind: jnp.issubdtype(old.dtype, kind) and jnp.issubdtype(into.dtype, kind)
+    if both_are(jnp.integer):
+        is_on_host = not isinstance(old, jax.Array)
+        return np.can_cast(old.dtype, into.dtype) or (
+            is_on_host and np.array_equal(old.astype(into.dtype), old)
+        )
+    if both_are(jnp.floating) or both_are(jnp.complexfloating):
+        # JAX reads NumPy's float64 as float32 everywhere, unless it has 64 bits.
+        dtype = jnp.result_type(old) if isinstance(into, jax.Array) else old.dtype
+        return jnp.finfo(dtype).bits < jnp.finfo(into.dtype).bits or dtype == into.dtype
+    return both_are(np.character) and np.can_cast(old.dtype, into.dtype)
 
 
 def copied_into(old: Any, into: Any) -> Any:

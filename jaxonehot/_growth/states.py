@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxonehot._core.arrays import padded
 from jaxonehot._core.ids import PAD, id_dtype
+from jaxonehot._core.trees import is_tracer
 from jaxonehot._growth.arrays import check_fits, on_devices_of
 from jaxonehot._optimizers.deferred import growing
 from jaxonehot._optimizers.deferred import ledger as ledgers
@@ -40,7 +41,7 @@ class _Group(NamedTuple):
 
 def prepare_states(leaves: Leaves) -> None:
     for group in _groups(leaves, ["totals", "ids", "rows"]):
-        if any((*group.state, "mini_step", *end) in leaves.into for end in ([], ["value"])):
+        if (*group.state, "mini_step") in leaves.into:
             _prepare_total(leaves, group)
             _prepare_pending_rows(leaves, group)
     for group in _groups(leaves, ["stamps", "clocks", "histories"]):
@@ -70,16 +71,26 @@ def _prepare_total(leaves: Leaves, group: _Group) -> None:
         leaves.into[path] = on_devices_of(total, into)
 
 
+def _inner_paths(leaves: Leaves, group: _Group, inner_field: str) -> list[Path]:
+    """What the inner optimizer keeps for this parameter: the paths that end as only it does."""
+    inner = (*group.state, inner_field)
+    field = group.paths[0][: len(group.state) + 1]
+    ends_with = lambda path, end: path[len(path) - len(end) :] == end
+    parameters = (path[len(field) :] for path in leaves.into if path[: len(field)] == field)
+    longer = [p for p in parameters if p != group.parameter and ends_with(p, group.parameter)]
+    return [
+        path
+        for path in leaves.into
+        if path[: len(inner)] == inner
+        and ends_with(path, group.parameter)
+        and not any(ends_with(path, other) for other in longer)
+    ]
+
+
 def _new_shape(leaves: Leaves, group: _Group, old_shape: tuple[int, ...]) -> tuple[int, ...]:
     """The parameter's new shape, if the state of the inner optimizer shows it."""
-    inner = (*group.state, "inner_opt_state")
-    shapes = {
-        np.shape(leaf)
-        for path, leaf in leaves.into.items()
-        if path[: len(inner)] == inner
-        and path[len(path) - len(group.parameter) :] == group.parameter
-        and np.shape(leaves.old[path]) == old_shape
-    }
+    paths = _inner_paths(leaves, group, "inner_opt_state")
+    shapes = {np.shape(leaves.into[p]) for p in paths if np.shape(leaves.old[p]) == old_shape}
     return shapes.pop() if len(shapes) == 1 else ()
 
 
@@ -116,8 +127,11 @@ def _prepare_ledger(leaves: Leaves, group: _Group) -> None:
             f"{into.stamps.shape}. If only one state was made by init(params, grads), make both so."
         )
     check_fits(old.stamps, into.stamps, name)
+    _check_rows_keep_their_width(leaves, group, old, into)
     if old.stamps.shape == into.stamps.shape:
         return
+    if old.clock.ndim > 1:
+        raise ValueError(f"{name} is of several runs. Grow them with jax.vmap(grow)(old, into).")
     heights = [math.prod(ledger.stamps.shape) for ledger in (old, into)]
     if not ledgers.has_room(old.history, heights[0]):
         raise ValueError(f"{name} and its history were made for different heights.")
@@ -130,3 +144,16 @@ def _prepare_ledger(leaves: Leaves, group: _Group) -> None:
     ledger, fresh_stamps = growing.grown(Ledger(*map(on_devices_of, old, into)), into.stamps)
     leaves.old.update(zip(group.paths, ledger, strict=True))
     leaves.into[group.paths[0]] = fresh_stamps
+
+
+def _check_rows_keep_their_width(leaves: Leaves, group: _Group, old: Ledger, into: Ledger) -> None:
+    """New columns would pay what their row owes, and that differs from row to row."""
+    if old.clock.ndim > 1 or is_tracer(old.clock) or not old.is_owed:
+        return
+    for path in _inner_paths(leaves, group, "inner_state"):
+        before, after = np.size(leaves.old[path]), np.size(leaves.into[path])
+        if before >= old.stamps.size and before * into.stamps.size < after * old.stamps.size:
+            raise ValueError(
+                f"grow cannot make the rows of {leaves.names[path]} wider while they owe steps. "
+                "Call tx.catch_up(params, state) first."
+            )

@@ -10,7 +10,7 @@ from jax.tree_util import KeyPath, keystr
 
 from jaxonehot._components import ComponentArray, ComponentMatrix
 from jaxonehot._core.frameworks import instance_test
-from jaxonehot._core.trees import is_array
+from jaxonehot._core.trees import is_array, partition
 from jaxonehot._growth.arrays import check_fits, copied_into
 from jaxonehot._growth.states import Leaves, Path, prepare_states
 from jaxonehot._losses import Sampler
@@ -63,9 +63,18 @@ def _is_numeric(leaf: Any) -> bool:
     return is_array(leaf) or isinstance(leaf, numbers.Number)
 
 
+def _hides_arrays(leaf: Any) -> bool:
+    """Whether `leaf` is no array, and yet stands for one or has some among its attributes."""
+    if _is_numeric(leaf) or isinstance(leaf, type | np.dtype):
+        return False
+    attributes = jax.tree.leaves(list(getattr(leaf, "__dict__", {}).values()))
+    return hasattr(leaf, "shape") or any(map(is_array, attributes))
+
+
 def _names(path: KeyPath) -> Path:
-    """A field and a key of one name are the same, as they are in a checkpoint."""
-    return tuple(keystr((key,), simple=True) for key in path)
+    """As in a checkpoint, a field is a key of that name, and an NNX variable may be its value."""
+    names = tuple(keystr((key,), simple=True) for key in path)
+    return names[:-1] if names[-1:] == ("value",) else names
 
 
 def _paired(old: Any, into: Any) -> Leaves:
@@ -79,6 +88,12 @@ def _paired(old: Any, into: Any) -> Leaves:
         has_old, has_new = (_is_numeric(tree.get(path)) for tree in leaves[:2])
         if isinstance(leaves.into.get(path), jax.ShapeDtypeStruct):
             raise TypeError(f"grow needs values for the new rows, but {name} is only a shape.")
+        if _hides_arrays(leaves.old.get(path)) and leaves.old[path] is not leaves.into.get(path):
+            raise TypeError(
+                f"grow cannot reach the arrays in {name}, a {type(leaves.old[path]).__name__}. "
+                "Register a class of your own as a pytree, and read a jax.Ref with [...]. For NNX, "
+                "pass nnx.with_vars(model, ref=False, hijax=False)."
+            )
         if has_old != has_new:
             has, lacks = ("old", "fresh") if has_old else ("fresh", "old")
             raise ValueError(
@@ -118,18 +133,23 @@ def _is_nnx_object(node: Any) -> bool:
 
 
 def _without_nnx_objects(tree: Any) -> Any:
-    """As a pytree, a model would lose the ties between its variables."""
-    as_state = lambda x: sys.modules["flax.nnx"].state(x) if _is_nnx_object(x) else x
-    return jax.tree.map(as_state, tree, is_leaf=_is_nnx_object)
+    """As pytrees, models would lose the ties between their variables, and between one another."""
+    objects, combine = partition(tree, _is_nnx_object, _is_nnx_object)
+    if not objects:
+        return tree
+    states = sys.modules["flax.nnx"].state(objects)
+    return combine(states.get(number, {}) for number in range(len(objects)))
 
 
 def _with_nnx_objects(model: Any, tree: Any) -> Any:
     """The inverse of `_without_nnx_objects(model)`."""
-
-    def merged(node: Any, grown: Any) -> Any:
-        if not _is_nnx_object(node):
-            return grown
-        nnx = sys.modules["flax.nnx"]
-        return nnx.merge(nnx.graphdef(node), grown)
-
-    return jax.tree.map(merged, model, tree, is_leaf=_is_nnx_object)
+    structure: Any
+    nodes, structure = jax.tree.flatten(model, _is_nnx_object)
+    objects = list(filter(_is_nnx_object, nodes))
+    if not objects:
+        return tree
+    nnx = sys.modules["flax.nnx"]
+    pairs = list(zip(nodes, structure.flatten_up_to(tree), strict=True))
+    states = [part for node, part in pairs if _is_nnx_object(node)]
+    merged = iter(nnx.merge(nnx.graphdef(objects), nnx.State(dict(enumerate(states)))))
+    return structure.unflatten(next(merged) if _is_nnx_object(x) else part for x, part in pairs)

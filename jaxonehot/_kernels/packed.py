@@ -80,18 +80,19 @@ def stored_array(table: Table) -> Array:
 
 
 def pack(rows: Array, bits: int) -> Array:
-    """The bytes for a float32 matrix. A row that they cannot hold will read as NaN."""
+    """The bytes for a float matrix. A row that they cannot hold will read as NaN."""
     middle = 2 ** (bits - 1)
     last = 2**bits - 1
-    low = rows.min(axis=1, keepdims=True)
-    high = rows.max(axis=1, keepdims=True)
+    # If one cast came first, XLA would store it for the steps that share it.
+    low = rows.min(axis=1, keepdims=True).astype(jnp.float32)
+    high = rows.max(axis=1, keepdims=True).astype(jnp.float32)
 
     # Halves cannot overflow. Cutting the scale short only makes the steps finer, and the nudge
     # keeps a round scale from being cut for the rounding of this division.
     scale = (high / 2 - low / 2) / (last / 2)
     scale = _as_float((lax.bitcast_convert_type(scale, jnp.uint32) + 2) & _SCALE_MASK)
     offset = low + middle * scale
-    steps = jnp.where(scale > 0, (rows - offset) / scale, 0)
+    steps = jnp.where(scale > 0, (rows.astype(jnp.float32) - offset) / scale, 0)
     codes = jnp.clip(jnp.round(steps) + middle, 0, last).astype(jnp.uint8)
 
     # A reduction may pass over a NaN, so each number is checked.

@@ -110,7 +110,8 @@ def _as_array(data: Any, name: str) -> np.ndarray:
         return to_numpy(data)
     except UnequalRows as error:
         raise ValueError(
-            f"The rows of {name} differ in length. Encode them with MultiHot.from_rows."
+            f"The rows of {name} differ in length. Encode them with MultiHot.from_rows, or with "
+            "multihot if they hold labels."
         ) from error
 
 

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
@@ -132,6 +132,8 @@ def _read_array(array: np.ndarray, flat: bool) -> Column:
 
 
 def _read_items(items: Sequence[Any], shape: tuple[int, ...], flat: bool) -> Column:
+    if flat and _is_set(next(itertools.filterfalse(containers.is_missing, items), None)):
+        items = [list(item) if _is_set(item) else item for item in items]
     try:
         items, shape = containers.flatten(items, shape, ragged=flat)
     except containers.UnequalRows as error:
@@ -146,6 +148,11 @@ def _read_items(items: Sequence[Any], shape: tuple[int, ...], flat: bool) -> Col
             "with MultiHot.from_rows."
         ) from None
     return _read_labels(items, shape)
+
+
+def _is_set(value: object) -> bool:
+    """Having no order, a set is a row only if the shape is dropped. A frozenset is a label."""
+    return isinstance(value, Set) and not isinstance(value, Hashable)
 
 
 def read_vector(items: Sequence[Any]) -> Column:

@@ -1,6 +1,6 @@
 """`onehot`, `multihot` and `onecold`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -52,7 +52,8 @@ def multihot(rows: Any, labels: int | Iterable[Any], *, default: Any = ...) -> M
     Args:
         rows: A list, tuple, set or array of labels for each row, in a list or in a column of
             pandas, Arrow or Polars. Or a matrix or table, each of whose rows is one bag.
-        labels: As for `onehot`. `Vocabulary.fit` takes a column of lists too.
+        labels: As for `onehot`. `Vocabulary.fit` takes a column of lists or sets too, but reads a
+            tuple as one label.
         default: The label that unknown values get. With `None` they count as missing.
 
     >>> joh.multihot([["war", "epic"], None, ["epic"]], ["epic", "war"]).todense().tolist()
@@ -70,8 +71,21 @@ def multihot(rows: Any, labels: int | Iterable[Any], *, default: Any = ...) -> M
         ids = _column_of_ids(lists.items, count, fallback, locate, "multihot")
     else:
         count = len(labels)
+        _check_rows_are_not_labels(lists.hashable_rows, labels)
         ids = labels._encode_column(lists.items, fallback_id(labels, default), locate)
     return MultiHot.from_offsets(ids, lists.offsets, count, include_last_offset=True)
+
+
+def _check_rows_are_not_labels(rows: Sequence[Any], vocabulary: Vocabulary) -> None:
+    """A vocabulary that was fitted on such rows knows none of the labels inside them."""
+    if not rows or not any(isinstance(label, tuple | frozenset) for label in vocabulary):
+        return
+    for row in rows:
+        if row in vocabulary and not all(label in vocabulary for label in row):
+            raise ValueError(
+                f"multihot reads {row!r:.80} as a bag, but the vocabulary holds it as one label, "
+                "as fit and extend read it. Give those lists: [list(row) for row in rows]."
+            )
 
 
 def onecold(scores: Any, labels: int | Iterable[Any] | None = None) -> Any:

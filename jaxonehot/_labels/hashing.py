@@ -132,7 +132,7 @@ def _hash_bags(
     lengths = {}
     for name, values in columns.items():
         if name in bags:
-            lengths[name], items = _read_bags(values, name)
+            lengths[name], items, _ = _read_bags(values, name)
             terms[name] = _terms_of_column(items, name, seed)
         else:
             terms[name] = _terms(values, name, seed)

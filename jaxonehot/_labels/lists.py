@@ -19,6 +19,8 @@ class LabelLists(NamedTuple):
 
     lengths: np.ndarray
     items: Column
+    hashable_rows: Sequence[Any] = ()
+    """The rows that are tuples or frozensets. Other functions read each of those as one label."""
 
     @property
     def offsets(self) -> np.ndarray:
@@ -35,6 +37,8 @@ class LabelLists(NamedTuple):
 def read_lists(rows: Any) -> LabelLists:
     """Read a column whose values are lists, or a matrix or table whose rows are."""
     refuse_other_things(rows)
+    if hasattr(rows, "tocsr"):
+        raise _indicators("a SciPy sparse matrix")
     if hasattr(rows, "__array__"):
         return _from_form(containers.read(rows))
     if isinstance(rows, str | bytes) or not isinstance(rows, Iterable):
@@ -50,6 +54,8 @@ def _from_form(form: Form) -> LabelLists:
     if isinstance(form, Table):
         for column in form.columns:
             _refuse_nested(column)
+            if isinstance(column, np.ndarray) and column.dtype == object:
+                _refuse_column_of_lists(column)
     else:
         rank = (form if isinstance(form, np.ndarray) else form.codes).ndim
         if rank == 1:
@@ -57,12 +63,27 @@ def _from_form(form: Form) -> LabelLists:
     codes, labels = read_form(form)
     if codes.ndim != 2:
         raise _nested(f"an array of shape {codes.shape}")
+    if labels and all(isinstance(label, bool) for label in labels):
+        raise _indicators("a matrix of booleans")
     return LabelLists(np.full(len(codes), codes.shape[1]), Column(codes.ravel(), labels))
 
 
 def _refuse_nested(form: Form) -> None:
     if isinstance(form, Lists):
         raise _nested("lists inside the rows")
+
+
+def _refuse_column_of_lists(values: np.ndarray) -> None:
+    first = next(itertools.filterfalse(containers.is_missing, values), None)
+    if isinstance(first, list | set | np.ndarray):
+        raise _nested("a table with a column of lists")
+
+
+def _indicators(found: str) -> TypeError:
+    return TypeError(
+        f"Expected the labels of each row, got {found}. If it has a column for each class, it is "
+        "encoded already: pass it to MultiHot.from_scipy, as a scipy.sparse.csr_array."
+    )
 
 
 def _flat(items: Form) -> Column:
@@ -84,10 +105,14 @@ def _from_rows(rows: Sequence[Any]) -> LabelLists:
     kinds = set(map(type, rows))
     if np.ndarray in kinds and (joined := _joined_arrays(rows)):
         return joined
+    hashable_rows = []
+    if any(issubclass(kind, tuple | frozenset) for kind in kinds):
+        hashable_rows = [row for row in rows if isinstance(row, tuple | frozenset)]
     if not kinds <= _PLAIN_ROWS:
         rows = list(map(_labels_of_row, itertools.count(), rows))
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    return LabelLists(lengths, read_vector(list(itertools.chain.from_iterable(rows))))
+    items = read_vector(list(itertools.chain.from_iterable(rows)))
+    return LabelLists(lengths, items, hashable_rows)
 
 
 def _joined_arrays(rows: Sequence[Any]) -> LabelLists | None:

@@ -4,14 +4,18 @@ It is not enough to widen the arguments. A rule that was given `mu_dtype=bfloat1
 state to the nearest, after which rounding it at random would do nothing. So such casts are dropped.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import GetAttrKey, KeyPath, keystr
 
+from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn
+from jaxonehot._jaxpr.frames import stacklevel_of_caller
 from jaxonehot._jaxpr.inlining import inline
 from jaxonehot._jaxpr.interpreter import interpret, plain_step, trace
 from jaxonehot._kernels.rounding import NARROW_FLOATS
@@ -34,6 +38,44 @@ def widened(tree: Tree) -> Tree:
     """`tree`, with float32 for each 16-bit float."""
     widen = lambda leaf: leaf.astype(jnp.float32) if is_narrow(leaf) else leaf
     return jax.tree.map(widen, tree, is_leaf=is_row_sparse)
+
+
+def _is_under(field: str, path: KeyPath) -> bool:
+    return GetAttrKey(field) in path
+
+
+def with_exact_hyperparams(state: Tree, init: Callable[[Tree], Tree], params: Tree) -> Tree:
+    """`inject_hyperparams` takes the dtype of the parameters, and in bfloat16 0.999 is 1."""
+    arrays = arrays_by_path(state)
+    paths = [path for path in arrays if _is_under("hyperparams", path) and is_narrow(arrays[path])]
+    if not paths:
+        return state
+
+    def zeros(leaf: Any) -> Any:
+        if not hasattr(leaf, "dtype") or not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        return jnp.zeros(leaf.shape, wide_dtype(leaf.dtype))
+
+    @jax.jit  # XLA then builds nothing but these scalars.
+    def exact() -> list[jax.Array]:
+        wide = arrays_by_path(init(jax.tree.map(zeros, params)))
+        return [jnp.asarray(wide[path]) for path in paths]
+
+    return replaced(state, dict(zip(paths, exact(), strict=True)))
+
+
+def warn_of_float16_squares(state: Tree) -> None:
+    """Rounding is without bias for such a moment, but not for a step that divides by its root."""
+    for path, leaf in arrays_by_path(state).items():
+        if _is_under("nu", path) and leaf.dtype == jnp.float16:
+            warnings.warn(
+                f"state{keystr(path)} averages squared gradients in float16, which holds nothing "
+                "between 0 and 6e-8. Where gradients are below about 0.01 it is often 0, and the "
+                "steps are then far too large. Call init on a bfloat16 or float32 copy of the "
+                "parameters.",
+                stacklevel=stacklevel_of_caller(),
+            )
+            return
 
 
 def in_float32(update: UpdateFunction, init: Callable[[Tree], Tree]) -> UpdateFunction:

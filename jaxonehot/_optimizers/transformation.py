@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxonehot._core.frameworks import holds_equinox_module
 from jaxonehot._optimizers import models
+from jaxonehot._optimizers.float32 import warn_of_float16_squares, with_exact_hyperparams
 from jaxonehot._optimizers.rounding import (
     RoundingState,
     Seed,
@@ -122,7 +123,9 @@ def with_rounding(tx: Transformation, *keys: Any) -> Transformation:
         return tx
 
     def init(params: Tree, grads: Tree = None) -> RoundingState:
-        return RoundingState.start(tx.init(params, grads), key)
+        state = with_exact_hyperparams(tx.init(params, grads), tx.init, params)
+        warn_of_float16_squares(state)
+        return RoundingState.start(state, key)
 
     assert isinstance(tx.update, Update)
     return type(tx)(init, tx.update.with_rounding(Rounding(tx, key)))

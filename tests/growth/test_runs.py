@@ -186,6 +186,32 @@ def test_in_mid_round_into_a_state_that_has_no_room_yet(tx):
     assert_close(grown[0]["bias"], expected[0]["bias"])
 
 
+def test_a_dense_total_is_not_taken_for_that_of_a_like_named_leaf():
+    rules = {"adam": optax.adam(0.1), "sgd": optax.sgd(1.0)}
+    tx = joh.accumulate(optax.partition(rules, {"bias": "sgd", "head": {"bias": "adam"}}), 2)
+    ones = lambda size: {"bias": jnp.ones(4), "head": {"bias": jnp.ones(size)}}
+    run = joh.grow(tx.step(ones(4), tx.init(ones(4)), ones(4)), (ones(6), tx.init(ones(6))))
+    assert tx.step(ones(6), *run[::-1])[0]["bias"].tolist() == [0] * 4
+
+
+def test_rows_get_wider_only_once_they_owe_nothing():
+    tx = joh.deferred(ADAMW)
+    run = grown_run(tx, [(600, 2)])
+    into = start(tx, {"table": jnp.ones((700, 3)), "bias": jnp.zeros(2)}, is_shown_grads=False)
+    with pytest.raises(ValueError, match=r"\['table'\] wider .*catch_up"):
+        joh.grow(run, into)
+    params, _ = joh.grow(jax.jit(tx.catch_up)(*run), into)
+    assert (params["table"][:, 2] == 1).all()
+
+
+def test_several_deferred_runs_grow_under_vmap():
+    tx = joh.deferred(ADAMW)
+    old, into = (jax.vmap(tx.init)(jnp.ones((2, height))) for height in (10, 300))
+    with pytest.raises(ValueError, match=r"jax\.vmap\(grow\)"):
+        joh.grow(old, into)
+    assert_close(jax.vmap(joh.grow)(old, into), into, 0, 0)
+
+
 @pytest.mark.parametrize("old_size, fresh_size", [(2, 5), (5, 2)])
 def test_either_state_may_have_more_room_for_pending_rows(old_size, fresh_size):
     tx = joh.accumulate(optax.sgd(1.0), 2, use_grad_mean=False)

@@ -1,5 +1,7 @@
 """What `grow` copies, what it keeps, and what it refuses."""
 
+import types
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -47,6 +49,9 @@ def test_counts_and_keys_come_from_the_old_tree():
 
 def test_a_wider_dtype_is_taken():
     assert_close(joh.grow(jnp.ones(1, jnp.bfloat16), jnp.zeros(2)), jnp.array([1.0, 0.0]))
+    for old, into in ("f4", "f8"), ("i4", "i8"), ("i8", "i2"), ("U1", "U2"):
+        grown = joh.grow(np.ones(1, old), np.zeros(2, into))
+        assert grown.dtype == into and grown[0] == np.ones((), into)
 
 
 def test_gradients_pass_through():
@@ -76,6 +81,12 @@ def sized(tx, height):
         ({"a": None}, {"a": [np.ones(1)]}, r"the fresh one has \['a'\]\[0\]"),
         ([jnp.ones(2)], [jnp.ones(3, jnp.bfloat16)], r"\[0\], of dtype float32, into .*bfloat16"),
         ([jnp.ones(2, int)], [jnp.ones(3)], r"\[0\], of dtype int32"),
+        ([np.array([2**40])], [jnp.zeros(2, int)], r"\[0\], of dtype int64"),
+        ([jnp.ones(1, "uint32")], [jnp.zeros(2, "int32")], r"\[0\], of dtype uint32"),
+        ([0.75], [jnp.array(0)], r"\[0\], of dtype float, into .*int32"),
+        ([jnp.ones(1, "float16")], [jnp.ones(1, "bfloat16")], r"\[0\], of dtype float16"),
+        ([types.SimpleNamespace(w=np.ones(1))], [types.SimpleNamespace()], "pytree"),
+        ([jax.new_ref(jnp.ones(1))], [jax.new_ref(jnp.ones(2))], r"arrays in \[0\]"),
         ([jnp.ones(2)], [jax.ShapeDtypeStruct((3,), float)], r"\[0\] is only a shape"),
         ([joh.Sampler([1, 2])], [joh.Sampler([1, 2, 3])], r"\[0\], which is a Sampler"),
         (
@@ -127,6 +138,29 @@ def test_nnx():
     for each, its_optimizer in (model, optimizer), large:
         TX.catch_up(each, its_optimizer.opt_state)
     assert_close(model.left.embedding[...], large[0].left.embedding[...])
+
+
+def test_nnx_objects_that_share_a_table_still_do():
+    def towers(height):
+        table = Tied(height).left
+        return {"query": nnx.Sequential(table), "item": nnx.Sequential(table), "step": height}
+
+    grown = joh.grow(towers(3), towers(5))
+    assert grown["query"].layers[0] is grown["item"].layers[0]
+    assert (grown["item"].layers[0].num_embeddings, grown["step"]) == (5, 3)
+
+
+def test_nnx_from_a_pure_dict_and_with_refs():
+    embed = lambda height, seed: nnx.Embed(height, 2, rngs=nnx.Rngs(seed))
+    old = embed(3, 0)
+    grown = joh.grow(nnx.to_pure_dict(nnx.state(old)), embed(5, 1))
+    assert_close(grown.embedding[:3], old.embedding[...], 0, 0)
+    for kind in "ref", "hijax":
+        both = [nnx.with_vars(model, **{kind: True}) for model in (old, embed(5, 1))]
+        with pytest.raises(TypeError, match="with_vars"):
+            joh.grow(*both)
+        grown = joh.grow(*(nnx.with_vars(model, ref=False, hijax=False) for model in both))
+        assert_close(grown.embedding[:3], old.embedding[...], 0, 0)
 
 
 @jax.jit(static_argnums=0)

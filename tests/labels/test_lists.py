@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import scipy.sparse
 from sklearn.preprocessing import MultiLabelBinarizer
 
 import jaxonehot as joh
@@ -109,6 +110,14 @@ def test_a_label_that_repeats_counts_twice():
     assert joh.multihot([["war", None, "war"]], GENRES).todense().tolist() == [[0, 0, 2]]
 
 
+def test_a_vocabulary_is_fitted_on_sets():
+    for rows in (
+        [None, {"war", "epic"}, {"war"}],
+        pd.Series([{"war": 1, "epic": 2}.keys(), ["war"]]),
+    ):
+        assert joh.Vocabulary.fit(rows).labels == ("war", "epic")
+
+
 def test_a_set_has_one_order():
     assert joh.multihot([{"war", "noir", "epic"}], GENRES).indices[:3].tolist() == [0, 1, 2]
 
@@ -144,6 +153,11 @@ def test_a_traced_matrix():
         ([{"war": 2}], GENRES, "Row 0 is a mapping"),
         ("war", GENRES, r"\[\[label\]\]"),
         (pa.array([[["war"]]]), GENRES, "lists inside the rows"),
+        (scipy.sparse.csr_array([[0, 1]]), 2, "from_scipy"),
+        (np.array([[False, True]]), 2, "booleans.*from_scipy"),
+        (pd.get_dummies(["war", "epic"]), GENRES, "booleans"),
+        (pd.DataFrame({"x": ROWS}), GENRES, "single column"),
+        ([("war",)], joh.Vocabulary.fit([("war",)], unknown="?"), r"\('war',\) as a bag"),
         (np.zeros((2, 2, 2), int), 3, r"shape \(2, 2, 2\)"),
         (pd.DataFrame({"x": pd.arrays.ArrowExtensionArray(pa.array(ROWS))}), GENRES, "single col"),
     ],

@@ -114,6 +114,24 @@ def test_16_bit_state_beside_a_float32_table():
     assert abs(np.float64(moment[:TOUCHED]).mean() + 1 - (1 - 2**-8) ** 512) < 0.003
 
 
+def test_injected_hyperparameters_are_not_rounded():
+    adam = optax.inject_hyperparams(optax.adam)(optax.constant_schedule(SMALL))
+    expected = moves(trained(joh.lazy(adam), jnp.float32, 512)[0])
+    params, state = trained(joh.lazy(adam, stochastic_rounding=KEY), jnp.bfloat16, 512)
+    assert state.inner_state.hyperparams["b2"] == np.float32(0.999)
+    np.testing.assert_allclose(moves(params), expected, rtol=0.04)
+
+
+def test_float16_second_moments_get_a_warning_whose_advice_works():
+    tx, table = joh.lazy(optax.adam(1e-3), stochastic_rounding=KEY), jnp.ones(1000, jnp.float16)
+    with pytest.warns(UserWarning, match=r"\.nu averages squared gradients in float16"):
+        tx.init(table)
+    state = tx.init(table.astype(jnp.bfloat16))
+    for size in 2**-10, 0:
+        table, state = tx.step(jnp.full_like(table, size), state, table)
+    assert abs(np.float64(table).mean() - (1 - 1.67e-3)) < 1e-4
+
+
 def test_a_float32_run_is_unchanged():
     with_key, without = (trained(OPTIMIZERS["adam"](key), jnp.float32, 3) for key in (KEY, None))
     assert_close((with_key[0], with_key[1].inner_state), without, 0, 0)
@@ -229,7 +247,7 @@ def test_an_nnx_optimizer():
     np.testing.assert_allclose(moved, 32 * SMALL, rtol=0.1)
 
 
-def large_step(name, way, dtype):
+def large_step(name, way, dtype, state_dtype=jnp.bfloat16):
     tx, table = OPTIMIZERS[name](KEY), spec(10**6, 64, dtype=dtype)
     loss = lambda table, ids: (table[ids].astype(float) ** 2).sum()
     ids = spec(1024, dtype=jnp.int32)
@@ -239,14 +257,16 @@ def large_step(name, way, dtype):
             table, state = tx.catch_up(table, state, loss, ids)
         return (tx.step if way == "step" else stepper(tx))(joh.grad(loss)(table, ids), state, table)
 
-    init = lambda table, ids: tx.init(table, joh.grad(loss)(table, ids))
+    init = lambda table, ids: tx.init(table.astype(state_dtype), joh.grad(loss)(table, ids))
     return step, table, jax.eval_shape(init, table, ids), ids
 
 
 @pytest.mark.parametrize("name", ["adam", "accumulate", "deferred"])
 @pytest.mark.parametrize("way", ["step", "update"])
 def test_no_noise_has_the_size_of_the_table(name, way):
-    assert temp_bytes(*large_step(name, way, jnp.float16), donate_argnums=(0, 1)) < 8 * MB
+    assert (
+        temp_bytes(*large_step(name, way, jnp.float16, jnp.float32), donate_argnums=(0, 1)) < 8 * MB
+    )
 
 
 @pytest.mark.parametrize("key", [0, True, np.float32([0, 1]), jax.random.split(KEY)])

@@ -1,5 +1,6 @@
 """Whatever reads a quantized table gives what its dense copy gives, at the cost of the batch."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxonehot as joh
+from jaxonehot import linen
 from tests.encoding.forms import FORMS, normal
 from tests.helpers import MB, assert_close, spec, temp_bytes
 from tests.layers.frameworks import FRAMEWORKS
@@ -92,6 +94,15 @@ def test_our_layers(make, name):
     x, _ = FORMS["ragged, weighted"]()
     expected = apply(tables(lambda table: joh.quantize(table).todense()), x)
     assert_close(apply(tables(joh.quantize), x), expected, atol=1e-5)
+
+
+def test_a_linen_table_with_partitioning():
+    init = nn.with_partitioning(nn.initializers.ones, ("rows", None))
+    layer, ids = linen.EmbeddingBag(7, 2, embedding_init=init), jnp.array([[1, 2]])
+    params = jax.tree.map(joh.quantize, layer.init(jax.random.key(0), ids))
+    assert layer.apply(params, ids).tolist() == [[2, 2]]
+    with pytest.raises(ValueError, match=r"shape \(7, 3\).*shape=\(7, 2\)"):
+        linen.EmbeddingBag(7, 3).apply(params, ids)
 
 
 @pytest.mark.devices(4)

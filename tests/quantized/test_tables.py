@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxonehot as joh
+from jaxonehot.nnx import EmbeddingBag
 from tests.helpers import MB, assert_close, spec, temp_bytes
 
 BITS = pytest.mark.parametrize("bits", [8, 4])
@@ -77,8 +78,10 @@ def test_it_can_be_traced_and_mapped(bits):
 
 
 @BITS
-def test_it_needs_less_room_than_the_float_table(bits):
-    assert temp_bytes(lambda table: joh.quantize(table, bits), spec(10**6, 64)) < 128 * MB
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+def test_it_needs_less_room_than_the_float_table(bits, dtype):
+    table = spec(10**6, 64, dtype=dtype)
+    assert temp_bytes(lambda table: joh.quantize(table, bits), table) < 100 * MB
 
 
 @BITS
@@ -139,8 +142,16 @@ def test_asking_for_its_gradient_is_an_error():
             grad(lambda table: joh.quantize(table)[1].sum())(TABLE)
 
 
+def test_a_straight_through_estimator():
+    def loss(table):
+        fixed = jax.lax.stop_gradient(table)
+        return ((table + (joh.quantize(fixed, 4).todense() - fixed)) ** 2).sum()
+
+    assert_close(jax.grad(loss)(TABLE), 2 * joh.quantize(TABLE, 4).todense())
+
+
 def test_a_parameter_of_an_nnx_model_has_no_gradient_either():
-    model = joh.nnx.EmbeddingBag(6, 5, rngs=nnx.Rngs(0))
+    model = EmbeddingBag(6, 5, rngs=nnx.Rngs(0))
     model.embedding = nnx.Param(joh.quantize(TABLE))
     with pytest.raises(TypeError, match="no gradient"):
         joh.grad(lambda model: model(joh.OneHot([1], 6)).sum())(model)
