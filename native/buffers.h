@@ -108,7 +108,6 @@ inline Table TableOf(const ffi::AnyBuffer& buffer) {
 
 // A table of bytes, each of whose rows holds `width` codes of `bits` bits, a scale and an offset.
 inline Table PackedTableOf(const ffi::AnyBuffer& buffer, int32_t bits, int64_t width) {
-  constexpr size_t kScaleAndOffsetBytes = 7;
   Table table = RowsOf(buffer);
   Require(buffer.element_type() == ffi::U8, "a packed table is not of bytes");
   Require(bits == 8 || bits == 4, "a packed table has neither 8 nor 4 bits");

@@ -46,7 +46,7 @@ def partitioned(fun: Callable[..., Any], *args: Any, out_specs: Callable[[], Any
 
 def check_height(height: int, devices: int) -> None:
     """Refuse a table too tall to split. XLA may hold where each block starts in 32 bits."""
-    if height > 2**31 and devices > 1:
+    if devices > 1 and height > 2**31:
         raise ValueError(
             f"A table of {height:,} rows cannot be on a mesh of {devices} devices: past 2**31 rows "
             "XLA's partitioner can read and write the wrong ones. Split it into several tables, "

@@ -17,6 +17,8 @@ namespace jaxonehot {
 // Loops take this many values at a time on every instruction set, so all give the same sums.
 constexpr size_t kLanes = 16;
 constexpr size_t kCacheLine = 64;
+// What follows the codes in a row of a packed table.
+constexpr size_t kScaleAndOffsetBytes = 7;
 
 // How a table's elements are stored. A word is a float32 or an int32.
 enum class Element : uint8_t { kWord, kBfloat16, kFloat16 };

@@ -56,6 +56,20 @@ JAXONEHOT_INLINE void Prefetch(const void* row, size_t bytes) {
   asm volatile("");
 }
 
+// How many ids ahead to ask for rows: enough to keep the memory busy, for rows of any length.
+JAXONEHOT_INLINE size_t Lookahead(const Table& table) {
+  constexpr size_t kBytesAhead = 8192;
+  constexpr size_t kMostIds = 64;
+  return Least(kBytesAhead / (table.row_bytes + 1) + 1, kMostIds);
+}
+
+JAXONEHOT_INLINE void PrefetchRowAt(const Table& table, const Bags& bags, size_t position) {
+  if (position >= bags.num_ids) return;
+  // A negative id becomes a huge one, so one comparison checks both ends.
+  const auto id = static_cast<size_t>(bags.ids[position]);
+  if (id < table.height) Prefetch(table.data + id * table.row_bytes, table.row_bytes);
+}
+
 // The least or greatest of two floats, or NaN if either is.
 JAXONEHOT_INLINE float Minimum(float a, float b) { return (a < b || a != a) ? a : b; }
 JAXONEHOT_INLINE float Maximum(float a, float b) { return (a > b || a != a) ? a : b; }

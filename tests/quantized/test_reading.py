@@ -74,6 +74,15 @@ def test_what_lies_around_it_has_gradients_and_maps(rng):
         assert_close(jax.jit(jax.vmap(grad(loss), (None, None, 0)))(params, table, ids), expected)
 
 
+def test_it_is_exported_for_batches_of_any_size():
+    table, dense = both(4, 7, 5)
+    read = lambda table, ids: (table[ids], joh.pool(joh.MultiHot(ids, 7), table, "mean"))
+    shape = spec(*jax.export.symbolic_shape("batch, 3"), dtype=jnp.int32)
+    exported = jax.export.export(jax.jit(lambda ids: read(table, ids)))(shape)
+    ids = jnp.array([[1, 6, 6], [0, 2, 3]])
+    assert_close(exported.call(ids), read(dense, ids))
+
+
 @BITS
 def test_top_k(bits, rng):
     table, dense = both(bits, 300, 9)

@@ -27,6 +27,8 @@ def is_worth_a_column_loop(ids: Array, row_shape: tuple[int, ...]) -> bool:
     """Whether padded bags are better taken one column of ids at a time."""
     *batch_shape, width = ids.shape
     column = math.prod(batch_shape) * math.prod(row_shape)
+    if not isinstance(column * width, int):  # `jax.export` may make a size symbolic.
+        return False
     return width > 1 and column >= _COLUMN_ELEMENTS and column * width >= CHUNK_ELEMENTS
 
 
