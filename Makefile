@@ -113,7 +113,8 @@ bench: $(VENV)/fbgemm $(VENV)/.bench $(CORE)
 	$(BIN)/python -m benchmarks.steps $(ARGS)
 
 bench-all: bench
-	for name in compile_time cross_entropy large_outputs labels design products components deferred; do \
+	for name in compile_time cross_entropy large_outputs labels design products components deferred \
+		quantized flights_in_fewer_bits; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 

@@ -53,9 +53,10 @@ OPTIMIZER = optax.adagrad(0.03, initial_accumulator_value=1e-3)
 class WideAndDeep(nnx.Module):
     """A stock Flax model, which knows nothing of jaxonehot."""
 
-    def __init__(self, buckets, rngs, width=16):
-        self.wide = nnx.Embed(buckets, 1, embedding_init=nnx.initializers.zeros, rngs=rngs)
-        self.deep = nnx.Embed(buckets, width, embedding_init=nnx.initializers.normal(), rngs=rngs)
+    def __init__(self, buckets, rngs, width=16, table_dtype=np.float32):
+        embed = functools.partial(nnx.Embed, buckets, param_dtype=table_dtype, rngs=rngs)
+        self.wide = embed(1, embedding_init=nnx.initializers.zeros)
+        self.deep = embed(width, embedding_init=nnx.initializers.normal())
         self.hidden = nnx.Linear(len(FEATURES) * width, 64, rngs=rngs)
         self.output = nnx.Linear(64, 1, rngs=rngs)
 
@@ -128,20 +129,28 @@ def logistic_regression(ids, late, test_ids):
     return model.decision_function(x[len(ids) :])
 
 
-def main(flights, buckets=2**20, epochs=3):
+def prepare(flights, buckets):
+    """The ids of each flight, whether it left late, and whether it is for training."""
     ids = np.asarray(joh.hash_features(flights, buckets, FEATURES).indices)
     late = (flights["dep_delay"] >= 15).to_numpy(np.float32)
     # Flights on one day share its weather, so a random split would give the answers away.
-    past = (flights["month"] <= 10).to_numpy()
+    return ids, late, (flights["month"] <= 10).to_numpy()
+
+
+def shuffled_batches(ids, late, epochs):
+    rng = np.random.default_rng(0)
+    order = np.concatenate([rng.permutation(len(ids)) for _ in range(epochs)])
+    order = order[: len(order) // BATCH_SIZE * BATCH_SIZE].reshape(-1, BATCH_SIZE)
+    return [(ids[batch], late[batch]) for batch in order]
+
+
+def main(flights, buckets=2**20, epochs=3):
+    ids, late, past = prepare(flights, buckets)
     print(f"Training on {past.sum():,} flights to October, testing on {(~past).sum():,} after.")
     if jax.default_backend() == "cpu":
         print(f"Back end: {native.describe()}.")
 
-    rng, rows = np.random.default_rng(0), np.flatnonzero(past)
-    order = np.concatenate([rng.permutation(rows) for _ in range(epochs)])
-    order = order[: len(order) // BATCH_SIZE * BATCH_SIZE].reshape(-1, BATCH_SIZE)
-    batches = [(ids[batch], late[batch]) for batch in order]
-
+    batches = shuffled_batches(ids[past], late[past], epochs)
     model = WideAndDeep(buckets, nnx.Rngs(0))
     trained, sparse_seconds = train(model, batches, sparse=True)
     _, dense_seconds = train(model, batches[:30], sparse=False)
