@@ -7,6 +7,7 @@ nav:
       - Gradients: gradients.md
       - Optimizers: optimizers.md
       - Lazy, deferred or dense: lazy-vs-dense.md
+      - A table's life: lifecycle.md
       - The native core: native.md
       - How it works: how-it-works.md
   - Data and layers:
