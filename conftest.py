@@ -19,6 +19,8 @@ pytest_plugins = ["tests.skips"]
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 8)))
 # A GPU's default float32 matmul keeps ten mantissa bits, too few for a dense oracle.
 jax.config.update("jax_default_matmul_precision", "highest")
+# JAX's caches hold gigabytes of small objects, which Python would walk for much of the run.
+gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture(autouse=True)
