@@ -11,6 +11,7 @@ from jax import lax
 from jaxonehot._kernels import Contribution, RowProgram, Write, plan_update, update_rows
 from jaxonehot._kernels.native import library, translation
 from jaxonehot._kernels.native.translation import translate
+from jaxonehot._kernels.rounding import row_rounded_at_random
 from tests.helpers import assert_close, spec
 from tests.native.helpers import by_xla, natively
 
@@ -19,6 +20,10 @@ PAIRS = np.float32(list(itertools.product(AWKWARD, repeat=2))).T
 whole = lambda x: x.astype(jnp.int32)
 
 RULES = {
+    "rounding at random": lambda x, y: [
+        row_rounded_at_random(x / y, dtype, whole(jnp.max(y)), whole(jnp.max(x)))
+        for dtype in (jnp.bfloat16, jnp.float16)
+    ],
     "arithmetic": lambda x, y: [x + y, x - y, x * y, x / y, -x, jnp.square(x), 2 - x],
     "order": lambda x, y: [
         lax.max(x, y),
