@@ -41,32 +41,28 @@ JAXONEHOT_INLINE void Apply(const Operands& operands, Function function) {
   }
 }
 
-// Takes `b` where `a` is false and `c` where it is true, as `lax.select_n` does.
-JAXONEHOT_INLINE void Select(const Operands& operands) {
+// Gives `function` the bits of all three operands.
+template <typename Function>
+JAXONEHOT_INLINE void OfThree(const Operands& operands, Function function) {
   for (size_t start = 0; start < operands.count; start += kLanes) {
     const uint32_t* a = operands.a.From(start);
     const uint32_t* b = operands.b.From(start);
     const uint32_t* c = operands.c.From(start);
     uint32_t* out = operands.out + start;
-    ForEach(kLanes, [&](size_t lane) {
-      const uint32_t if_false = b[lane];
-      const uint32_t if_true = c[lane];
-      out[lane] = a[lane] != 0 ? if_true : if_false;
-    });
+    ForEach(kLanes, [&](size_t lane) { out[lane] = function(a[lane], b[lane], c[lane]); });
   }
+}
+
+// Takes `b` where `a` is false and `c` where it is true, as `lax.select_n` does.
+JAXONEHOT_INLINE void Select(const Operands& operands) {
+  OfThree(operands, [](uint32_t a, uint32_t b, uint32_t c) { return a != 0 ? c : b; });
 }
 
 // Rounds `a` to a 16-bit `Type`, with the noise of the counter `b + c`.
 template <typename Type>
 JAXONEHOT_INLINE void RoundAtRandom(const Operands& operands) {
-  for (size_t start = 0; start < operands.count; start += kLanes) {
-    const uint32_t* a = operands.a.From(start);
-    const uint32_t* b = operands.b.From(start);
-    const uint32_t* c = operands.c.From(start);
-    uint32_t* out = operands.out + start;
-    ForEach(kLanes,
-            [&](size_t lane) { out[lane] = Type::RoundedBy(a[lane], Mixed(b[lane] + c[lane])); });
-  }
+  OfThree(operands,
+          [](uint32_t a, uint32_t b, uint32_t c) { return Type::RoundedBy(a, Mixed(b + c)); });
 }
 
 JAXONEHOT_INLINE uint32_t Flag(bool condition) { return condition ? 1 : 0; }
