@@ -132,7 +132,7 @@ def _read_array(array: np.ndarray, flat: bool) -> Column:
 
 
 def _read_items(items: Sequence[Any], shape: tuple[int, ...], flat: bool) -> Column:
-    if flat and _is_set(next(itertools.filterfalse(containers.is_missing, items), None)):
+    if flat and _is_set(containers.first_present(items)):
         items = [list(item) if _is_set(item) else item for item in items]
     try:
         items, shape = containers.flatten(items, shape, ragged=flat)

@@ -74,8 +74,7 @@ def _refuse_nested(form: Form) -> None:
 
 
 def _refuse_column_of_lists(values: np.ndarray) -> None:
-    first = next(itertools.filterfalse(containers.is_missing, values), None)
-    if isinstance(first, list | set | np.ndarray):
+    if isinstance(containers.first_present(values), list | set | np.ndarray):
         raise _nested("a table with a column of lists")
 
 

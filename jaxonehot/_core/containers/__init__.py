@@ -14,7 +14,13 @@ lose nothing. All other code works on those forms, or on what `to_numpy` makes o
 No library is imported until one of its objects arrives.
 """
 
-from jaxonehot._core.containers.arrays import UnequalRows, flatten, is_missing, to_numpy
+from jaxonehot._core.containers.arrays import (
+    UnequalRows,
+    first_present,
+    flatten,
+    is_missing,
+    to_numpy,
+)
 from jaxonehot._core.containers.forms import NULL, Coded, Form, Lists, Table, to_array, to_list
 from jaxonehot._core.containers.libraries import (
     column_names,
@@ -32,6 +38,7 @@ __all__ = [
     "Table",
     "UnequalRows",
     "column_names",
+    "first_present",
     "flatten",
     "is_container",
     "is_missing",

@@ -4,7 +4,7 @@ import collections
 import datetime
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -77,13 +77,18 @@ def flatten(
     (['a', 'b', 'c'], (3,))
     """
     while True:
-        first: Any = next(itertools.filterfalse(is_missing, items), None)
+        first = first_present(items)
         if not _is_row(first):
             return items, shape
         _check_rows(items, shape, len(first), ragged)
         rows = map(_row_items, filter(_is_row, items))
         items = list(itertools.chain.from_iterable(rows))
         shape = (len(items),) if ragged else (*shape, len(first))
+
+
+def first_present(values: Iterable[Any]) -> Any:
+    """The first value that is not missing, or None."""
+    return next(itertools.filterfalse(is_missing, values), None)
 
 
 def _is_row(value: object) -> bool:

@@ -120,12 +120,12 @@ def _pay(
         tables, state, all_ids, seed = operands
         new_tables = []
         for path, table, ids in zip(rows, tables, all_ids, strict=True):
-            seeds = paying.seeds_of(seed, path, steps[path])
-            how = functools.partial(paying.pay_all, form=steps[path].form, seeds=seeds)
-            if ids is not None:
-                how = functools.partial(
-                    paying.pay_rows, **how.keywords, ids=_joined(ids, len(table))
-                )
+            form, seeds = steps[path].form, paying.seeds_of(seed, path, steps[path])
+            if ids is None:
+                how = functools.partial(paying.pay_all, form=form, seeds=seeds)
+            else:
+                ids = _joined(ids, len(table))
+                how = functools.partial(paying.pay_rows, form=form, seeds=seeds, ids=ids)
             table, state = pay_table(table, state, path, steps[path], how)
             new_tables.append(table)
         return new_tables, state
