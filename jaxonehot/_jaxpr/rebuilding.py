@@ -53,7 +53,7 @@ class Sums(abc.ABC):
 
     @abc.abstractmethod
     def on_every_device(self, terms: Terms) -> Terms:
-        """The same terms, no longer split between devices."""
+        """The same terms, whole on each device."""
 
 
 def can_rebuild(eqn: Eqn) -> bool:

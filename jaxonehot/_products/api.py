@@ -149,7 +149,7 @@ def _prod_from(initial: Any, x: Array, axes: tuple[int, ...]) -> Array:
 
 
 def _with_one(products: Array, kind: Cumprod) -> Array:
-    """Running products after a 1. Their axis may no longer divide between devices."""
+    """Running products after a 1. Their axis may not divide between devices."""
     size = products.shape[kind.axis] + 1
     pad = lambda products: padded(products, kind.axis, size, 1, start=int(not kind.reverse))
     spec = [None if axis == kind.axis else names for axis, names in enumerate(spec_of(products))]

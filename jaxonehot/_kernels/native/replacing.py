@@ -100,7 +100,7 @@ def _lower_for_cpu(context: Any, *operands: Any, count: int, call: Call) -> Any:
         assert types(results) == types(arrays[:count])
         return results
 
-    # Each device now runs alone, so it no longer matters which values differ between devices.
+    # Here each device runs alone, so it does not matter which values differ between devices.
     plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in]
     context = context.replace(avals_in=plain, avals_out=plain[:count])
     with jax.enable_x64(any(aval.dtype.itemsize >= 8 for aval in plain)):

@@ -146,7 +146,7 @@ def _result(eqn: Eqn, operands: list[Value]) -> Value:
     for atom, operand in zip(eqn.invars, operands, strict=True):
         if isinstance(operand, Opaque):
             return operand if operand.cause else Opaque(eqn)
-        # A variable that is spread over a larger row no longer meets the others place by place.
+        # A variable that is spread over a larger row does not meet the others place by place.
         if _as_scalar(operand) is None and atom.aval.size != eqn.outvars[0].aval.size:
             return Opaque(eqn)
         sums.append(operand)

@@ -78,7 +78,7 @@ def _history(old: Array, clock: Clock, old_levels: list[Level], new_levels: list
             targets = is_at.first + _moved(pointers - was_at.first, was_at, is_at, clock.now)
             pointers = jnp.where(pointers == ledgers.EMPTY, ledgers.EMPTY, targets)
         if depth + 1 < len(new_levels):
-            # At the top all spans were open. Those that no longer are go on in a span from now.
+            # The old top level has only open spans. One that closes goes on in a span from now.
             above = new_levels[depth + 1]
             is_open = _is_open(numbers, after, clock.open_blocks if depth == 0 else 1, clock.now)
             closes = (pointers == ledgers.EMPTY) & ~is_open

@@ -93,7 +93,7 @@ def _has_elementwise_rule(eqn: Eqn, shape: Shape) -> bool:
     if eqn.primitive.name == "custom_jvp_call":
         return _is_elementwise_program(_jvp_program(eqn, moving), shape)
 
-    # The cotangents of a repeated id are added after the rule has run on each, and no longer
+    # The cotangents of a repeated id are added after the rule has run on each, and not
     # before. That is the same only if the rule is linear, as one that clips them is not.
     program = _vjp_program(eqn, moving)
     inputs = [DENSE] * len(eqn.invars) + [Form(Kind.ROWS)]
