@@ -10,10 +10,9 @@ import optax
 import pytest
 
 import jaxonehot as joh
-from jaxonehot._kernels import gpu
-from jaxonehot._kernels.dispatch import BACKENDS
+from tests.helpers import gpu_kernels
 
-pytest_plugins = ["tests.skips"]
+pytest_plugins = ["tests.skips", "tests.short_suite"]
 
 # A rehearsal of `make gpu` asks for one device.
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 8)))
@@ -41,15 +40,22 @@ def _leak_checker(request):
     gc.unfreeze()
 
 
+def pytest_runtest_teardown(item, nextitem):
+    # Each compiled program holds memory maps, of which a process has only 65,530.
+    if nextitem is not None and nextitem.path.parent != item.path.parent:
+        jax.clear_caches()
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
 
 
 @pytest.fixture(params=["cpu", "gpu"])
-def branches(request, monkeypatch):
+def branches(request):
     """Run a test twice: as it is, and with the kernels of the GPU back end."""
-    if request.param == "gpu":
-        monkeypatch.setitem(BACKENDS, "cpu", gpu.BACKEND)
-        jax.clear_caches()
-        request.addfinalizer(jax.clear_caches)
+    if request.param == "cpu":
+        yield
+        return
+    with gpu_kernels():
+        yield

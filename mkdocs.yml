@@ -26,7 +26,6 @@ nav:
   - GPUs and Colab: gpu.md
   - Limits: limits.md
   - Porting: porting.md
-  - Upgrading: upgrading.md
   - API: api.md
 
 # Under --strict, each of these fails the build.

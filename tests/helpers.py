@@ -1,10 +1,29 @@
 """Checks that many test files share."""
 
+import contextlib
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+from jax.extend.core import jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from jaxonehot._kernels import gpu
+from jaxonehot._kernels.dispatch import BACKENDS
 
 MB = 1_000_000
+
+_has_gpu_kernels = jax.make_user_context(False)
+"""JAX keys its caches by it, so no program is carried over from one back end to the other."""
+
+
+@contextlib.contextmanager
+def gpu_kernels():
+    """Meanwhile a CPU runs the kernels of the GPU back end."""
+    with mock.patch.dict(BACKENDS, cpu=gpu.BACKEND), _has_gpu_kernels(True):
+        yield
 
 
 def spec(*shape, dtype=jnp.float32):
@@ -15,6 +34,36 @@ def temp_bytes(fun, *args, **jit_options):
     """The temporaries of `fun` once compiled: its cost, without a clock."""
     compiled = jax.jit(fun, **jit_options).lower(*args).compile()
     return compiled.memory_analysis().temp_size_in_bytes
+
+
+def largest_value(fun, *args):
+    """The bytes of the largest array that `fun` computes. It is only traced, which is quick.
+
+    Unlike `temp_bytes`, this counts what XLA would fuse away, and misses the copies that XLA adds.
+    """
+    jaxpr = jax.make_jaxpr(fun)(*args).jaxpr
+    live, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return max(_sizes_of_new_arrays(live))
+
+
+def _sizes_of_new_arrays(jaxpr):
+    for eqn in jaxpr.eqns:
+        name, bodies = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
+        for body in bodies:
+            yield from _sizes_of_new_arrays(body)
+        if name in ("reshape", "optimization_barrier"):
+            continue
+        # A call or a branch only hands on what its body made. A loop also stacks what it made.
+        if not bodies or name == "scan" or name.startswith(("scatter", "reduce")):
+            yield from (var.aval.size * var.aval.dtype.itemsize for var in eqn.outvars)
+
+
+def report_of(error):
+    """What `checkify` says of a bad id. It skips the rest of the test where JAX hides the check."""
+    if jax.__version_info__ >= (0, 12, 2):
+        assert error.get() is None
+        pytest.skip("needs a checkify that looks inside another library's primitive")
+    return error.get()
 
 
 def assert_close(actual, expected, rtol=1e-5, atol=1e-6):

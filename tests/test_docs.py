@@ -41,12 +41,22 @@ def test_page_runs(page, monkeypatch, tmp_path):
         exec(compile(block, page, "exec"), vars(module))
 
 
+PUBLIC = {
+    name: value
+    for name, value in vars(jaxonehot).items()
+    if not name.startswith("_") and not isinstance(value, types.ModuleType)
+}
+
+
+def test_every_public_function_has_a_doctest():
+    """The short suite counts on them."""
+    lacking = {name for name, value in PUBLIC.items() if callable(value) and ">>>" not in value.__doc__}
+    # The doctests of `lazy` and `deferred` use the two types that they return.
+    assert lacking == {"DeferredTransformation", "LazyTransformation"}
+
+
 def test_api_page_lists_every_public_name():
-    public = [
-        f"jaxonehot.{name}"
-        for name, value in vars(jaxonehot).items()
-        if not name.startswith("_") and not isinstance(value, types.ModuleType)
-    ]
+    public = [f"jaxonehot.{name}" for name in PUBLIC]
     for module in ["jaxonehot.nnx", "jaxonehot.linen", "jaxonehot.equinox", "jaxonehot.native"]:
         public += [f"{module}.{name}" for name in importlib.import_module(module).__all__]
     listed = re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)

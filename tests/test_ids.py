@@ -7,6 +7,7 @@ import pytest
 from jax.experimental import checkify
 
 import jaxonehot as joh
+from tests.helpers import report_of
 
 BUILDERS = {
     "OneHot": joh.OneHot,
@@ -94,7 +95,19 @@ def test_checkify_gives_the_message_of_the_concrete_error():
     with pytest.raises(ValueError, match="id 7") as concrete:
         joh.OneHot(ids, 5)
     error, _ = jax.jit(checkify.checkify(lambda ids: joh.OneHot(ids, 5) @ TABLE))(ids)
-    assert str(concrete.value) in error.get()
+    assert str(concrete.value) in report_of(error)
+
+
+def test_checkify_lets_a_valid_id_pass():
+    error, row = checkify.checkify(jax.jit(lambda i: joh.OneHot(i, 5) @ TABLE))(2)
+    assert (error.get(), row) == (None, TABLE[2])
+
+
+@pytest.mark.parametrize("debugging", [jax.debug_nans, jax.disable_jit])
+def test_debugging_modes_give_the_concrete_error(debugging):
+    lookup = jax.jit(lambda ids: joh.OneHot(ids, 5) @ TABLE)
+    with debugging(True), pytest.raises(ValueError, match=r"id 7 at position \[1\]"):
+        lookup(np.array([0, 7]))
 
 
 def test_only_a_constructor_checks_and_check_false_leaves_that_out(build):
@@ -103,8 +116,8 @@ def test_only_a_constructor_checks_and_check_false_leaves_that_out(build):
 
     ids = np.array([0, 7])
     assert jax.jit(checkify.checkify(lambda ids: use(ids, False)))(ids)[0].get() is None
-    assert "id 7" in jax.jit(checkify.checkify(lambda ids: use(ids, True)))(ids)[0].get()
     assert "callback" not in jax.jit(use, static_argnums=1).lower(ids, True).as_text()
+    assert "id 7" in report_of(jax.jit(checkify.checkify(lambda ids: use(ids, True)))(ids)[0])
 
 
 def checked_loss(table, ids):
@@ -132,7 +145,7 @@ def test_a_check_has_no_effect_and_yet_is_reported(around, grad):
     run, ids = grad(AROUND_A_CHECK[around]), np.array([0, 7])
     assert not jax.make_jaxpr(run)(TABLE, ids).effects
     error, _ = jax.jit(checkify.checkify(run))(TABLE, ids)
-    assert "id 7 at position [1]" in error.get()
+    assert "id 7 at position [1]" in report_of(error)
 
 
 def test_traced_ids_lower_for_any_platform(build):

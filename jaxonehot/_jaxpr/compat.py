@@ -19,6 +19,9 @@ CALLS = ("jit", "closed_call", "core_call", "call", "eval_jaxpr")
 
 CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 
+HIGH_LEVEL_CALL = "call_hi_primitive"
+"""It stands for a function, such as `jnp.ldexp`, that JAX expands only when it lowers a program."""
+
 CHECKPOINTS = ("remat2", "checkpoint")
 
 PLACEMENTS = ("reshard", "mesh_cast", "sharding_constraint", "pvary")
@@ -65,11 +68,24 @@ def program_of(jaxpr: Any) -> Program:
     return Program(inner.constvars, consts, inner.invars, inner.eqns, inner.outvars)
 
 
+def operation_name(eqn: Eqn) -> str:
+    """The primitive's name. Where one primitive stands for many functions, that of the function."""
+    if eqn.primitive.name == HIGH_LEVEL_CALL:
+        return type(eqn.params["_prim"]).__name__
+    return eqn.primitive.name
+
+
 def bodies(eqn: Eqn) -> list[Program]:
     """The branches of a `cond`, or the body of a call, `scan`, `checkpoint` or `shard_map`."""
     if "branches" in eqn.params:
         return [program_of(branch) for branch in eqn.params["branches"]]
     return [program_of(eqn.params[key]) for key in ("jaxpr", "call_jaxpr") if key in eqn.params]
+
+
+def expansion(eqn: Eqn) -> Program:
+    """The plain operations that a `HIGH_LEVEL_CALL` stands for. They lack its derivative rule."""
+    expand = lambda *args: eqn.primitive.to_lojax(*args, **eqn.params)
+    return program_of(jax.make_jaxpr(expand)(*(atom.aval for atom in eqn.invars)))
 
 
 def bind(eqn: Eqn, args: Sequence[Any], **changed: Any) -> list[Any]:

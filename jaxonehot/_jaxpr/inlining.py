@@ -26,6 +26,8 @@ def inline(program: Program, is_wanted: Callable[[Eqn], bool]) -> Program:
     def step(eqn: Eqn, operands: list[Any]) -> list[Any]:
         if eqn.primitive.name == "custom_linear_solve" and is_wanted(eqn):
             return _linear_solve(eqn, operands, step)
+        if _can_expand(eqn) and is_wanted(eqn):
+            return _call(eqn, compat.expansion(eqn), operands, step)
         nest = nest_of(eqn)
         if nest is None or not _can_inline(nest) or not is_wanted(eqn):
             return plain_step(eqn, operands)
@@ -37,6 +39,13 @@ def inline(program: Program, is_wanted: Callable[[Eqn], bool]) -> Program:
 
     types = [var.aval for var in program.invars]
     return compat.program_of(jax.make_jaxpr(lambda *args: interpret(program, args, step))(*types))
+
+
+def _can_expand(eqn: Eqn) -> bool:
+    """A function such as `searchsorted` gives integers, and so has no derivative to lose."""
+    if eqn.primitive.name != compat.HIGH_LEVEL_CALL:
+        return False
+    return all(jnp.issubdtype(var.aval.dtype, jnp.integer) for var in eqn.outvars)
 
 
 def _can_inline(nest: Nest) -> bool:

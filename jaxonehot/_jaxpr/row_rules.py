@@ -13,7 +13,8 @@ To teach `lazy` another primitive, add a rule to `_RULES`, and a use of it to `R
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,10 +38,17 @@ from jaxonehot._jaxpr.row_wise import (
 
 def row_wise(eqn: Eqn, axis: int) -> RowWise | None:
     """How `eqn` treats each row alone, if its results have their rows along `axis`."""
-    rule = _RULES.get(eqn.primitive.name)
+    rule = _RULES.get(compat.operation_name(eqn))
     if rule is None:
         return None
     return rule(eqn, axis)
+
+
+def is_known(eqn: Eqn) -> bool:
+    """Whether a rule can judge `eqn`. If not, it may treat each row alone all the same."""
+    if eqn.primitive.name == "scan":
+        return is_map(eqn)
+    return compat.operation_name(eqn) in _RULES
 
 
 def _elementwise(eqn: Eqn, axis: int) -> RowWise:
@@ -58,6 +66,15 @@ def _elementwise(eqn: Eqn, axis: int) -> RowWise:
         return compat.bind(eqn, rows, **changed_params)
 
     return RowWise(operand_axes, on_one_row)
+
+
+def _elementwise_function(function: Callable[..., Any]) -> Rule:
+    """For a function whose equation fixes the shapes of its operands, which are all alike."""
+
+    def rule(eqn: Eqn, axis: int) -> RowWise:
+        return RowWise(same_axis(eqn, axis), lambda row_id, rows: jax.tree.leaves(function(*rows)))
+
+    return rule
 
 
 def _placement(eqn: Eqn, axis: int) -> RowWise:
@@ -242,6 +259,8 @@ _RULES: dict[str, Rule] = {
     **INDEXING_RULES,
     **dict.fromkeys(_WINDOWS, _window),
     **dict.fromkeys(_LINEAR_ALGEBRA, _on_each_matrix),
+    "Frexp": _elementwise_function(jnp.frexp),
+    "Ldexp": _elementwise_function(jnp.ldexp),
     "approx_top_k": _works_along("reduction_dimension"),
     "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxonehot._jaxpr.compat import Eqn, Program, callers
+from jaxonehot._jaxpr.compat import Eqn, Program, callers, operation_name
 
 _FRAMEWORKS = ("jax", "jaxonehot", "optax", "flax", "equinox", "haiku", "keras")
 
@@ -49,7 +49,7 @@ class Site(NamedTuple):
         return self
 
     def __str__(self) -> str:
-        text = f"`{self.operation.primitive.name}`"
+        text = f"`{operation_name(self.operation)}`"
         frame = self._users_frame()
         if frame is None:
             return text

@@ -20,10 +20,10 @@ from typing import Any, NamedTuple, NoReturn
 from jax.extend.core import Literal, Var
 
 from jaxonehot._jaxpr.authors import functions_that_made
-from jaxonehot._jaxpr.compat import Eqn, Program
+from jaxonehot._jaxpr.compat import Eqn, Program, operation_name
 from jaxonehot._jaxpr.custom_derivatives import row_wise
 from jaxonehot._jaxpr.interpreter import variables
-from jaxonehot._jaxpr.row_rules import REDUCTIONS
+from jaxonehot._jaxpr.row_rules import REDUCTIONS, is_known
 from jaxonehot._jaxpr.row_wise import RowWise, shape_of
 
 _USED_BY = {
@@ -158,7 +158,7 @@ class Ownership:
     def refuse(self, table: Var | None, eqn: Eqn | None, reason: str) -> NoReturn:
         assert table is not None
         if eqn is not None:
-            reason += f" (`{eqn.primitive.name}`)"
+            reason += f" (`{operation_name(eqn)}`)"
         raise Refusal(
             f"lazy cannot run {culprit(eqn)} on the touched rows of {self._names[table]} alone: "
             f"it {reason}. Give the table a rule that treats each row alone, with "
@@ -235,6 +235,8 @@ class Ownership:
         step = next(iter(steps), None)
         for position, atom in enumerate(eqn.invars):
             for rows in self.owned_rows(atom):
+                if step is None and not is_known(eqn):
+                    self.refuse(self.owner(rows), eqn, "uses an operation that is unknown to lazy")
                 if step is None or step.rule.operand_axes[position] != rows.axis:
                     self.refuse(self.owner(rows), eqn, "mixes different rows")
         for rows, its_step in zip(results, steps, strict=True):

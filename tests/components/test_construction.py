@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
 
 from jaxonehot import ComponentArray
 from jaxonehot._components import concatenate_components
@@ -93,6 +92,8 @@ def test_an_unregistered_dataclass_round_trips():
 
 
 def test_model_parameters_round_trip_and_read_by_name():
+    from flax import linen, nnx
+
     state = nnx.state(nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0))))
     frozen = linen.FrozenDict(linen.Dense(2).init(jax.random.key(0), jnp.ones(2)))
     module = eqx.filter(eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(0)), eqx.is_array)

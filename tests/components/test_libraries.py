@@ -6,8 +6,6 @@ import optax
 import optimistix
 import pytest
 import scipy.optimize
-from flax import linen, nnx
-from flax.training.train_state import TrainState
 
 import jaxonehot as joh
 from jaxonehot import ComponentArray
@@ -142,6 +140,9 @@ def test_diffrax_keeps_names_on_the_state_the_arguments_and_the_adjoint(adjoint)
 
 
 def test_it_holds_the_parameters_of_a_linen_model():
+    from flax import linen
+    from flax.training.train_state import TrainState
+
     model, x = linen.Dense(2), jnp.ones((4, 3))
     tree = model.init(jax.random.key(0), x)
 
@@ -158,6 +159,8 @@ def test_it_holds_the_parameters_of_a_linen_model():
 
 
 def test_it_holds_the_parameters_of_an_nnx_model():
+    from flax import nnx
+
     graph, state = nnx.split(nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
     f = lambda state: jnp.sum(nnx.merge(graph, state)(jnp.ones(3)) ** 2)
     grads = jax.grad(lambda p: f(p.to_tree()))(ComponentArray.from_tree(state))
@@ -165,6 +168,8 @@ def test_it_holds_the_parameters_of_an_nnx_model():
 
 
 def test_it_can_be_one_nnx_parameter(p):
+    from flax import nnx
+
     class Model(nnx.Module):
         def __init__(self):
             self.p = nnx.Param(p)

@@ -15,7 +15,6 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 
 import jaxonehot as joh
 from jaxonehot import ComponentArray
@@ -84,6 +83,8 @@ def test_the_format_1_checkpoint_opens():
 
 
 def test_pickle_keeps_the_dtype_and_the_tree(p):
+    from flax import nnx
+
     state = nnx.state(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
     module = eqx.nn.Linear(2, 2, use_bias=False, key=jax.random.key(0))
     vectors = [p.astype(jnp.bfloat16), p[None], *map(ComponentArray.from_tree, (state, module))]

@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxonehot as joh
 from tests.devices.programs import batch_loss, example_loss, exchanged_bytes
@@ -165,17 +164,23 @@ def test_it_is_traced_once_for_each_shape():
     assert len(traced) == 1
 
 
+def nnx_linear(count):
+    from flax import nnx
+
+    return nnx.Linear(count, 4, rngs=nnx.Rngs(0))
+
+
 @pytest.mark.parametrize(
     "layer",
     [
-        lambda n: nnx.Linear(n, 4, rngs=nnx.Rngs(0)),
+        nnx_linear,
         lambda n: eqx.nn.Sequential([embedding(n), eqx.nn.Lambda(jnp.tanh)]),
     ],
     ids=["nnx", "equinox"],
 )
 def test_stock_layers_stay_lookups(make_mesh, layer):
     model, ids = layer(20_000), np.arange(126) * 157
-    x = joh.OneHot(ids, 20_000) if isinstance(model, nnx.Module) else ids
+    x = ids if isinstance(model, eqx.Module) else joh.OneHot(ids, 20_000)
     one = lambda model, x: (model(x) ** 2).sum()
     arrays, rest = eqx.partition(model, eqx.is_array)
     loss = joh.data_parallel(one, make_mesh(4))

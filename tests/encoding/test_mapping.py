@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import jaxonehot as joh
@@ -26,7 +25,13 @@ def test_vmap_sees_one_example(form):
     assert_close(mapped(x, y), mapped(dense, y))
 
 
-@pytest.mark.parametrize("vmap", [jax.vmap, eqx.filter_vmap, nnx.vmap])
+def nnx_vmap(fun):
+    from flax import nnx
+
+    return nnx.vmap(fun)
+
+
+@pytest.mark.parametrize("vmap", [jax.vmap, eqx.filter_vmap, nnx_vmap])
 def test_each_frameworks_vmap(layout, vmap):
     x, dense = layout
     assert_close(vmap(jax.jit(lambda x: x @ TABLE))(x), dense @ TABLE)

@@ -1,5 +1,7 @@
 """The ragged constructors, and the way back to the padded form."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ from jax.experimental import checkify
 
 import jaxonehot as joh
 from tests.encoding.forms import CLASSES, FORMS, ROWS, VALUES, assert_is, dense_of, normal, pad
-from tests.helpers import assert_close
+from tests.helpers import assert_close, report_of
 
 IDS = np.concatenate(ROWS).astype(int)
 WEIGHTS = np.concatenate(VALUES).astype(np.float32)
@@ -85,8 +87,7 @@ def test_bad_offsets_raise_or_give_nan(offsets, message):
         total(offsets)
     error, result = jax.jit(checkify.checkify(total))(np.array(offsets))
     assert np.isnan(result)
-    with pytest.raises(ValueError, match=message):
-        error.throw()
+    assert re.search(message, report_of(error))
 
 
 @pytest.mark.parametrize("name", ["csr_matrix", "csc_array", "coo_array", "lil_matrix"])

@@ -223,21 +223,25 @@ def test_either_state_may_have_more_room_for_pending_rows(old_size, fresh_size):
     assert jnp.flatnonzero(table == -1).tolist() == [*range(old_size), 7]
 
 
+SHARDED = joh.accumulate(joh.deferred(ADAMW), 2)
+
+
+@jax.jit
+def sharded_step(carry, ids):
+    loss = lambda table: jnp.sin(joh.OneHot(ids, len(table)) @ table).sum()
+    table, state = SHARDED.catch_up(*carry, loss)
+    return SHARDED.step(joh.grad(loss)(table), state, table)
+
+
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 @pytest.mark.parametrize("old_devices", [8, 2])
 def test_sharded_tables(kind, old_devices):
-    tx = joh.accumulate(joh.deferred(ADAMW), 2)
+    tx, one_step = SHARDED, sharded_step
 
     def placed(height, count):
         mesh = jax.make_mesh((count,), ("x",), (kind,), devices=jax.devices()[:count])
         table = joh.shard_rows(fresh(height)["table"], mesh, "x")
         return table, tx.init(table)
-
-    @jax.jit
-    def one_step(carry, ids):
-        loss = lambda table: jnp.sin(joh.OneHot(ids, len(table)) @ table).sum()
-        table, state = tx.catch_up(*carry, loss)
-        return tx.step(joh.grad(loss)(table), state, table)
 
     carry = placed(304 if old_devices == 8 else 302, old_devices)
     expected = fresh(800)["table"], tx.init(fresh(800)["table"])

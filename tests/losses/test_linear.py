@@ -1,6 +1,7 @@
 """`linear_cross_entropy` against `cross_entropy` of the stored logits, and against PyTorch."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax.experimental import checkify
 
 import jaxonehot as joh
 from tests.encoding.forms import CLASSES, FORMS, normal
-from tests.helpers import MB, assert_close, spec, temp_bytes
+from tests.helpers import MB, assert_close, report_of, spec, temp_bytes
 from tests.losses.cases import BIAS, HIDDEN, IDS, TABLE
 
 WEIGHTS = np.float32([0.5, 2.0, 0.0, 1.0, 3.0, 0.25, 1.5])
@@ -213,8 +214,7 @@ def test_a_bad_id_raises_or_is_reported():
     with pytest.raises(ValueError, match=message):
         ours(*LAYER, IDS + 1)
     error, _ = jax.jit(checkify.checkify(ours))(*LAYER, IDS + 1)
-    with pytest.raises(ValueError, match=message):
-        error.throw()
+    assert re.search(message, report_of(error))
 
 
 @pytest.mark.parametrize(

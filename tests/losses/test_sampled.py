@@ -11,7 +11,7 @@ from jax.experimental import checkify
 
 import jaxonehot as joh
 from tests.encoding.forms import CLASSES, normal
-from tests.helpers import MB, assert_close, spec, temp_bytes
+from tests.helpers import MB, assert_close, report_of, spec, temp_bytes
 from tests.losses.cases import BIAS, HIDDEN, IDS, TABLE
 
 TARGETS = abs(IDS)
@@ -129,7 +129,7 @@ def test_a_traced_bad_id_spoils_the_losses_that_use_it_and_no_gradient():
 
 def test_checkify_reports_a_bad_negative():
     error, _ = jax.jit(checkify.checkify(ours))(*LAYER, IDS, NEGATIVES + 2)
-    assert "negatives, got id 7 at position [1]" in error.get()
+    assert "negatives, got id 7 at position [1]" in report_of(error)
 
 
 @pytest.mark.parametrize(

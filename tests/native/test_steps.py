@@ -11,7 +11,7 @@ import pytest
 from jax.experimental import checkify
 
 import jaxonehot as joh
-from tests.helpers import MB, assert_close, spec, temp_bytes
+from tests.helpers import MB, assert_close, report_of, spec, temp_bytes
 from tests.native.helpers import by_xla, handlers_in, natively
 from tests.optimizers.deferred import runs
 from tests.optimizers.test_optax_catalogue import REFUSED, build, optimizers
@@ -196,11 +196,13 @@ def test_an_exported_step_needs_no_core():
     assert_close(exported.call(TABLE, IDS), run(TABLE, IDS), 1e-4, 1e-4)
 
 
-def test_checkify_finds_a_bad_id_and_a_nan_inside_the_rule():
+def test_checkify_finds_a_bad_id():
     run = jax.jit(checkify.checkify(train(optax.adam(0.1))))
     assert run(TABLE, IDS)[0].get() is None
-    assert "id 77" in run(TABLE, np.where(IDS == 3, 77, IDS))[0].get()
+    assert "id 77" in report_of(run(TABLE, np.where(IDS == 3, 77, IDS))[0])
 
+
+def test_checkify_finds_a_nan_inside_the_rule():
     roots = optax.stateless(lambda grads, _: jnp.sqrt(grads))
     error, _ = jax.jit(checkify.checkify(train(roots), checkify.nan_checks))(TABLE, IDS)
     assert "sqrt" in error.get()

@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 from jax import lax
 
 import jaxonehot as joh
@@ -66,6 +65,8 @@ def test_state_sized_beforehand_is_a_scan_carry():
 
 
 def test_nnx_optimizer():
+    from flax import nnx
+
     model = nnx.Embed(4, 1, embedding_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, joh.accumulate(optax.sgd(1.0), 2), wrt=nnx.Param)
 

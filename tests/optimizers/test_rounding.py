@@ -10,7 +10,6 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 from jax import lax
 from jax.sharding import AxisType
 
@@ -230,6 +229,8 @@ def test_an_equinox_model_stays_in_16_bits():
 
 
 def test_an_nnx_optimizer():
+    from flax import nnx
+
     ones = nnx.initializers.ones
     model = nnx.Embed(HEIGHT, 32, param_dtype=jnp.bfloat16, embedding_init=ones, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, OPTIMIZERS["deferred"](KEY), wrt=nnx.Param)

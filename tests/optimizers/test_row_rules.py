@@ -75,6 +75,8 @@ ROW_WISE = {
     "convolved": jax.vmap(lambda row: jnp.convolve(row, jnp.array([1.0, 2.0, 1.0]), "same")),
     "window": lambda g: lax.reduce_window(g, 0.0, lax.add, (1, 3), (1, 1), "SAME"),
     "fft": lambda g: jnp.fft.fft(g).real,
+    "exponents changed": lambda g: jnp.ldexp(g, row_numbers(g)) + jnp.frexp(g)[0],
+    "put in buckets": lambda g: g * jnp.searchsorted(jnp.array([-1.0, 0.0, 0.5]), g),
     "bits cleared": lambda g: (g.view(jnp.uint32) >> 16 << 16).view(jnp.float32),
     "preconditioned": lambda g: jax.scipy.linalg.solve_triangular(
         jnp.linalg.cholesky(gram(g)), g[..., None], lower=True
@@ -113,8 +115,14 @@ MIXING = {
     "scan over rows": lambda g: lax.scan(lambda c, x: (c + x, c), jnp.zeros(4), g)[1],
     "statistic that knows the ids": lambda g: g / (g + row_numbers(g)).sum(),
     "statistic of a changed row": lambda g: g / g.at[1].set(7).sum(),
-    "loop of unknown length": lambda g: lax.while_loop(lambda x: x.max() > 1, lambda x: x / 2, g),
     "fft over rows": lambda g: jnp.fft.fft(g, axis=0).real,
+}
+
+UNKNOWN = {
+    "while": lambda g: lax.while_loop(lambda x: x.max() > 1, lambda x: x / 2, g),
+    "scan": lambda g: lax.fori_loop(0, 100, lambda _, x: jnp.sin(x), g),
+    "pure_callback": lambda g: jax.pure_callback(np.sin, g, g),
+    "reduce": lambda g: g * lax.reduce(g, 0.0, jnp.hypot, [1])[:, None],
 }
 
 
@@ -178,6 +186,7 @@ OWN_DERIVATIVE = {
     "custom_vjp": sign_with_slope,
     "at a kink": lambda g: jax.nn.softplus(g - lax.stop_gradient(g)),
     "solved": ROW_WISE["solved"],
+    "exponents changed": ROW_WISE["exponents changed"],
 }
 
 
@@ -210,8 +219,16 @@ def test_derivative_that_mixes_rows_is_refused():
 @pytest.mark.parametrize("name", MIXING)
 def test_what_mixes_rows_is_refused(name):
     grad = joh.RowSparse(IDS, jnp.ones((6, 4)), (6, 4))
-    with pytest.raises(ValueError, match="lazy cannot run"):
+    with pytest.raises(ValueError, match="lazy cannot run") as refusal:
         rule_of(MIXING[name]).update(grad, ())
+    assert "unknown" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_unknown_operation_is_called_unknown(name):
+    grad = joh.RowSparse(IDS, jnp.ones((6, 4)), (6, 4))
+    with pytest.raises(ValueError, match=rf"an operation that is unknown to lazy \(`{name}`\)"):
+        rule_of(UNKNOWN[name]).update(grad, ())
 
 
 @pytest.mark.parametrize(

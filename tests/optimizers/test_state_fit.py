@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import serialization
 
 import jaxonehot as joh
 from tests.helpers import assert_close
@@ -78,6 +77,8 @@ def test_state_that_is_wider_than_its_table():
 
 
 def test_restoring_into_a_longer_round_loses_no_gradient_in_silence():
+    from flax import serialization
+
     short = joh.accumulate(SGD, 2)
     long = joh.accumulate(SGD, 4)
     state = short.step(GRAD, after_one_step(short, (4, 2)), TABLE)[1]

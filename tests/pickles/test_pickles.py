@@ -16,11 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import jaxonehot as joh
 import jaxonehot.equinox
-import jaxonehot.nnx
 from tests.helpers import assert_close
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -71,11 +69,20 @@ OPTIMIZERS = {
     "accumulate": lambda: joh.accumulate(optax.adam(0.1), 2),
 }
 
+
+def nnx_layer(name, **options):
+    from flax import nnx
+
+    import jaxonehot.nnx
+
+    return getattr(jaxonehot.nnx, name)(5, 2, rngs=nnx.Rngs(0), **options)
+
+
 LAYERS = {
     "equinox_embedding_bag": lambda: joh.equinox.EmbeddingBag(weight=TABLE, mode="mean"),
     "equinox_sparse_linear": lambda: joh.equinox.SparseLinear(5, 2, key=jax.random.key(0)),
-    "nnx_embedding_bag": lambda: joh.nnx.EmbeddingBag(5, 2, pretrained=TABLE),
-    "nnx_sparse_linear": lambda: joh.nnx.SparseLinear(5, 2, rngs=nnx.Rngs(0)),
+    "nnx_embedding_bag": lambda: nnx_layer("EmbeddingBag", pretrained=TABLE),
+    "nnx_sparse_linear": lambda: nnx_layer("SparseLinear"),
 }
 
 

@@ -7,7 +7,7 @@ import pytest
 from jax.experimental import checkify
 
 import jaxonehot as joh
-from tests.helpers import assert_close
+from tests.helpers import assert_close, report_of
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_strict_promotion_and_disabled_jit():
         assert jax.grad(joh.prod)(jnp.array([3.0, 0.0])).tolist() == [0, 3]
 
 
-def test_segments_unsorted_empty_and_padded(form, rng):
+def test_segments_unsorted_empty_and_padded(branches, rng):
     x, ids = rng.uniform(0.5, 1.5, (7, 2, 3)).astype("f"), np.array([3, -100, 0, 3, -1, 1, 3])
     x[ids < 0] = np.nan
     ours = lambda x, ids: joh.segment_prod(x, ids, 5, padding=-100)
@@ -143,7 +143,7 @@ def test_traced_bad_id_gives_nan_and_a_checkify_error():
     np.testing.assert_array_equal(value, [5, np.nan, np.nan])
     assert np.isnan(gradient).any(axis=1).tolist() == [False, True, True]
     error, _ = jax.jit(checkify.checkify(total))(x, ids[1])
-    assert "id 2 at position [1]" in error.get()
+    assert "id 2 at position [1]" in report_of(error)
 
 
 @pytest.mark.parametrize(

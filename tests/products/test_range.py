@@ -27,7 +27,7 @@ def assert_exact(way, dtype, derivative=jax.grad):
 
 
 @each_way
-def test_float32_matches_fractions(way, form):
+def test_float32_matches_fractions(way, branches):
     assert_exact(way, np.float32)
 
 
@@ -77,7 +77,7 @@ def test_special_factors_follow_ieee(way, derivative):
 
 
 @each_way
-def test_a_zero_keeps_its_sign(way, form):
+def test_a_zero_keeps_its_sign(way, branches):
     rows = np.float32(list(itertools.product([0.0, -0.0, -3.0], repeat=3)))
     got = jax.jit(jax.vmap(way))(rows)
     np.testing.assert_array_equal(np.signbit(got), np.signbit(rows.prod(1)))

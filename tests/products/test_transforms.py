@@ -60,7 +60,7 @@ def test_higher_derivatives_at_zeros(name, modes):
     assert_same(transform, *PAIRS[name], WITH_ZEROS)
 
 
-def test_hessian_through_a_loss(form):
+def test_hessian_through_a_loss(branches):
     hessian = lambda f: jax.hessian(lambda x: (f(x) ** 2).sum())
     assert_same(hessian, *PAIRS["cumprod"], WITH_ZEROS[1, 2::-1])
 

@@ -1,6 +1,5 @@
 """Whatever reads a quantized table gives what its dense copy gives, at the cost of the batch."""
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +7,6 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxonehot as joh
-from jaxonehot import linen
 from tests.encoding.forms import FORMS, normal
 from tests.helpers import MB, assert_close, spec, temp_bytes
 from tests.layers.frameworks import FRAMEWORKS
@@ -106,6 +104,10 @@ def test_our_layers(make, name):
 
 
 def test_a_linen_table_with_partitioning():
+    import flax.linen as nn
+
+    from jaxonehot import linen
+
     init = nn.with_partitioning(nn.initializers.ones, ("rows", None))
     layer, ids = linen.EmbeddingBag(7, 2, embedding_init=init), jnp.array([[1, 2]])
     params = jax.tree.map(joh.quantize, layer.init(jax.random.key(0), ids))

@@ -4,10 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxonehot as joh
-from jaxonehot.nnx import EmbeddingBag
 from tests.helpers import MB, assert_close, spec, temp_bytes
 
 BITS = pytest.mark.parametrize("bits", [8, 4])
@@ -151,6 +149,10 @@ def test_a_straight_through_estimator():
 
 
 def test_a_parameter_of_an_nnx_model_has_no_gradient_either():
+    from flax import nnx
+
+    from jaxonehot.nnx import EmbeddingBag
+
     model = EmbeddingBag(6, 5, rngs=nnx.Rngs(0))
     model.embedding = nnx.Param(joh.quantize(TABLE))
     with pytest.raises(TypeError, match="no gradient"):

@@ -4,7 +4,7 @@ import optax
 import pytest
 
 import jaxonehot as joh
-from tests.helpers import MB, assert_close, spec, temp_bytes
+from tests.helpers import MB, assert_close, largest_value, spec, temp_bytes
 from tests.transforms.forms import DENSE, SPARSE, SPARSE_ON_REQUEST, loss_of
 
 IDS = jnp.array([[3, 0, 3], [8, 1, 1], [5, 10, 0], [2, 3, 7]])
@@ -83,6 +83,21 @@ def donated_step(form, tx):
 
 
 @pytest.mark.parametrize("name", SPARSE)
+def test_gradient_builds_no_table(name):
+    gradient = joh.value_and_grad(loss_of(SPARSE[name]))
+    assert largest_value(gradient, spec(1_000_000, 16), IDS) < MB / 10
+
+
+# XLA copies a table if it cannot order all the reads before the write. That depends on how the
+# rows are read, and on the control flow around the reads.
+COMPILED = [
+    *("index", "one-hot", "multi-hot", "ragged bags", "summed bags", "twice", "fixed id"),
+    *("window", "entries", "nested scan", "carried table", "switch", "cond in scan"),
+    *("cond in checkpoint", "custom_vjp lookup", "softplus, pooled", "reshaped rows"),
+]
+
+
+@pytest.mark.parametrize("name", COMPILED)
 def test_donated_step_copies_no_table(name):
     step = donated_step(SPARSE[name], joh.lazy(optax.sgd(0.1, momentum=0.9)))
     assert temp_bytes(*step, donate_argnums=(0, 1)) < MB

@@ -7,7 +7,7 @@ from jax import lax
 from jax.experimental import checkify
 
 import jaxonehot as joh
-from tests.helpers import MB, assert_close, spec, temp_bytes
+from tests.helpers import MB, assert_close, report_of, spec, temp_bytes
 
 W = np.arange(12, dtype=np.float32).reshape(6, 2) / 7
 IDS = np.array([[4, 1], [1, 1], [0, 5]], np.int32)
@@ -190,7 +190,7 @@ def test_bad_traced_id_gives_nan_touches_no_row_and_is_reported_by_checkify():
     error, (value, grads) = checkify.checkify(jax.jit(f))(W, jnp.array([1, 6, -2]))
     assert np.isnan(value)
     assert grads.indices.tolist() == [1, joh.PAD, joh.PAD]
-    assert "id 6 at position [1]" in error.get()
+    assert "id 6 at position [1]" in report_of(error)
     tx = joh.lazy(optax.adamw(0.1))
     changed = (tx.step(grads, tx.init(W), W)[0] != W).any(1)
     assert changed.tolist() == [False, True, False, False, False, False]

@@ -8,14 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
 from jax import lax
 from jax.experimental import sparse as jsparse
 
 import jaxonehot as joh
 from jaxonehot._transforms.forward import onehots, postponing
 from tests.helpers import assert_close, spec
-from tests.transforms.forms import loss_of, scanned
+from tests.transforms.forms import loss_of
 from tests.transforms.test_forms import both_gradients
 
 N = 11
@@ -30,13 +29,6 @@ BCSR = jsparse.BCSR.fromdense(MATRIX)
 
 def hot(ids, count=N):
     return jax.nn.one_hot(ids, count)
-
-
-def recurrent(W, ids):
-    def step(h, x):
-        return jnp.tanh(jnp.concatenate([x, h]) @ W), None
-
-    return lax.scan(step, jnp.zeros(4), hot(ids, N - 4))[0]
 
 
 def either_way(W, i):
@@ -76,43 +68,21 @@ def offsets(ids):
     return ids[:, None] - jnp.arange(N)
 
 
+# Most forms are in `layouts.py`. These have ids of one axis, one id, or a constant matrix.
 KEPT_SPARSE = {
-    "rows sliced": lambda W, ids: W[1:][ids],
-    "columns sliced": lambda W, ids: W[:, :2][ids],
-    "strided": lambda W, ids: W[::2][ids // 2],
     "one column": lambda W, ids: W[:, 0][ids],
-    "split": lambda W, ids: jnp.split(W, 2, 1)[0][ids],
-    "padded": lambda W, ids: jnp.pad(W, [(1, 0), (0, 0)])[ids],
-    "tiled": lambda W, ids: jnp.tile(W, 2)[ids],
-    "stacked": lambda W, ids: jnp.stack([W[1:], W[:-1]])[0, ids],
-    "norms of rows": lambda W, ids: jnp.linalg.norm(W, axis=1)[ids],
-    "low rank": lambda W, ids: (W @ MIXER[:, :3])[ids],
-    "square mixing": lambda W, ids: (W @ MIXER)[ids],
-    "columns of scores": lambda W, ids: (MIXER @ W.T)[:, ids],
-    "one score each": lambda W, ids: (MATRIX[:, :4] @ W.T)[ROWS, ids],
     "sliced, pooled": lambda W, ids: joh.OneHot(ids, N - 1) @ W[1:],
-    "sliced, in scan": lambda W, ids: scanned(lambda W, i: W[1:][i], W, ids),
     "sliced, in jit": jax.jit(lambda W, ids: W[1:][ids]),
-    "compared": lambda W, ids: jnp.array(ids[..., None] == jnp.arange(N), jnp.float32) @ W,
     "where": lambda W, ids: jnp.where(jnp.arange(N) == ids[0], 1.0, 0.0) @ W,
-    "added": lambda W, ids: (hot(ids) + hot(ids + 1)) @ W,
     "joined": lambda W, ids: jnp.hstack([hot(ids, 9), W[:5, :2] > 0]) @ W,
     "flattened": lambda W, ids: hot(ids[:2], 5).reshape(-1) @ W[1:],
-    "greatest of a bag": lambda W, ids: hot(ids).max(0) @ W,
     "batched product": lambda W, ids: hot(ids[:4].reshape(2, 2)) @ jnp.stack([W, -W]),
-    "eye": lambda W, ids: jnp.eye(N)[ids] @ W,
-    "set in zeros": lambda W, ids: jnp.zeros((5, N)).at[ROWS, ids].set(1) @ W,
-    "bincount": lambda W, ids: jnp.bincount(ids, length=N) @ W,
-    "multiplied and summed": lambda W, ids: (hot(ids)[..., None] * W).sum(1),
     "masked and summed": lambda W, ids: jnp.where(hot(ids)[..., None] > 0, W, 0).sum(1),
-    "recurrent": recurrent,
     "BCOO": lambda W, ids: BCOO @ W,
     "BCSR": lambda W, ids: BCSR @ W,
     "one row of eye": lambda W, ids: jnp.eye(N)[ids[0]] @ W,
     "one id compared to labels": lambda W, ids: (ids[0] == np.arange(N)) @ W,
-    "not unequal": lambda W, ids: (1 - (ids[:, None] != jnp.arange(N))) @ W,
     "set, classes first": lambda W, ids: jnp.zeros((N, 5)).at[ids, ROWS].set(1).T @ W,
-    "mapped over rows": lambda W, ids: lax.map(jnp.tanh, W)[ids],
 }
 
 WARNED_OF = {
@@ -383,6 +353,8 @@ def test_lookup_for_a_metric_does_not_make_a_table():
 
 
 def test_stock_sequence_models_are_not_reported():
+    from flax import linen
+
     class Model(linen.Module):
         @linen.compact
         def __call__(self, ids):
@@ -398,6 +370,8 @@ def test_stock_sequence_models_are_not_reported():
 
 
 def test_stock_layer_is_reported_with_the_line_that_calls_it():
+    from flax import nnx
+
     loss = lambda layer: layer(hot(IDS) + 0.1).sum()
     with pytest.warns(joh.DenseGradientWarning, match=r"layer\.kernel.*\(`loss = lambda layer"):
         joh.grad(loss, sparse=True)(nnx.Linear(N, 2, rngs=nnx.Rngs(0)))

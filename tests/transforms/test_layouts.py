@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
 from jax.experimental import sparse as jsparse
 
 import jaxonehot as joh
-from tests.helpers import MB, assert_close, spec, temp_bytes
+from tests.helpers import MB, assert_close, largest_value, spec, temp_bytes
 from tests.transforms.forms import loss_of
 from tests.transforms.layouts import LAYOUTS, MIXER, hot, shape_with, unit_rows
 from tests.transforms.test_forms import IDS, both_gradients
@@ -52,7 +51,25 @@ def donated_step(name):
     return step, W, jax.eval_shape(tx.init, W), spec(4, 3, dtype=jnp.int32)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+# These compute something as tall as the table, which XLA then fuses into the lookup.
+FUSED_AWAY = ["one-hot, eye", "one-hot, classes masked"]
+# One for each set of index axes and each way of reading, for the copies that XLA may add.
+COMPILED = [
+    *("stack, indexed at once", "stack, mapped ragged bags", "stack, flattened", "stack, scanned"),
+    *("stack, shared ids as well", "stack of vectors", "stack of stacks", "ensemble"),
+    *("ensemble of columns", "columns, indexed", "columns, OneHot", "columns, window"),
+    *("columns, in scan", "sliced and plain", "raveled", "one-hot, joined to numbers"),
+]
+
+
+@pytest.mark.parametrize("name", [name for name in LAYOUTS if name not in FUSED_AWAY])
+def test_gradient_builds_nothing_as_tall_as_the_table(name):
+    shape, _, form = LAYOUTS[name]
+    gradient = joh.value_and_grad(loss_of(form), sparse=True)
+    assert largest_value(gradient, spec(*shape_with(shape, TALL)), IDS) < MB / 10
+
+
+@pytest.mark.parametrize("name", FUSED_AWAY + COMPILED)
 def test_donated_step_builds_nothing_as_tall_as_the_table(name):
     assert temp_bytes(*donated_step(name), donate_argnums=(0, 1)) < MB / 2
 
@@ -234,6 +251,8 @@ def test_stock_equinox_linear_on_one_hots():
 
 
 def test_columns_of_a_stock_dense_layer():
+    from flax import nnx
+
     layer = nnx.Linear(4, 12, rngs=nnx.Rngs(0))
     loss = lambda layer: jax.nn.logsumexp(layer(MIXER)[:, IDS[1]], 1).sum()
     gradients = joh.grad(loss, sparse=True)(layer)
@@ -242,6 +261,8 @@ def test_columns_of_a_stock_dense_layer():
 
 
 def test_stock_lstm_on_one_hots_builds_nothing_as_tall_as_its_kernels():
+    from flax import linen
+
     def model_and_loss(height):
         model = linen.RNN(linen.OptimizedLSTMCell(4))
         return model, lambda params, ids: model.apply(params, hot(ids, height)).sum()

@@ -13,7 +13,7 @@ from jax import Array
 from jax.tree_util import KeyPath, keystr
 from jax.typing import DTypeLike
 
-from jaxonehot._jaxpr.compat import Eqn
+from jaxonehot._jaxpr.compat import Eqn, operation_name
 from jaxonehot._optimizers.deferred import algebra, drift, spans
 from jaxonehot._optimizers.deferred.algebra import Old, Opaque, Quotient, Sum, Unit, Value
 from jaxonehot._optimizers.deferred.scalars import MINUS_ONE, ZERO, Scalar
@@ -81,7 +81,7 @@ class TableReader(NamedTuple):
         reason = f"with a zero gradient, what it does to {self._name_of(variable)} has no "
         reason += "closed form"
         if value.cause is not None:
-            reason += f" (`{value.cause.primitive.name}`)"
+            reason += f" (`{operation_name(value.cause)}`)"
         if value.cause and value.cause.primitive.name == "sqrt" and Unit() in value.terms:
             advice = f"Adam's eps_root must be a constant 0. {_STATIC_ARGS}"
         elif Old(THE_TABLE) in value.terms:
