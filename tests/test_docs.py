@@ -50,7 +50,8 @@ PUBLIC = {
 
 def test_every_public_function_has_a_doctest():
     """The short suite counts on them."""
-    lacking = {name for name, value in PUBLIC.items() if callable(value) and ">>>" not in value.__doc__}
+    functions = {name: value for name, value in PUBLIC.items() if callable(value)}
+    lacking = {name for name, value in functions.items() if ">>>" not in value.__doc__}
     # The doctests of `lazy` and `deferred` use the two types that they return.
     assert lacking == {"DeferredTransformation", "LazyTransformation"}
 
