@@ -1,5 +1,6 @@
 """Settings shared by the tests and the doctests."""
 
+import contextlib
 import gc
 import os
 
@@ -10,7 +11,7 @@ import optax
 import pytest
 
 import jaxonehot as joh
-from tests.helpers import gpu_kernels
+from tests.helpers import gpu_kernels, no_core
 
 pytest_plugins = ["tests.skips", "tests.short_suite"]
 
@@ -54,8 +55,12 @@ def rng():
 @pytest.fixture(params=["cpu", "gpu"])
 def branches(request):
     """Run a test twice: as it is, and with the kernels of the GPU back end."""
-    if request.param == "cpu":
+    with gpu_kernels() if request.param == "gpu" else contextlib.nullcontext():
         yield
-        return
-    with gpu_kernels():
+
+
+@pytest.fixture(params=["default", "no core"])
+def with_and_without_core(request):
+    """The core hides the copies that XLA's own kernels may cause, so a cost is checked on both."""
+    with no_core() if request.param == "no core" else contextlib.nullcontext():
         yield

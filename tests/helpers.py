@@ -12,17 +12,25 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxonehot._kernels import gpu
 from jaxonehot._kernels.dispatch import BACKENDS
+from jaxonehot._kernels.native import library
 
 MB = 1_000_000
 
-_has_gpu_kernels = jax.make_user_context(False)
-"""JAX keys its caches by it, so no program is carried over from one back end to the other."""
+_kernels_in_use = jax.make_user_context("the platform's")
+"""JAX keys its caches by it, so no program is carried over from one back end to another."""
 
 
 @contextlib.contextmanager
 def gpu_kernels():
     """Meanwhile a CPU runs the kernels of the GPU back end."""
-    with mock.patch.dict(BACKENDS, cpu=gpu.BACKEND), _has_gpu_kernels(True):
+    with mock.patch.dict(BACKENDS, cpu=gpu.BACKEND), _kernels_in_use("a GPU's"):
+        yield
+
+
+@contextlib.contextmanager
+def no_core():
+    """Meanwhile a CPU runs XLA's kernels, as it does where the core is not built."""
+    with mock.patch.object(library, "_is_switched_on", False), _kernels_in_use("XLA's"):
         yield
 
 

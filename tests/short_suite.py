@@ -31,6 +31,8 @@ WHOLE = (
     "tests/transforms/test_forms.py::test_gradient_builds_no_table",
     "tests/transforms/test_guarantee.py::test_lookup_that_goes_dense_is_reported_with_its_line",
     "tests/transforms/test_layouts.py::test_gradient_builds_nothing_as_tall_as_the_table",
+    # Each case is another strategy of the GPU's kernels. They are collected by `make test-cuda`.
+    "tests/cuda/test_kernels.py",
 )
 """The tests of which every case runs."""
 

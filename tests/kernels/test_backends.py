@@ -4,7 +4,10 @@ import jax
 import numpy as np
 import pytest
 
+import jaxonehot as joh
+from jaxonehot import native
 from jaxonehot._kernels import Contribution, dispatch, merge, merge_in_order
+from tests.helpers import gpu_kernels, no_core
 from tests.kernels.cases import (
     BACKENDS,
     CASES,
@@ -124,3 +127,17 @@ def test_a_stack_of_contributions_is_summed(name, rng):
     np.testing.assert_array_equal(
         table_of(total, case._replace(num_bags=len(total.rows))), expected
     )
+
+
+@pytest.mark.cpu_only
+def test_the_tests_own_switches_reach_a_function_that_is_already_compiled():
+    gradient = joh.RowSparse(np.arange(600) % 7, np.ones((600, 4)), (1000, 4))
+    merged = jax.jit(lambda gradient: gradient.coalesce().rows)
+    text = lambda: merged.lower(gradient).as_text()
+    default = text()
+    with gpu_kernels():
+        on_a_gpu = text()
+    with no_core():
+        by_xla = text()
+    assert on_a_gpu not in (default, by_xla) and text() == default
+    assert ("jaxonehot_" in default, "jaxonehot_" in by_xla) == (native.is_active(), False)

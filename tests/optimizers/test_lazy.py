@@ -123,13 +123,13 @@ RULES = {
 @pytest.mark.parametrize(
     "fused, ids", [(False, ()), (True, (3,)), (False, (8192,)), (True, (8192,))]
 )
-def test_two_donated_tables_are_not_copied(name, fused, ids):
+def test_two_donated_tables_are_not_copied(name, fused, ids, with_and_without_core):
     assert temp_bytes(*two_table_step(RULES[name], fused, ids), donate_argnums=(0, 1)) < 32 * MB
 
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
-def test_16_bit_tables_are_not_copied_unless_a_warning_says_so(dtype, fused):
+def test_16_bit_tables_are_not_copied_unless_a_warning_says_so(dtype, fused, with_and_without_core):
     with warnings.catch_warnings(record=True, action="always") as caught:
         step = two_table_step(optax.adagrad(0.1, eps=1e-3), fused, (2048,), dtype)
         is_copied = temp_bytes(*step, donate_argnums=(0, 1)) >= 16 * MB
@@ -150,7 +150,7 @@ def headline_step(height=10**6, width=64):
 # At width 64 the taller table and its moments take 77 GB, which is over XLA's limit for an H100. It
 # then recomputes values to save memory, and so compiles another program. At width 48 they fit.
 @pytest.mark.parametrize("width", [48, pytest.param(64, marks=pytest.mark.cpu_only)])
-def test_adam_step_costs_its_batch(width):
+def test_adam_step_costs_its_batch(width, with_and_without_core):
     steps = [headline_step(height, width) for height in (10**6, 10**8)]
     small, large = (temp_bytes(*step, donate_argnums=(0, 1)) for step in steps)
     assert small == large < width * MB / 4

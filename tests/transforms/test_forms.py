@@ -98,6 +98,6 @@ COMPILED = [
 
 
 @pytest.mark.parametrize("name", COMPILED)
-def test_donated_step_copies_no_table(name):
+def test_donated_step_copies_no_table(name, with_and_without_core):
     step = donated_step(SPARSE[name], joh.lazy(optax.sgd(0.1, momentum=0.9)))
     assert temp_bytes(*step, donate_argnums=(0, 1)) < MB
