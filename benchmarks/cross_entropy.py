@@ -18,7 +18,7 @@ def compare(logits, ids, smoothing):
     dense = optax.smooth_labels(jax.nn.one_hot(ids, CLASSES), smoothing)
     ours = functools.partial(joh.cross_entropy, label_smoothing=smoothing, reduction="mean")
     losses = {
-        "jaxonehot": (ours, joh.OneHot(ids, CLASSES)),
+        "jaxonehot": (ours, jax.device_put(joh.OneHot(ids, CLASSES))),
         "Optax, dense target": (lambda z, t: optax.softmax_cross_entropy(z, t).mean(), dense),
     }
     if not smoothing:

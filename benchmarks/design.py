@@ -32,6 +32,7 @@ DESIGNS = {"One-hot": one_factor, "3 weighted ids": three_weighted, "Ragged, 5 w
 def compare(x, y):
     """Both give a dense result. SciPy's CSR arrays are made beforehand, untimed."""
     left, right = x.to_scipy(), y.to_scipy()
+    x, y = jax.device_put((x, y))
     contenders = {
         "ours": lambda: jax.block_until_ready(x.T @ y),
         "SciPy": lambda: (left.T @ right).toarray(),

@@ -36,9 +36,7 @@ def encoding(container: str, size: int, distinct: int, fit: bool = False) -> Non
     labels = [f"word{i}" for i in range(distinct)]
     report(
         f"{'fit and ' * fit}encode {size:,} of {distinct:,} labels, {container}",
-        lambda: joh.onehot(
-            values, joh.Vocabulary.fit(values) if fit else labels
-        ).indices.block_until_ready(),
+        lambda: joh.onehot(values, joh.Vocabulary.fit(values) if fit else labels),
         lambda: pd.Categorical(values, categories=None if fit else labels),
     )
 
@@ -51,13 +49,13 @@ def lists(size: int) -> None:
     for container, column in {"lists": rows, "Arrow": pa.array(rows)}.items():
         report(
             f"multihot of {len(rows):,} rows, {container}",
-            lambda column=column: joh.multihot(column, labels).indices.block_until_ready(),
+            lambda column=column: joh.multihot(column, labels),
             lambda: MultiLabelBinarizer(classes=labels, sparse_output=True).fit_transform(rows),
         )
     hasher = FeatureHasher(2**20, input_type="string")
     report(
         f"hash {len(rows):,} rows of lists",
-        lambda: joh.hash_features(rows, 2**20, bags=True).indices.block_until_ready(),
+        lambda: joh.hash_features(rows, 2**20, bags=True),
         lambda: hasher.transform(rows),
     )
 
@@ -68,7 +66,7 @@ def hashing(size: int) -> None:
     strings = [(f"a={x}", f"b={y}", f"a={x},b={y}") for x, y in zip(a, b.tolist(), strict=True)]
     report(
         f"hash {size:,} rows of two columns and their cross",
-        lambda: joh.hash_features({"a": a, "b": b}, 2**20, features).indices.block_until_ready(),
+        lambda: joh.hash_features({"a": a, "b": b}, 2**20, features),
         lambda: hasher.transform(strings),
     )
 
@@ -78,8 +76,8 @@ def growth(size: int) -> None:
     small, large = words(size, len(labels)).tolist(), words(10 * size, len(labels)).tolist()
     report(
         f"encode {10 * size:,}, beside our own time for {size:,}",
-        lambda: joh.onehot(large, labels).indices.block_until_ready(),
-        lambda: joh.onehot(small, labels).indices.block_until_ready(),
+        lambda: joh.onehot(large, labels),
+        lambda: joh.onehot(small, labels),
     )
 
 

@@ -40,7 +40,7 @@ def ours(work: Workload, batches: list[Batch], table: Any) -> Pool:
             return joh.MultiHot.from_offsets(batch.ids[0], batch.offsets, len(table))
         return joh.MultiHot(batch.ids[0].reshape(work.batch, -1), len(table))
 
-    data = itertools.cycle(list(map(bags, batches)))
+    data = itertools.cycle(jax.device_put(list(map(bags, batches))))
     return lambda: pool(next(data), table).block_until_ready()
 
 

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxonehot._core.arrays import namespace_of
 from jaxonehot._core.ids import PAD
 from jaxonehot._encoding import MultiHot, OneHot, pool
-from jaxonehot._encoding.base import Encoding, as_table
+from jaxonehot._encoding.base import Encoding, as_lookup
 from jaxonehot._encoding.pooling import PoolMode
 
 unit_normal = jax.nn.initializers.normal(1.0)
@@ -33,8 +34,9 @@ def check_encoding(x: Any) -> None:
 def sparse_linear(x: Any, kernel: Array, bias: Array | None, dtype: DTypeLike | None) -> Array:
     """`x @ kernel + bias`, rounded once. The kernel is never cast, which would read all of it."""
     check_encoding(x)
-    y = x._bags().product(as_table(kernel, x, "SparseLinear"))
-    natural = x._lookup_dtype(kernel)
+    bags, table = as_lookup(x, kernel, "SparseLinear")
+    y = bags.product(table)
+    natural = x._lookup_dtype(table)
     if bias is not None:
         y, natural = y + lax.broadcast_to_rank(bias, y.ndim), jnp.result_type(natural, bias)
     return y.astype(natural if dtype is None else dtype)
@@ -57,7 +59,7 @@ def embedding_bag(
 
 def _without(x: Encoding, padding: int) -> Encoding:
     bags = x._bags()
-    ids = jnp.where(bags.ids == padding, PAD, bags.ids)
+    ids = namespace_of(bags.ids).where(bags.ids == padding, PAD, bags.ids)
     return x._from_bags(dataclasses.replace(bags, ids=ids), x.num_classes)  # type: ignore[type-var]
 
 

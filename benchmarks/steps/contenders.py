@@ -67,7 +67,8 @@ class Jax:
     def _inputs(work: Workload, batch: Batch) -> list[Any]:
         pairs = list(zip(batch.ids, work.heights, strict=True))
         if work.ragged:
-            return [joh.MultiHot.from_offsets(ids, batch.offsets, height) for ids, height in pairs]
+            bags = [joh.MultiHot.from_offsets(ids, batch.offsets, height) for ids, height in pairs]
+            return jax.device_put(bags)
         if work.bag == 1:
             return [jnp.asarray(ids) for ids in batch.ids]
         if work.spelling == "stock":
@@ -75,7 +76,8 @@ class Jax:
         values = None if batch.values is None else batch.values.reshape(work.batch, -1)
         if work.spelling == "inside":
             return jax.device_put([(ids.reshape(work.batch, -1), values) for ids in batch.ids])
-        return [joh.MultiHot(ids.reshape(work.batch, -1), n, values) for ids, n in pairs]
+        bags = [joh.MultiHot(ids.reshape(work.batch, -1), n, values) for ids, n in pairs]
+        return jax.device_put(bags)
 
     def arguments(self) -> tuple[Any, ...]:
         return self._carry, next(self._data)

@@ -58,9 +58,10 @@ def static_count(count: Any, name: str) -> int:
 
 def canonical_ids(
     ids: Any, num_classes: int, *, padding: int = PAD, what: str, check: bool = True
-) -> Array:
-    """`ids` as a JAX array of `id_dtype(num_classes)`, with `padding` turned into `PAD`.
+) -> Any:
+    """`ids` as an array of `id_dtype(num_classes)`, with `padding` turned into `PAD`.
 
+    A JAX array stays one. Anything else is copied into a NumPy array.
     A bad id raises when concrete. When traced it stays out of range, and `checkify` reports it
     unless `check` is false. `what` names the caller in errors.
     """
@@ -68,7 +69,7 @@ def canonical_ids(
         raise TypeError(f"padding must be a Python integer, got {padding!r}.")
     ids = _integer_array(ids, what)
     if isinstance(ids, np.ndarray):
-        return jnp.asarray(_canonical(ids, num_classes, int(padding), what, np))
+        return np.asarray(_canonical(ids, num_classes, int(padding), what, np))
     if isinstance(ids, jax.core.Tracer):
         return _canonical(ids, num_classes, int(padding), what, jnp, check)
     with jax.ensure_compile_time_eval():
@@ -76,7 +77,7 @@ def canonical_ids(
 
 
 def host_ids(ids: Any, num_classes: int, *, padding: int = PAD, what: str) -> np.ndarray:
-    """`canonical_ids` for concrete ids that stay in host memory."""
+    """`canonical_ids` for concrete ids, as a NumPy array wherever they were."""
     return _canonical(np.asanyarray(_integer_array(ids, what)), num_classes, padding, what, np)
 
 

@@ -14,7 +14,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from jaxonehot._core.arrays import is_on_host, namespace_of
 from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.ids import PAD, is_class
 from jaxonehot._encoding import indexing, reductions
 from jaxonehot._encoding.bags import Bags, is_concrete
 from jaxonehot._encoding.dense import to_dense, to_scipy
@@ -172,8 +174,8 @@ class Encoding(abc.ABC):
         return tag(self.todense(), self)
 
     def __matmul__(self, table: ArrayLike | PackedTable) -> Array:
-        table = as_table(table, self, "x @ table")
-        return narrowed(self._bags().product(table), self._lookup_dtype(table))
+        bags, table = as_lookup(self, table, "x @ table")
+        return narrowed(bags.product(table), self._lookup_dtype(table))
 
     def _lookup_dtype(self, table: Table) -> np.dtype:
         """The dtype of `self @ table`."""
@@ -224,8 +226,9 @@ class Transposed:
         return narrowed(cross_product(bags, y._bags(), shape, wide_dtype(dtype)), dtype)
 
     def __rmatmul__(self, weight: ArrayLike) -> Array:
-        weight = with_classes(weight, -1, self.T, "weight @ x.T")
-        product = self.T @ jnp.moveaxis(weight, -1, 0)
+        weight = _as_array(weight)
+        _check_classes(weight, -1, self.T, "weight @ x.T")
+        product = self.T @ namespace_of(weight).moveaxis(weight, -1, 0)
         batch = self.T.ndim - 1
         return product.transpose(*range(batch, product.ndim), *range(batch))
 
@@ -233,28 +236,43 @@ class Transposed:
         return f"{self.T!r}.T"
 
 
-def as_table(table: Any, x: Encoding, what: str) -> Table:
-    """`table` as an array, unless it is quantized. It must have a row for each class of `x`."""
-    if not isinstance(table, PackedTable):
-        return with_classes(table, 0, x, what)
-    check_is_one_table(table)
+def as_lookup(x: Encoding, table: Any, what: str) -> tuple[Bags, Table]:
+    """The two sides of `x @ table`. The table is a JAX array, unless it is quantized."""
+    if isinstance(table, PackedTable):
+        check_is_one_table(table)
+    else:
+        table = _as_array(table)
     _check_classes(table, 0, x, what)
-    return table
+    bags = x._bags()
+    if is_on_host(table) and _is_readable(bags.ids) and 0 < bags.ids.size < len(table):
+        bags, table = _with_only_their_rows(bags, table)
+    return bags, jax.tree.map(jnp.asarray, table)
+
+
+def _as_array(table: Any) -> Any:
+    return table if isinstance(table, np.ndarray) else jnp.asarray(table)
+
+
+def _with_only_their_rows(bags: Any, table: Table) -> tuple[Bags, Table]:
+    """The same lookup in a table with a row for each id. JAX would copy all of one on the host."""
+    ids, count = bags.ids, bags.ids.size
+    known: Any = np.asarray(ids)
+    is_row = is_class(known, len(table))
+    rows = np.where(is_row, known, 0).ravel()
+    places = np.arange(count, dtype=ids.dtype).reshape(ids.shape)
+    # What was no row stays so: padding as padding, and a bad id as a bad one.
+    xp = namespace_of(ids)
+    ids = xp.where(is_row, places, xp.where(ids == PAD, ids, count))
+    return dataclasses.replace(bags, ids=ids), jax.tree.map(lambda array: array[rows], table)
 
 
 def check_is_one_table(table: PackedTable) -> None:
+    table.check_bytes()
     if table.data.ndim != 2:
         raise ValueError(
             f"This is a stack of quantized tables, of shape {table.shape}. Read it under jax.vmap, "
             "or quantize one table of all their rows and offset the ids."
         )
-
-
-def with_classes(table: Any, axis: int, x: Encoding, what: str) -> Array:
-    """`table` as an array, which must have the classes of `x` on `axis`, the first or the last."""
-    table = jnp.asarray(table)
-    _check_classes(table, axis, x, what)
-    return table
 
 
 def _check_classes(table: Table, axis: int, x: Encoding, what: str) -> None:
@@ -270,16 +288,17 @@ def show(leaf: Any) -> str:
     """A leaf on one short line: its values if they are few and known, else its type."""
     if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
         return repr(leaf)
-    readable = isinstance(leaf, np.ndarray) or (
-        isinstance(leaf, jax.Array)
-        and is_concrete(leaf)
-        and not leaf.is_deleted()
-        and leaf.is_fully_addressable
-    )
-    if readable and 0 < leaf.size <= 16:
+    if _is_readable(leaf) and 0 < leaf.size <= 16:
         text = np.array2string(np.asarray(leaf), separator=", ", precision=4)
         return " ".join(text.split()).replace("[ ", "[")
     return f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
+
+
+def _is_readable(leaf: Any) -> bool:
+    """Whether this process can read the values of `leaf` now."""
+    if isinstance(leaf, jax.Array):
+        return is_concrete(leaf) and not leaf.is_deleted() and leaf.is_fully_addressable
+    return isinstance(leaf, np.ndarray)
 
 
 def _refuse_out(out: Any) -> None:

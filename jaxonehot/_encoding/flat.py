@@ -13,6 +13,7 @@ from jax.interpreters import batching
 from numpy.lib.array_utils import normalize_axis_index
 
 from jaxonehot import _kernels
+from jaxonehot._core.arrays import is_on_host, namespace_of
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import PAD, past_the_end
 from jaxonehot._core.sharding import joined_spec, partitioned, spec_of
@@ -66,16 +67,20 @@ class Flat(Bags):
         first = np.arange(count, dtype=np.int32).reshape(stack) * np.int32(self.num_rows)
         select = self.selection() + first.reshape(stack + (1,) * (len(shape) - len(stack)))
         entries = self.ids, self.weights, self.rows + first[..., None]
-        ids, weights, rows = jax.tree.map(jnp.ravel, entries)
+        ids, weights, rows = jax.tree.map(lambda array: array.ravel(), entries)
         return Flat(ids, weights, rows, select, count * self.num_rows, count * self.size)
 
     def selection(self) -> Any:
         """The row number of each bag."""
         return np.arange(self.num_rows, dtype=np.int32) if self.select is None else self.select
 
-    def selected_ids(self) -> Array:
+    def selected_ids(self) -> Any:
         """`ids`, with `PAD` for the entries of rows that are not selected."""
-        return self.ids if self.select is None else self._only(_mark, self.select)
+        if self.select is None:
+            return self.ids
+        if is_on_host((self.ids, self.rows, self.select)):
+            return np.where(np.isin(self.rows, self.select), self.ids, PAD)
+        return self._only(_mark, self.select)
 
     def _only(self, mark: Callable[[Array, Array], Array], select: Array) -> Array:
         def run(ids: Array, rows: Array, select: Array) -> Array:
@@ -116,12 +121,12 @@ class Flat(Bags):
         select = fun(self.selection())
         if self.select is None and select.shape == self.shape:
             return self
-        return dataclasses.replace(self, select=jnp.asarray(select))
+        return dataclasses.replace(self, select=namespace_of(self).asarray(select))
 
     def indexed(self, key: tuple[Any, ...]) -> Bags:
         select = self._rows_at(key)
         if is_concrete((self.ids, self.rows, select)):
-            return jax.tree.map(jnp.asarray, self.compacted(np.asarray(select)))
+            return jax.tree.map(namespace_of(self).asarray, self.compacted(np.asarray(select)))
         # Entries of other rows become padding, so that a gradient does not count them as touched.
         select = jnp.asarray(select)
         return dataclasses.replace(self, ids=self._only(_mark_for_all, select), select=select)

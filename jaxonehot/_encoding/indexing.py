@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxonehot._core.arrays import namespace_of
 from jaxonehot._core.ids import PAD, id_dtype, is_bad
 from jaxonehot._core.sharding import partitioned, spec_of
 from jaxonehot._encoding.bags import Bags, is_concrete
@@ -51,10 +52,11 @@ def is_one_class(key: Any) -> bool:
 def with_classes_at(bags: Any, num_classes: int, key: Any) -> tuple[Bags, int]:
     """The bags with just the classes at `key`, numbered in its order, and how many those are."""
     chosen = _chosen(key, num_classes)
+    xp = namespace_of((bags.ids, chosen))
 
     def renumber(ids: Any) -> Any:
         find = _places_in_range if isinstance(chosen, range) else _places
-        places = jnp.where(is_bad(ids, num_classes), len(chosen), find(ids, chosen))
+        places = xp.where(is_bad(ids, num_classes), len(chosen), find(ids, chosen, xp))
         return places.astype(id_dtype(len(chosen)))
 
     ids = partitioned(renumber, bags.ids, out_specs=lambda: jax.P(*spec_of(bags.ids)))
@@ -90,19 +92,18 @@ def _chosen(key: Any, num_classes: int) -> Any:
     return chosen if chosen.size else range(0)
 
 
-@jax.jit(static_argnums=1)
-def _places_in_range(ids: Any, chosen: range) -> Any:
-    places, remainders = jnp.divmod(ids - chosen.start, chosen.step)
-    return jnp.where((remainders == 0) & (places >= 0) & (places < len(chosen)), places, PAD)
+def _places_in_range(ids: Any, chosen: range, xp: Any) -> Any:
+    places, remainders = divmod(ids - chosen.start, chosen.step)
+    return xp.where((remainders == 0) & (places >= 0) & (places < len(chosen)), places, PAD)
 
 
-@jax.jit
-def _places(ids: Any, chosen: Any) -> Any:
+def _places(ids: Any, chosen: Any, xp: Any) -> Any:
     """Where each id lies in `chosen`. A search needs no table with an entry for every class."""
     order = chosen.argsort()
-    ascending = chosen[order]
-    nearest = jnp.searchsorted(ascending, ids, method="scan_unrolled").clip(max=len(chosen) - 1)
-    return jnp.where(ascending[nearest] == ids, order[nearest], PAD)
+    ascending, order = xp.asarray(chosen[order]), xp.asarray(order)
+    without_a_loop = {} if xp is np else {"method": "scan_unrolled"}
+    nearest = xp.searchsorted(ascending, ids, **without_a_loop).clip(max=len(chosen) - 1)
+    return xp.where(ascending[nearest] == ids, order[nearest], PAD)
 
 
 def _require_independent(batch: list[Any], classes: Any) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from numpy.lib.array_utils import normalize_axis_index
 
+from jaxonehot._core.arrays import namespace_of
 from jaxonehot._core.ids import PAD, id_dtype, is_bad
-from jaxonehot._encoding.bags import Bags, Padded, is_concrete
+from jaxonehot._encoding.bags import Bags, Padded, index, is_concrete
 from jaxonehot._encoding.base import Encoding
 from jaxonehot._encoding.flat import Flat, as_flat
 from jaxonehot._encoding.multihot import MultiHot
@@ -52,7 +52,8 @@ def _of_columns(dense: Any, parts: list[Any]) -> MultiHot:
         )
     values: Any = as_weights(dense, shape)
     # Built from the values, the ids lie on the same devices.
-    ids = jnp.zeros_like(values, jnp.int32) + lax.broadcasted_iota(jnp.int32, shape, len(batch))
+    columns = np.arange(shape[-1], dtype=np.int32).reshape(*[1] * len(batch), shape[-1])
+    ids = namespace_of(values).zeros_like(values, np.int32) + columns
     return MultiHot._from_bags(Padded(ids, values), shape[-1])
 
 
@@ -86,12 +87,20 @@ def _checked_axis(parts: list[Any], axis: int) -> int:
 def _weighted_alike(parts: list[Any]) -> list[Any]:
     if all(part.weights is None for part in parts):
         return parts
-    ones = lambda part: dataclasses.replace(part, weights=jnp.ones_like(part.ids, jnp.float32))
-    return [ones(part) if part.weights is None else part for part in parts]
+
+    def with_ones(part: Any) -> Any:
+        ones = namespace_of(part.ids).ones_like(part.ids, np.float32)
+        return dataclasses.replace(part, weights=ones)
+
+    return [with_ones(part) if part.weights is None else part for part in parts]
 
 
 def _join(parts: Sequence[Any], axis: int = 0) -> Any:
-    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis), *parts)
+    def join(*arrays: Any) -> Any:
+        dtype = jax.dtypes.result_type(*arrays)  # NumPy promotes by other rules.
+        return namespace_of(arrays).concatenate([array.astype(dtype) for array in arrays], axis)
+
+    return jax.tree.map(join, *parts)
 
 
 def _join_padded(parts: list[Any], axis: int) -> Padded:
@@ -101,7 +110,7 @@ def _join_padded(parts: list[Any], axis: int) -> Padded:
         if array is None or array.shape[-1] == width:
             return array
         spare = [(0, 0)] * (array.ndim - 1) + [(0, width - array.shape[-1])]
-        return jnp.pad(array, spare, constant_values=fill)
+        return namespace_of(array).pad(array, spare, constant_values=fill)
 
     return _join([Padded(widen(part.ids, PAD), widen(part.weights, 0)) for part in parts], axis)
 
@@ -122,14 +131,15 @@ def _join_classes(parts: list[Any], counts: list[int]) -> Bags:
     shape, shifted = parts[0].shape, []
     for part, count, first in zip(parts, counts, firsts, strict=True):
         part = _in_row_order(part) if is_ragged else part
-        ids = jnp.where(part.ids == PAD, PAD, part.ids.astype(id_dtype(total)) + first)
-        ids = jnp.where(is_bad(part.ids, count), total, ids)
+        xp = namespace_of(part.ids)
+        ids = xp.where(part.ids == PAD, PAD, part.ids.astype(id_dtype(total)) + first)
+        ids = xp.where(is_bad(part.ids, count), total, ids)
         shifted.append(dataclasses.replace(part, ids=ids))
     if not is_ragged:
         return _join(shifted, -1)
     entries = _join([(part.ids, part.weights, part.rows) for part in shifted])
-    order = jnp.argsort(entries[-1], stable=True)
-    ids, weights, rows = jax.tree.map(lambda array: array[order], entries)
+    order = namespace_of(entries[-1]).argsort(entries[-1], stable=True)
+    ids, weights, rows = jax.tree.map(lambda array: index(array, (order,)), entries)
     flat = Flat(ids, weights, rows, None, shifted[0].num_rows, ids.size)
     return flat.rearranged(lambda select: select.reshape(shape))
 
@@ -143,4 +153,4 @@ def _in_row_order(bags: Bags) -> Any:
             "A ragged MultiHot that was indexed, reshaped or mapped under a transform cannot be "
             "joined along the class axis. Join the parts first, or join x.padded(width)."
         )
-    return bags.compacted(np.asarray(bags.select).ravel())
+    return jax.tree.map(namespace_of(bags).asarray, bags.compacted(np.asarray(bags.select).ravel()))

@@ -10,6 +10,7 @@ from jax import Array
 from jax.tree_util import GetAttrKey
 
 from jaxonehot._core.ids import PAD, canonical_ids, static_count
+from jaxonehot._core.trees import is_array
 from jaxonehot._encoding import ragged
 from jaxonehot._encoding.bags import Bags, Padded
 from jaxonehot._encoding.base import Encoding, show
@@ -116,8 +117,7 @@ class MultiHot(Encoding):
             )
         shape = matrix.shape
         csr = (matrix if len(shape) == 2 else matrix.reshape(-1, shape[-1])).tocsr()
-        # Copies, since JAX may share the memory of an array that SciPy will sort in place.
-        ids, values = (np.array(part[: csr.nnz]) for part in (csr.indices, csr.data))
+        ids, values = csr.indices[: csr.nnz], csr.data[: csr.nnz]
         x = cls.from_offsets(ids, csr.indptr, shape[-1], values, include_last_offset=True)
         return x.reshape(shape)
 
@@ -125,7 +125,7 @@ class MultiHot(Encoding):
     def indices(self) -> Array:
         """The ids, with `PAD` for padding: of shape `(..., K)`, or one vector if ragged."""
         stored = self._stored
-        is_view = isinstance(stored, Flat) and isinstance(stored.select, jax.Array)
+        is_view = isinstance(stored, Flat) and is_array(stored.select)
         return stored.selected_ids() if is_view and stored.ids.ndim == 1 else stored.ids
 
     @property

@@ -31,7 +31,7 @@ class OneHot(Encoding):
     """
 
     indices: Array
-    """The ids, with `PAD` for padding."""
+    """The ids, with `PAD` for padding. They are a NumPy array unless they came as a JAX array."""
 
     def __init__(
         self, indices: Any, num_classes: int, *, padding: int = PAD, check: bool = True

@@ -14,7 +14,7 @@ from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import PAD
 from jaxonehot._core.sharding import joined_spec, partitioned
 from jaxonehot._encoding.bags import Bags, extremes
-from jaxonehot._encoding.base import Encoding, as_table
+from jaxonehot._encoding.base import Encoding, as_lookup
 from jaxonehot._encoding.products import narrowed, product_dtype, row_spec, sum_bags
 from jaxonehot._kernels import Entries
 from jaxonehot._kernels.packed import PackedTable, Table
@@ -44,10 +44,9 @@ def pool(x: Encoding, table: ArrayLike | PackedTable, mode: PoolMode = "sum") ->
             "Wrap ids as MultiHot(ids, len(table)), or MultiHot.from_rows(rows, len(table))."
         )
     check_mode(mode)
-    bags = x._bags()
+    bags, table = as_lookup(x, table, "pool")
     if mode == "max" and bags.weights is not None:
         raise ValueError('pool with mode="max" takes no weights. Pass x.with_values(None).')
-    table = as_table(table, x, "pool")
     if mode == "sum":
         dtype = x._lookup_dtype(table)
     else:

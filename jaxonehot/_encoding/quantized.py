@@ -36,6 +36,7 @@ class QuantizedTable(PackedTable):
 
     def todense(self) -> Array:
         """The whole table, in float32."""
+        self.check_bytes()
         return _unpack(self)
 
     def __getitem__(self, ids: Any) -> Any:

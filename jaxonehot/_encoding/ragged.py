@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.experimental import checkify
 
 from jaxonehot._core import containers
+from jaxonehot._core.arrays import is_on_host
 from jaxonehot._core.checking import checked
 from jaxonehot._core.ids import PAD, canonical_ids, host_ids
 from jaxonehot._core.sharding import partitioned
@@ -26,12 +27,12 @@ _OFFSETS = (
 )
 
 
-def as_weights(values: Any, shape: tuple[int, ...]) -> Array | None:
-    """`values` as an array with one weight for each id."""
+def as_weights(values: Any, shape: tuple[int, ...]) -> Any:
+    """`values` as an array with one weight for each id. Host data stays on the host."""
     if values is None:
         return None
     try:
-        values = jnp.asarray(_unpacked(values))
+        values = _as_numbers(_unpacked(values))
     except ValueError as error:
         raise ValueError(
             f"MultiHot needs one value for each id, in an array of shape {shape}. "
@@ -43,6 +44,15 @@ def as_weights(values: Any, shape: tuple[int, ...]) -> Array | None:
             f"of shape {shape}. Leave values out to give each id the weight 1."
         )
     return values.astype(jnp.float32) if values.dtype == jnp.bool_ else values
+
+
+def _as_numbers(values: Any) -> Any:
+    """What `jnp.asarray` gives or refuses. For host data, it is a NumPy array of its own."""
+    if is_on_host(values) and not np.ma.isMaskedArray(values):
+        array = np.asarray(values)
+        if jnp.issubdtype(array.dtype, jnp.number) or array.dtype == np.bool_:
+            return array.astype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
+    return jnp.asarray(values)
 
 
 def from_rows(rows: Any, num_classes: int, values: Any, padding: int, check: bool) -> Flat:
@@ -59,7 +69,7 @@ def from_rows(rows: Any, num_classes: int, values: Any, padding: int, check: boo
         _blame_row(ids, row_numbers, num_classes, padding)
         raise
     weights = as_weights(values, ids.shape)
-    return Flat(ids, weights, jnp.asarray(row_numbers), None, lengths.size, ids.size)
+    return Flat(ids, weights, row_numbers, None, lengths.size, ids.size)
 
 
 def _unpacked(values: Any) -> Any:
@@ -199,7 +209,7 @@ def from_offsets(
     else:
         run = lambda ids, offsets: _traced_row_numbers(ids, offsets, num_classes, closed, check)
         ids, rows = partitioned(run, ids, offsets, out_specs=jax.P)
-    return Flat(ids, as_weights(values, ids.shape), jnp.asarray(rows), None, num_rows, ids.size)
+    return Flat(ids, as_weights(values, ids.shape), rows, None, num_rows, ids.size)
 
 
 def _misplaced(offsets: Any, size: int, xp: Any) -> Any:
@@ -266,7 +276,24 @@ def to_padded(flat: Flat, num_classes: int, width: int | None) -> Padded:
             "The longest row of a traced MultiHot is not known. "
             "Call x.padded(width) with a bound, or x.padded() outside the transform."
         )
+    if is_on_host(flat):
+        return _pad_on_host(flat, width)
     return _pad(flat, num_classes, width)
+
+
+def _pad_on_host(flat: Flat, width: int) -> Padded:
+    entries: Any = flat.compacted(np.ravel(flat.selection()))
+    lengths = np.bincount(entries.rows, minlength=entries.num_rows).reshape(*flat.shape, 1)
+    is_entry = np.arange(width) < lengths
+
+    def spread(values: np.ndarray | None, fill: int) -> np.ndarray | None:
+        if values is None:
+            return None
+        result = np.full(is_entry.shape, fill, values.dtype)
+        result[is_entry] = values
+        return result
+
+    return Padded(spread(entries.ids, PAD), spread(entries.weights, 0))
 
 
 @jax.jit(static_argnums=(1, 2))

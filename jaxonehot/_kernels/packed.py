@@ -58,6 +58,16 @@ class PackedTable:
     def __len__(self) -> int:
         return self.shape[0]
 
+    def check_bytes(self) -> None:
+        """Raise if code that maps over a tree has taken the bytes for numbers."""
+        count = _code_bytes(math.prod(self.row_shape), self.bits) + _SCALE_BYTES + _OFFSET_BYTES
+        if self.data.dtype != np.uint8 or self.data.shape[-1:] != (count,):
+            raise TypeError(
+                f"A row of this quantized table is {count} bytes of uint8, but the table holds "
+                f"{self.data.dtype} of shape {self.data.shape}. It was probably cast, averaged or "
+                "cut by jax.tree.map. Do that to the float table, and quantize the result."
+            )
+
     def unpacked(self, data: Array) -> Array:
         """The numbers in some of this table's rows, whose bytes lie along the last axis."""
         width = math.prod(self.row_shape)

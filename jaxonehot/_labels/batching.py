@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxonehot._core.arrays import is_on_host
 from jaxonehot._core.containers import UnequalRows, to_numpy
 from jaxonehot._core.ids import PAD, static_count
 from jaxonehot._encoding.bags import is_concrete
@@ -78,7 +79,7 @@ class _Column:
         if hasattr(type(data), "tocsr"):
             data = MultiHot.from_scipy(data)
         self.name = name
-        self.on_device = isinstance(data, Encoding | jax.Array)
+        self.on_device = isinstance(data, Encoding | jax.Array) and not is_on_host(data)
         if not isinstance(data, Encoding):
             data = _as_array(data, name)
         if data.ndim < 1 + isinstance(data, Encoding):
