@@ -14,6 +14,7 @@ from jaxonehot._encoding.onehot import OneHot
 from jaxonehot._labels.columns import Column, Locate, first_position, read_column
 from jaxonehot._labels.identity import canonical
 from jaxonehot._labels.lists import read_lists
+from jaxonehot._labels.retyping import explain_retyping, spelled
 from jaxonehot._labels.vocabulary import Vocabulary, fallback_id
 
 
@@ -78,7 +79,7 @@ def multihot(rows: Any, labels: int | Iterable[Any], *, default: Any = ...) -> M
 
 def _check_rows_are_not_labels(rows: Sequence[Any], vocabulary: Vocabulary) -> None:
     """A vocabulary that was fitted on such rows knows none of the labels inside them."""
-    if not rows or not any(isinstance(label, tuple | frozenset) for label in vocabulary):
+    if not rows or not any(kinds.row_of_item for kinds in vocabulary._kinds()):
         return
     for row in rows:
         if row in vocabulary and not all(label in vocabulary for label in row):
@@ -176,6 +177,14 @@ def _column_of_ids(
     numbers = map(_whole_number, column.labels)
     known = [n if n is not None and PAD <= n < count else count for n in numbers]
     ids = np.asarray(np.array(known, np.int64)[column.codes])
+    for code in np.unique(column.codes[ids == count]).tolist():
+        label = column.labels[code]
+        number = _whole_number(spelled(label))
+        if number is not None and 0 <= number < count:
+            raise ValueError(
+                f"{what} got {label!r} at position {list(locate(column.codes == code))}, which is "
+                f"not in range({count}). {explain_retyping(label, number)}"
+            )
     if fallback is not None:
         return np.where(ids == count, fallback, ids)
     if (ids == count).any():

@@ -22,8 +22,8 @@ from jaxonehot._labels.identity import (
     match_keys,
     sort_key,
 )
-
-_UNKNOWN = PAD - 1
+from jaxonehot._labels.index import UNKNOWN, Block, Index
+from jaxonehot._labels.retyping import Kinds, first_confusion, first_retyped
 
 
 class Vocabulary:
@@ -31,7 +31,8 @@ class Vocabulary:
 
     Labels are compared as Python does, so `1`, `1.0` and `True` are one label and `"1"` is
     another. Bytes are read as UTF-8 text, a day is its midnight, and a time with a zone is its
-    instant. `None` and NaN are missing values, never labels.
+    instant. `None` and NaN are missing values, never labels. A value that would be a label in
+    another type, such as `"7"` beside `7`, is an error even where unknown values are allowed.
 
     Args:
         labels: Distinct labels. To take them from data, use `Vocabulary.fit`.
@@ -44,19 +45,17 @@ class Vocabulary:
     """
 
     def __init__(self, labels: Iterable[Any], *, unknown: Hashable | None = None) -> None:
-        self._labels = _read_labels(labels)
+        labels = _read_labels(labels)
         self._keep_days = False
-        if not self._index():
+        block = Block(labels, tuple(match_keys(labels)), 0)
+        if not block.is_valid:
             # Labels that list both a day and its midnight mean to tell the two apart.
             self._keep_days = True
-            if not self._index():
-                raise ValueError(_describe_bad_label(self._labels, self._keys))
+            block = Block(labels, tuple(match_keys(labels, keep_days=True)), 0)
+        if not block.is_valid:
+            raise ValueError(_describe_bad_label(labels, block.keys))
         self._unknown = canonical(unknown)
-        if self._unknown is not None and self._unknown not in self:
-            self._ids[self._key(unknown)] = len(self._labels)
-            self._keys += (self._key(unknown),)
-            self._labels += (self._unknown,)
-        self._ids[None] = PAD
+        self._index = self._with_unknown(Index(block))
 
     @classmethod
     def fit(
@@ -92,7 +91,7 @@ class Vocabulary:
         """A new vocabulary, with the unseen labels in `values` after all the old ids.
 
         They come in the order that `fit` would give them. No old id moves, so a trained table
-        needs only more rows: see `grow`.
+        needs only more rows: see `grow`. It takes time for `values`, and none for the old labels.
 
         Args:
             values: What `fit` takes.
@@ -111,7 +110,16 @@ class Vocabulary:
                 "move them to another. Leave that argument out."
             )
         unseen = self._unseen(values, min_count, max_size, unknown)
-        return type(self)([*self._labels, *unseen], unknown=unknown)
+        extended = type(self)([], unknown=unknown)
+        extended._keep_days = self._keep_days
+        keys = match_keys(unseen, keep_days=self._keep_days)
+        extended._index = extended._with_unknown(self._index.extended(unseen, keys))
+        return extended
+
+    def _with_unknown(self, index: Index) -> Index:
+        """`index`, with the label for unknown values at its end unless it has that already."""
+        key = self._key(self._unknown)
+        return index.extended([self._unknown], [key]) if index.id_of(key) == UNKNOWN else index
 
     def _unseen(
         self, values: Any, min_count: int, max_size: int | None, unknown: Hashable | None
@@ -120,7 +128,7 @@ class Vocabulary:
         min_count = static_count(min_count, "min_count")
         room = None
         if max_size is not None:
-            needed = len(self) + (self._key(unknown) not in self._ids)
+            needed = len(self) + (self._index.id_of(self._key(unknown)) == UNKNOWN)
             room = static_count(max_size, "max_size") - needed
             if room < 0:
                 counted = "the unknown label" if not len(self) else "the labels that it must keep"
@@ -129,7 +137,10 @@ class Vocabulary:
                 )
         counts, written = _count(values, self._keep_days)
         counts.pop(self._key(unknown), None)
-        kept = [key for key, n in counts.items() if n >= min_count and key not in self._ids]
+        unseen = list(itertools.compress(counts, self._index.find(list(counts)) == UNKNOWN))
+        kept = [key for key in unseen if counts[key] >= min_count]
+        if confusion := first_retyped(kept, self._kinds()):
+            raise ValueError(f"Cannot add {confusion.key!r} to {self!r}. {confusion.explanation}")
         if not written and set(map(type, kept)) == {str}:
             kept.sort()
         else:
@@ -159,17 +170,31 @@ class Vocabulary:
         fallback = fallback_id(self, default)
         if isinstance(values, list):
             with contextlib.suppress(KeyError, TypeError):  # One pass, if every value is known.
-                return np.fromiter(map(self._ids.__getitem__, values), np.int32, len(values))
+                ids = self._index.blocks[0].ids
+                return np.fromiter(map(ids.__getitem__, values), np.int32, len(values))
         return self._encode_column(read_column(values), fallback, first_position)
 
     def _encode_column(self, column: Column, fallback: int | None, locate: Locate) -> np.ndarray:
-        missed = itertools.repeat(_UNKNOWN if fallback is None else fallback)
         keys = match_keys(column.labels, keep_days=self._keep_days)
-        known = np.fromiter(map(self._ids.get, keys, missed), np.int32, len(keys))
-        ids = np.asarray(known.take(column.codes))
-        if (known == _UNKNOWN).any() and (ids == _UNKNOWN).any():
-            raise ValueError(self._describe_unknown(column, ids == _UNKNOWN, locate))
-        return ids
+        known = self._index.find(keys)
+        is_missed = known == UNKNOWN
+        if is_missed.any():
+            is_missed &= np.bincount(column.codes.ravel(), minlength=len(keys)) > 0
+        if is_missed.any():
+            missed = list(itertools.compress(keys, is_missed.tolist()))
+            if confusion := first_confusion(missed, self._kinds(), self._key(self._unknown)):
+                is_confused = np.array([key == confusion.key for key in keys])[column.codes]
+                raise ValueError(
+                    f"Unknown label {confusion.key!r} at position {list(locate(is_confused))}: it "
+                    f"is not in {self!r}. {confusion.explanation}"
+                )
+            if fallback is None:
+                raise ValueError(self._describe_unknown(column, is_missed[column.codes], locate))
+            known[is_missed] = fallback
+        return np.asarray(known.take(column.codes))
+
+    def _kinds(self) -> list[Kinds]:
+        return [block.kinds for block in self._index.blocks]
 
     def decode(self, ids: Any) -> Any:
         """The label of each id, as a NumPy array, or one label for one id. `PAD` gives `None`.
@@ -202,13 +227,13 @@ class Vocabulary:
             raise ValueError(f"Cannot load a vocabulary from {os.fspath(path)}. {error}") from None
 
     def __len__(self) -> int:
-        return len(self._labels)
+        return len(self._index)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._labels)
+        return self._index.labels()
 
     def __contains__(self, label: object) -> bool:
-        return self._ids.get(self._key(label), PAD) != PAD
+        return self._index.id_of(self._key(label)) >= 0
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Vocabulary):
@@ -217,7 +242,7 @@ class Vocabulary:
 
     def __hash__(self) -> int:
         # A jitted function hashes its static arguments at every call, so read only a few labels.
-        return hash((len(self), self._keys[:16], fallback_id(self, ...)))
+        return hash((len(self), *itertools.islice(self._index.keys(), 16), fallback_id(self, ...)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(type(self), unknown=self._unknown), (self._labels,)
@@ -225,16 +250,18 @@ class Vocabulary:
     def __repr__(self) -> str:
         unknown = "" if self._unknown is None else f", unknown={self._unknown!r}"
         size = f", size={len(self)}" if len(self) > 6 else ""
-        return f"Vocabulary({reprlib.repr(list(self._labels[:7]))}{unknown}{size})"
+        return f"Vocabulary({reprlib.repr(list(itertools.islice(self, 7)))}{unknown}{size})"
 
     def _key(self, value: object) -> Hashable:
         return match_key(canonical(value), keep_days=self._keep_days)
 
-    def _index(self) -> bool:
-        """Give each label's key its position. False if a label is missing or repeats."""
-        self._keys = tuple(match_keys(self._labels, keep_days=self._keep_days))
-        self._ids: dict[Hashable, int] = dict(zip(self._keys, itertools.count()))
-        return len(self._ids) == len(self._keys) and None not in self._ids
+    @functools.cached_property
+    def _labels(self) -> tuple[Any, ...]:
+        return tuple(self._index.labels())
+
+    @functools.cached_property
+    def _keys(self) -> tuple[Hashable, ...]:
+        return tuple(self._index.keys())
 
     @functools.cached_property
     def _objects(self) -> np.ndarray:
@@ -269,13 +296,13 @@ def fallback_id(vocabulary: Vocabulary, default: Any) -> int | None:
         if vocabulary.unknown is None:
             return None
         default = vocabulary.unknown
-    key = vocabulary._key(default)
-    if key not in vocabulary._ids:
+    fallback = vocabulary._index.id_of(vocabulary._key(default))
+    if fallback == UNKNOWN:
         raise ValueError(
             f"default must be one of the labels, or None for a row of zeros. "
             f"Got {default!r}, which is not in {vocabulary!r}."
         )
-    return vocabulary._ids[key]
+    return fallback
 
 
 def _read_labels(labels: Any) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 import collections
 import datetime
 import pickle
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -76,3 +77,29 @@ def test_a_day_and_its_midnight_stay_one_label():
 def test_refusals(values, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         joh.Vocabulary(["a", "b"], unknown="?").extend(values, **options)
+
+
+@pytest.mark.parametrize("labels", [list(range(200_000)), list(map("w{}".format, range(200_000)))])
+def test_extending_and_encoding_allocate_nothing_for_the_old_labels(labels):
+    old = joh.Vocabulary(labels, unknown="?")
+    new = -1 if labels[0] == 0 else "new"
+    tracemalloc.start()
+    ids = [old.extend([new, labels[5]]).encode([new, labels[7], "x"]).tolist() for _ in range(2)]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert ids == [[200_001, 7, 200_000]] * 2
+    assert peak < 50_000
+
+
+def test_many_extensions_that_branch_equal_one_list(rng):
+    versions = [(joh.Vocabulary([], unknown="?"), ["?"])]
+    for _ in range(300):
+        vocabulary, labels = versions[-rng.integers(1, min(len(versions), 3) + 1)]
+        values = sorted(set(rng.integers(0, 2000, rng.integers(9)).tolist()))
+        new = [value for value in values if value not in labels]
+        versions.append((vocabulary.extend(values), labels + new))
+    for vocabulary, labels in versions[::10]:
+        plain = joh.Vocabulary(labels, unknown="?")
+        assert list(vocabulary) == labels and (vocabulary, hash(vocabulary)) == (plain, hash(plain))
+        expected = [labels.index(value) if value in labels else 0 for value in range(0, 2000, 7)]
+        assert vocabulary.encode(list(range(0, 2000, 7))).tolist() == expected
