@@ -226,10 +226,19 @@ def _read_arrow_dictionary(column: "pa.ChunkedArray") -> Coded:
         places = chunk.indices.dictionary_encode()
         numbers = np.asarray(places.indices.fill_null(NULL), np.intp)
         codes.append(np.where(numbers == NULL, NULL, numbers + count))
-        used.append(chunk.dictionary.take(places.dictionary))
+        used.append(_take_from_arrow(chunk.dictionary, places.dictionary))
         count += len(places.dictionary)
     values = _read_arrow(pa.chunked_array(used, column.type.value_type))
     return select(values, np.concatenate(codes))
+
+
+def _take_from_arrow(values: "pa.Array", places: "pa.Array") -> "pa.Array":
+    import pyarrow as pa
+
+    try:
+        return values.take(places)
+    except pa.ArrowNotImplementedError:  # Polars' strings come as views, which lack `take`.
+        return pa.array([values[place].as_py() for place in places.to_pylist()], values.type)
 
 
 def _read_polars(column: "pl.Series") -> Form:
@@ -250,7 +259,10 @@ def _read_polars(column: "pl.Series") -> Form:
     if kind == pl.Object or str(kind) in _POLARS_WIDE_INTEGERS:
         return objects(column.to_list())
     if kind == pl.String:
-        return _read_polars_distinct(column.cast(pl.Categorical))
+        # A cast to `Categorical` would add the strings to categories that the whole process shares.
+        distinct = column.drop_nulls().unique()
+        codes = column.cast(pl.Enum(distinct)).to_physical().cast(pl.Int64).fill_null(NULL)
+        return Coded(codes.to_numpy(), objects(distinct.to_list()))
     if isinstance(kind, pl.Categorical | pl.Enum) or getattr(kind, "time_zone", None):
         return _read_polars_distinct(column)
     if column.null_count():
