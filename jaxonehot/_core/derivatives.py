@@ -1,10 +1,22 @@
-"""Derivative rules that are written once, as a `custom_vjp`, and also serve forward mode."""
+"""Giving a computation other derivatives than JAX would find in it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
+
+
+@jax.custom_jvp
+def with_value(original: Array, value: Array) -> Array:
+    """`value`, with the derivative of `original`, which it equals."""
+    return value
+
+
+@with_value.defjvp
+def _with_value_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    return with_value(*primals), tangents[0]
 
 
 def with_forward_mode(

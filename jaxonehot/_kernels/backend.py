@@ -42,6 +42,9 @@ class Scan(Protocol):
     def __call__(self, states: Any, combine: Combine, identity: Identity, reverse: bool) -> Any: ...
 
 
+Arrays = Callable[..., list[Array]]
+
+
 class Backend(NamedTuple):
     """The kernels of one platform. A new back end starts from another, and replaces some."""
 
@@ -89,6 +92,9 @@ class Backend(NamedTuple):
 
     fence: Callable[[list[Array]], list[Array]]
     """The same arrays, all of which are computed before any is used."""
+
+    quick_if_finite: Arrays
+    """`careful(*operands)`. A back end may give `quick(*operands)` if all of that is finite."""
 
     is_sequential: bool = False
     """Whether the platform runs one step after another, so that loops and colliding scatters are

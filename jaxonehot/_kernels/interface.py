@@ -8,7 +8,7 @@ from jax import Array
 from jaxonehot._core.sharding import vary_like
 from jaxonehot._kernels import reference
 from jaxonehot._kernels.atomics import warn_if_slow_to_collide
-from jaxonehot._kernels.backend import Merged
+from jaxonehot._kernels.backend import Arrays, Merged
 from jaxonehot._kernels.contribution import Contribution, all_ids, all_rows
 from jaxonehot._kernels.dispatch import dispatch
 from jaxonehot._kernels.native.scope import warn_unless_written_in_place
@@ -85,6 +85,11 @@ def merge_in_order(parts: tuple[Contribution, ...], height: int) -> Merged:
 def scan(states: Any, combine: Combine, identity: Identity, reverse: bool) -> Any:
     """For each of `states` along axis 0, all those before it combined, with no loop."""
     return dispatch("scan", states, combine=combine, identity=identity, reverse=reverse)
+
+
+def quick_if_finite(quick: Arrays, careful: Arrays, *operands: Array) -> Any:
+    """The list of arrays that `careful` gives. `quick` must give the same, if all are finite."""
+    return dispatch("quick_if_finite", *operands, quick=quick, careful=careful)
 
 
 def _most_distinct_ids(parts: tuple[Contribution, ...], height: int) -> int:

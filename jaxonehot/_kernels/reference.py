@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.sharding import vary_like, varying_axes
 from jaxonehot._kernels import scanning, updating
-from jaxonehot._kernels.backend import Backend, Merged
+from jaxonehot._kernels.backend import Arrays, Backend, Merged
 from jaxonehot._kernels.contribution import (
     Contribution,
     Entries,
@@ -116,6 +116,10 @@ def fence(arrays: list[Array]) -> list[Array]:
     return in_groups(lax.optimization_barrier, arrays, [varying_axes(array) for array in arrays])
 
 
+def quick_if_finite(*operands: Array, quick: Arrays, careful: Arrays) -> list[Array]:
+    return careful(*operands)
+
+
 BACKEND = Backend(
     pool=pool,
     unpool=unpool,
@@ -132,4 +136,5 @@ BACKEND = Backend(
     total=total_of_merged,
     scan=scanning.by_pairs,
     fence=fence,
+    quick_if_finite=quick_if_finite,
 )

@@ -3,6 +3,7 @@
 - `cross_entropy.py`, `linear.py`, `sampled.py`, `sampler.py` and `top_k.py` hold the public names.
   Pickles name `sampler.py`.
 - `arguments.py` checks what they are given, and `weighting.py` weighs and averages losses.
+  `ruled_out.py` keeps the classes at `-inf` out of their sums.
 - `blocks.py` scores a table one block of rows at a time, and `spreading.py` runs such a pass on a
   mesh and under `vmap`. `softmax.py` is the pass of `linear.py`, with its derivatives, and
   `search.py` that of `top_k.py`.

@@ -54,7 +54,7 @@ def as_target(
         target = to_numpy(target) if is_concrete(target) else jnp.asarray(target)
     is_float = jnp.issubdtype(target.dtype, jnp.floating)
     if not isinstance(target, Encoding) and target.shape == shape[:-1]:
-        if not target.size:
+        if target.size == 0:
             target = target.astype(np.int32)
         ids = canonical_ids(target, shape[-1], padding=padding, what=what, check=check)
         return Padded(ids[..., None], None), True

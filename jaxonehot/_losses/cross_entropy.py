@@ -15,6 +15,7 @@ from jaxonehot._encoding.base import Encoding
 from jaxonehot._encoding.flat import Flat
 from jaxonehot._kernels import read_rows
 from jaxonehot._losses.arguments import as_smoothing, as_target, for_each_class
+from jaxonehot._losses.ruled_out import is_ruled_out, mean_in_play
 from jaxonehot._losses.weighting import (
     LossReduction,
     check_reduction,
@@ -44,7 +45,8 @@ def cross_entropy(
         logits: Scores of shape `(..., num_classes)`.
         target: Integer ids of shape `(...)`; or a `OneHot`, a `MultiHot` or float probabilities,
             in the shape of `logits`. An empty bag is padding.
-        label_smoothing: The share, from 0 to 1, of a uniform target that is mixed in.
+        label_smoothing: The share, from 0 to 1, of a uniform target that is mixed in. A class whose
+            logit is `-inf` gets none of it.
         class_weights: A weight for each class.
         reduction: "none", "sum" or "mean". As in PyTorch, the mean divides by the summed class
             weights of the targets for ids and a `OneHot`, and otherwise by the number of examples.
@@ -113,9 +115,11 @@ def _losses(logits: Array, target: Any, smoothing: Any, class_weights: Any) -> t
         losses = _expected_at_entries(logits, top, log_sum, target, class_weights)
     if smoothing is not None:
         if by_class is None:
-            uniform = log_sum - (jnp.where(kept, logits.mean(-1), 0) - top)
+            uniform = log_sum - (jnp.where(kept, mean_in_play(logits), 0) - top)
         else:
-            uniform = expected(by_class) / logits.shape[-1]
+            is_in_play = ~is_ruled_out(logits)
+            count = jnp.maximum(is_in_play.sum(-1), 1).astype(logits.dtype)
+            uniform = expected(jnp.where(is_in_play, by_class, 0)) / count
         losses = times(1 - smoothing, losses) + times(smoothing, uniform)
     return target.poisoned(losses, logits.shape[-1]) if is_sparse else losses, kept
 

@@ -23,6 +23,7 @@ from jaxonehot._encoding.bags import Bags, Padded
 from jaxonehot._kernels import read_rows
 from jaxonehot._losses.arguments import as_factors, as_smoothing, as_target, for_each_class
 from jaxonehot._losses.blocks import Classes, as_block_size
+from jaxonehot._losses.ruled_out import is_ruled_out, rows_in_play, sum_of_rows_in_play
 from jaxonehot._losses.softmax import Plan, softmax_by_blocks
 from jaxonehot._losses.spreading import Layout
 from jaxonehot._losses.weighting import (
@@ -58,7 +59,7 @@ def linear_cross_entropy(
         table: A row for each class, of shape `(num_classes, width)`.
         target: Integer ids of shape `(...)`; or a `OneHot`, a `MultiHot` or float probabilities,
             of shape `(..., num_classes)`.
-        bias: A number for each class. `-inf` rules a class out.
+        bias: A number for each class. `-inf` rules a class out, whatever its row holds.
         label_smoothing: As in `cross_entropy`.
         class_weights: As in `cross_entropy`.
         reduction: As in `cross_entropy`.
@@ -137,8 +138,13 @@ def _losses(
     else:
         losses = expected(*_sums_over_classes(target.astype(dtype), class_weights, classes))
     if smoothing is not None:
-        uniform = jnp.ones(num_classes, dtype) if class_weights is None else class_weights
-        smooth = expected(*_sums_over_classes(uniform / num_classes, None, classes))
+        uniform = jnp.ones(num_classes, dtype)
+        if classes.bias is not None:
+            uniform = jnp.where(is_ruled_out(classes.bias), 0, uniform)
+        uniform /= jnp.maximum(uniform.sum(), 1)
+        if class_weights is not None:
+            uniform *= class_weights
+        smooth = expected(*_sums_over_classes(uniform, None, classes))
         losses = times(1 - smoothing, losses) + times(smoothing, smooth)
     return target.poisoned(losses, num_classes) if isinstance(target, Bags) else losses
 
@@ -156,11 +162,12 @@ def _sums_over_bags(bags: Any, mass: Array, classes: Classes) -> tuple[Array, Ar
     total = lambda entries: bags.arrange(bags.reduce("sum", entries))
     # A bad id would give NaN rows here, which the gradient would carry on to `hidden`.
     ids = jnp.where(is_class(bags.ids, len(table)), bags.ids, PAD)
-    summed_rows = dataclasses.replace(bags, ids=ids, weights=mass).product(table)
-    if bias is None:
-        return total(mass), summed_rows, 0
-    biases = read_rows(bias, past_the_end(ids, len(table)))
-    return total(mass), summed_rows, total(times(mass, biases))
+    summed_bias: Array | int = 0
+    if bias is not None:
+        biases = read_rows(bias, past_the_end(ids, len(table)))
+        summed_bias = total(times(mass, biases))
+        ids = jnp.where(is_ruled_out(biases), PAD, ids)
+    return total(mass), dataclasses.replace(bags, ids=ids, weights=mass).product(table), summed_bias
 
 
 def _sums_over_classes(
@@ -173,12 +180,17 @@ def _sums_over_classes(
     else:
         # Weighting the mass instead would make an array as large as the logits.
         table = class_weights[:, None] * table
-    summed_rows = mass @ table if mass.ndim > 1 else (mass[:, None] * table).sum(0)
+    if mass.ndim > 1:
+        summed_rows = mass @ rows_in_play(table, bias)
+    elif bias is None:
+        summed_rows = (mass[:, None] * table).sum(0)
+    else:
+        summed_rows = sum_of_rows_in_play(mass, table, bias)
     if bias is None:
         return mass @ class_weights, summed_rows, 0
     biases = times(class_weights, bias)
     # In a product, a class that is ruled out would give NaN even where it has no mass.
-    is_ruled_out = jnp.isneginf(biases)
-    is_impossible = mass @ is_ruled_out.astype(mass.dtype) > 0
-    summed_bias = mass @ jnp.where(is_ruled_out, 0, biases)
+    is_out = is_ruled_out(biases)
+    is_impossible = mass @ is_out.astype(mass.dtype) > 0
+    summed_bias = mass @ jnp.where(is_out, 0, biases)
     return mass @ class_weights, summed_rows, summed_bias + jnp.where(is_impossible, -jnp.inf, 0)

@@ -14,6 +14,7 @@ from jaxonehot._encoding.base import Encoding
 from jaxonehot._encoding.onehot import OneHot
 from jaxonehot._losses.arguments import as_factors, as_target, for_each_class
 from jaxonehot._losses.blocks import Classes
+from jaxonehot._losses.ruled_out import rows_in_play
 from jaxonehot._losses.weighting import LossReduction, check_reduction, reduced, reduced_spec
 
 _NAME = "sampled_cross_entropy"
@@ -42,13 +43,14 @@ def sampled_cross_entropy(
         table: A row for each class, of shape `(num_classes, width)`.
         target: Integer ids of shape `(...)`, or a `OneHot`. A padded example has loss and
             gradient 0, and does not count in the mean.
-        negatives: A vector of ids, as from `Sampler.sample`. One that is `PAD`, or equals an
-            example's target, is left out. One that is repeated counts each time.
+        negatives: A vector of ids, as from `Sampler.sample`. One that is padding, equals an
+            example's target, or has a `bias` or a `log_q` of `-inf` is left out. One that is
+            repeated counts each time.
         bias: A number for each class.
         log_q: Each class's log probability of being drawn, as in `Sampler.log_q`. Leave it out
             only if all are equal. It gets no gradient. A target at `-inf` has a loss of 0.
         reduction: "none", "sum" or "mean". The mean of nothing is 0.
-        padding: An integer id that, like `PAD`, marks a target to leave out.
+        padding: An integer id that, like `PAD`, marks a target or a negative to leave out.
         check: Whether `checkify` can report a traced id that is out of range.
 
     >>> loss = lambda table: joh.sampled_cross_entropy(jnp.ones(2), table, 7, [3, 7, joh.PAD])
@@ -60,7 +62,7 @@ def sampled_cross_entropy(
     check_reduction(reduction)
     num_classes = len(table)
     ids = _as_ids(target, hidden.shape, num_classes, padding, check)
-    negatives = _as_negatives(negatives, num_classes, check)
+    negatives = _as_negatives(negatives, num_classes, padding, check)
     classes = Classes(table, for_each_class(bias, num_classes, "bias"))
     log_q = for_each_class(log_q, num_classes, "log_q")
     return _loss(hidden, classes, ids, negatives, log_q, reduction)
@@ -88,13 +90,14 @@ def _as_ids(
     return ids
 
 
-def _as_negatives(negatives: Any, num_classes: int, check: bool) -> Array:
+def _as_negatives(negatives: Any, num_classes: int, padding: int, check: bool) -> Array:
     if isinstance(negatives, Encoding):
         raise TypeError(
             f"negatives must be a vector of ids, got a {type(negatives).__name__}. "
             "Pass its indices."
         )
-    ids = canonical_ids(negatives, num_classes, what=f"{_NAME}, among its negatives,", check=check)
+    what = f"{_NAME}, among its negatives,"
+    ids = canonical_ids(negatives, num_classes, padding=padding, what=what, check=check)
     if ids.ndim != 1:
         raise ValueError(
             f"negatives must be one vector of ids that all examples share, got shape {ids.shape}. "
@@ -133,6 +136,10 @@ def _losses(
             return jnp.zeros(chosen.shape[:-1], dtype)
         return (chosen @ vector).astype(dtype)
 
+    # A negative that is never drawn becomes padding, or its logit would be infinite.
+    drawn = jnp.where(jnp.isneginf(at(sampled, log_q)), PAD, sampled.indices)
+    sampled = OneHot(drawn, sampled.num_classes, check=False)
+
     target_log_q, sampled_log_q = lax.stop_gradient((at(targets, log_q), at(sampled, log_q)))
     # A target that is never drawn has an infinite logit, and so nothing to learn.
     has_loss = (targets.indices != PAD) & ~jnp.isneginf(target_log_q)
@@ -141,8 +148,10 @@ def _losses(
 
     own = (hidden.astype(dtype) * (targets @ classes.table).astype(dtype)).sum(-1)
     own = jnp.where(has_loss, own + at(targets, classes.bias) - target_log_q, 0)
-    others = jnp.inner(hidden, sampled @ classes.table, preferred_element_type=dtype)
-    others += for_all_examples(at(sampled, classes.bias) - sampled_log_q)
+    biases = at(sampled, classes.bias)
+    rows = rows_in_play(sampled @ classes.table, biases)
+    others = jnp.inner(hidden, rows, preferred_element_type=dtype)
+    others += for_all_examples(biases - sampled_log_q)
     negatives = for_all_examples(sampled.indices)
     competes = has_loss[..., None] & (negatives != PAD) & (negatives != targets.indices[..., None])
     others = jnp.where(competes, others, -jnp.inf)

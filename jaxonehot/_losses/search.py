@@ -50,14 +50,14 @@ class Search(NamedTuple):
 
 def find_best(search: Search, examples: Any, classes: Classes, entries: Flat | None) -> Best:
     """The best classes for each of `examples`, which are a matrix of queries and their `bags`."""
-    split = search.layout.split(len(examples[0]), len(classes.table))
+    split = search.layout.split(examples[0].shape[0], len(classes.table))
 
     def on_device(first: Array, examples: Any, classes: Classes, entries: Flat | None) -> Best:
-        height = len(classes.table)
+        count, height = examples[0].shape[0], len(classes.table)
         k = min(search.k, height)
         size = search.block_size
         if size is None:
-            size = min(rows_in_a_block(len(examples[0]), None), most_rows_at_once(classes.table))
+            size = min(rows_in_a_block(count, None), most_rows_at_once(classes.table))
             size = max(size, _ROWS_FOR_EACH_RESULT * k)
 
         def of_group(examples: Any) -> Best:
@@ -84,8 +84,8 @@ def find_best(search: Search, examples: Any, classes: Classes, entries: Flat | N
 
 def _in_groups(fun: Callable[[Any], Best], examples: Any, most: int) -> Best:
     """`fun(examples)`, in equal groups of `most` examples or fewer."""
-    count = len(examples[0])
-    if count <= most:
+    count = examples[0].shape[0]
+    if jax.export.is_symbolic_dim(count) or count <= most:
         return fun(examples)
     groups = -(-count // most)
     size = -(-count // groups)
@@ -110,17 +110,17 @@ def _exclusion(bags: Array | None, entries: Flat | None) -> Exclusion:
         return _ragged_exclusion(bags, entries)
 
     def exclude(scores: Array, first: Array) -> Array:
-        queries = jnp.arange(len(bags))[:, None]
+        queries = jnp.arange(bags.shape[0])[:, None]
         return _with_entries(scores, queries, bags - first, extremes(scores.dtype)[0])
 
     return exclude
 
 
 def _ragged_exclusion(bags: Array, entries: Flat) -> Exclusion:
-    if not bags.size or not entries.size:
+    if bags.size == 0 or not entries.size:
         return _exclusion(None, None)
     # Queries may share a bag. It is marked at the first of them, and copied to the others.
-    query_of_bag = jax.ops.segment_min(jnp.arange(len(bags)), bags, entries.num_rows)
+    query_of_bag = jax.ops.segment_min(jnp.arange(bags.shape[0]), bags, entries.num_rows)
     # Reading every entry for each group of queries would cost the square of their number.
     begin, end = jnp.searchsorted(entries.rows, jnp.stack([bags.min(), bags.max() + 1]))
     expected = entries.size * len(bags) // entries.num_rows

@@ -21,7 +21,15 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.sharding import vary_like
-from jaxonehot._losses.blocks import Classes, block_scores, fold_blocks, read_block, rows_in_a_block
+from jaxonehot._losses.blocks import (
+    Classes,
+    block_in_play,
+    block_scores,
+    fold_blocks,
+    products,
+    read_block,
+    rows_in_a_block,
+)
 from jaxonehot._losses.spreading import Layout, as_one_pass, mapped
 
 
@@ -80,12 +88,12 @@ def _unless_zero(tangent: Any) -> Any:
 
 
 def _fold(plan: Plan, step: Any, carry: Any, hidden: Array, classes: Classes) -> Any:
-    size = rows_in_a_block(len(hidden), plan.block_size)
+    size = rows_in_a_block(hidden.shape[0], plan.block_size)
     return fold_blocks(step, vary_like(carry, hidden), len(classes.table), size)
 
 
 def _forward(plan: Plan, examples: tuple[Array, Array], classes: Classes) -> Softmax:
-    split = plan.layout.split(len(examples[0]), len(classes.table))
+    split = plan.layout.split(examples[0].shape[0], len(classes.table))
 
     def on_device(first: Array, examples: tuple[Array, Array], classes: Classes) -> Softmax:
         hidden, ids = examples
@@ -97,7 +105,7 @@ def _forward(plan: Plan, examples: tuple[Array, Array], classes: Classes) -> Sof
             total = total * jnp.exp(top - new_top) + jnp.exp(logits - new_top[:, None]).sum(1)
             return new_top, total, picked + _at_columns(logits, ids - first - start)
 
-        zeros = jnp.zeros(len(hidden), wide_dtype(hidden.dtype))
+        zeros = jnp.zeros(hidden.shape[0], wide_dtype(hidden.dtype))
         # A finite start keeps a block whose logits are all -inf from giving NaN.
         lowest = zeros + jnp.finfo(zeros.dtype).min
         own_top, total, picked = _fold(plan, step, (lowest, zeros, zeros), hidden, classes)
@@ -110,7 +118,7 @@ def _forward(plan: Plan, examples: tuple[Array, Array], classes: Classes) -> Sof
 
 def _at_columns(block: Array, columns: Array) -> Array:
     """One entry of each row, or 0 where the column is outside the block."""
-    places = jnp.arange(len(block)), columns
+    places = jnp.arange(block.shape[0]), columns
     return block.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
@@ -121,7 +129,7 @@ def _probabilities(examples: _Examples, classes: Classes, start: Array, size: in
 
 def _tangent(plan: Plan, by_example: Any, by_class: Any) -> list[Array]:
     """The tangents of `log_sum` and `picked`. Each argument pairs primals with their tangents."""
-    split = plan.layout.split(len(by_example[0].hidden), len(by_class[0].table))
+    split = plan.layout.split(by_example[0].hidden.shape[0], len(by_class[0].table))
 
     def on_device(first: Array, by_example: Any, by_class: Any) -> list[Array]:
         examples, d_hidden = by_example
@@ -131,10 +139,9 @@ def _tangent(plan: Plan, by_example: Any, by_class: Any) -> list[Array]:
             probabilities = _probabilities(examples, classes, start, size)
             d_logits = jnp.zeros_like(probabilities)
             if d_hidden is not None:
-                d_logits += block_scores(d_hidden, Classes(classes.table, None), start, size)
+                d_logits += products(d_hidden, block_in_play(classes, start, size))
             if d_classes.table is not None:
-                d_table = Classes(d_classes.table, None)
-                d_logits += block_scores(examples.hidden, d_table, start, size)
+                d_logits += products(examples.hidden, read_block(d_classes.table, start, size))
             if d_classes.bias is not None:
                 d_logits += read_block(d_classes.bias, start, size)[None]
             d_log_sum = (probabilities * d_logits).sum(1)
@@ -151,7 +158,7 @@ def _backward(
     plan: Plan, examples: _Examples, cotangents: list[Array], classes: Classes
 ) -> tuple[Array, Classes]:
     """The transpose of `_tangent`. The compiler drops any gradient that is not used."""
-    split = plan.layout.split(len(examples.hidden), len(classes.table))
+    split = plan.layout.split(examples.hidden.shape[0], len(classes.table))
 
     def on_device(first: Array, by_example: Any, classes: Classes) -> tuple[Array, Classes]:
         examples, (of_log_sum, of_picked) = by_example
@@ -167,7 +174,7 @@ def _backward(
             if of_bias is not None:
                 of_bias = _with_block(of_bias, of_logits.sum(0), start)
             of_logits = of_logits.astype(hidden.dtype)
-            rows = read_block(classes.table, start, size).astype(hidden.dtype)
+            rows = block_in_play(classes, start, size).astype(hidden.dtype)
             of_hidden += product("ec,cw->ew", of_logits, rows)
             of_table = _with_block(of_table, product("ec,ew->cw", of_logits, hidden), start)
             return of_hidden, Classes(of_table, of_bias)

@@ -76,7 +76,7 @@ class Layout(NamedTuple):
     def split(self, num_examples: int, num_classes: int) -> Split:
         """Where the table's layout is not known, the smaller side is the one that may be copied."""
         classes = self.row_axes
-        if num_classes >= num_examples:
+        if jax.export.is_symbolic_dim(num_examples) or num_classes >= num_examples:
             classes = self._dividing(num_classes, classes, self.auto_axes)
         others = tuple(axis for axis in self.mesh.auto_axes if axis not in classes)
         return Split(self.mesh, self._dividing(num_examples, (), others), classes)
@@ -85,7 +85,7 @@ class Layout(NamedTuple):
         """`axes`, and each of the `candidates` with which they still split `count` evenly."""
         for axis in candidates:
             devices = device_count(self.mesh, (*axes, axis))
-            if self.mesh.shape[axis] > 1 and count and count % devices == 0:
+            if self.mesh.shape[axis] > 1 and count != 0 and count % devices == 0:
                 axes = (*axes, axis)
         return axes
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxonehot._core.dtypes import wide_dtype
@@ -46,7 +46,7 @@ def top_k(
         exclude: A `MultiHot` or `OneHot` of shape `(..., num_classes)`, with the ids to leave out
             for each query, whatever their weights. If fewer than `k` classes then score above
             `-inf`, the last places hold `-inf` and `PAD`.
-        bias: A number for each class.
+        bias: A number for each class. `-inf` leaves a class out for all queries, as `exclude` does.
         block_size: How many classes to score at a time. By default `k` and the batch decide.
 
     >>> table = jnp.array([[1.0], [4.0], [2.0], [3.0]])
@@ -99,7 +99,6 @@ def _top_k(
         best = _best(search, *vary_like(operands, operands))
         scores, ids = (part.reshape(*batch, k) for part in best)
         if excluded is not None:
-            ids = jnp.where(scores == extremes(scores.dtype)[0], PAD, ids)
             is_spoiled = excluded.count(is_bad(excluded.ids, len(classes.table))) > 0
             scores = poison(scores, is_spoiled)
             ids = poison(ids, is_spoiled)
@@ -127,7 +126,16 @@ def _best(search: Search, queries: Array, classes: Classes, bags: Any, entries: 
     def find(examples: Any, classes: Classes, arrays: list[Array]) -> Best:
         return find_best(search, examples, classes, jax.tree.unflatten(structure, arrays))
 
-    return as_one_pass(find, (queries, bags), classes, arrays)
+    best = as_one_pass(find, (queries, bags), classes, arrays)
+    return best if bags is None and classes.bias is None else _with_padding_last(best)
+
+
+def _with_padding_last(best: Best) -> Best:
+    """`PAD` for what was left out. It must be moved, since a NaN may rank below it."""
+    scores, ids = best
+    is_out = scores == extremes(scores.dtype)[0]
+    _, scores, ids = lax.sort((is_out, scores, jnp.where(is_out, PAD, ids)), is_stable=True)
+    return scores, ids
 
 
 @_best.defjvp

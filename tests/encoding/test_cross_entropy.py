@@ -91,14 +91,14 @@ def test_a_class_that_is_ruled_out_adds_nothing(target):
     assert_close(loss_and_gradient([0, 1, -np.inf], target), expected)
 
 
-def test_a_zero_weight_or_smoothing_silences_an_infinite_logit():
+def test_smoothing_passes_over_an_infinite_logit():
     logits = jnp.array([0, 1, -np.inf])
     smoothed = jax.jit(
         lambda s, w: joh.cross_entropy(logits, 1, label_smoothing=s, class_weights=w)
     )
     assert_close(smoothed(0.0, None), np.float32(0.3132617))
-    assert smoothed(0.1, None) == np.inf
-    assert np.isfinite(smoothed(0.1, jnp.array([1, 1, 0])))
+    for weights in None, jnp.array([1, 1, 0]), jnp.array([1, 1, 5]):
+        assert_close(smoothed(0.1, weights), np.float32(0.3132617 + 0.05))
 
 
 @pytest.mark.parametrize("weights", [None, [1.0, 2.0]])

@@ -160,10 +160,9 @@ def test_whole_blocks_may_be_ruled_out(target):
         gradients = with_gradients(functools.partial(loss, target=target), HIDDEN[0], TABLE, bias)
         return smoothed(), (smoothed(class_weights=weights), gradients)
 
-    infinite, finite = jax.jit(lambda: use(ours))()
-    assert infinite == np.inf
+    finite = jax.jit(lambda: use(ours))()
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(finite))
-    assert_close(finite, jax.jit(lambda: use(plain))()[1], atol=1e-5)
+    assert_close(finite, jax.jit(lambda: use(plain))(), atol=1e-5)
 
 
 def test_a_padded_example_has_no_loss_and_no_gradient_whatever_its_vector():

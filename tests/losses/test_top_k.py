@@ -36,10 +36,9 @@ def test_random_shapes_with_many_ties(seed):
     assert_close(got, tuple(lax.top_k(queries @ table.T, k)), 0, 0)
 
 
-def test_without_exclusions_an_infinite_score_keeps_its_id():
-    bias = np.where(np.arange(CLASSES) < 5, -np.inf, BIAS).astype(np.float32)
-    expected = lax.top_k(HIDDEN @ TABLE.T + bias, 4)
-    assert_close(top_k(HIDDEN, TABLE, 4, bias=bias), tuple(expected))
+def test_without_exclusions_or_a_bias_an_infinite_score_keeps_its_id():
+    table = np.where(np.arange(CLASSES) < 5, -np.inf, BIAS).astype(np.float32)[:, None]
+    assert_close(top_k(np.ones(1), table, 4), tuple(lax.top_k(table[:, 0], 4)))
 
 
 @pytest.mark.parametrize("name", ["one-hot", "padded, weighted", "ragged", "view"])

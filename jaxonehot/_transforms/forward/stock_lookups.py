@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.extend.core import Literal
 
 from jaxonehot._core.arrays import expand
+from jaxonehot._core.derivatives import with_value
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
@@ -44,7 +45,7 @@ def rewrite(program: Program, args: Sequence[Any]) -> list[Any]:
     def step(eqn: Eqn, operands: list[Any]) -> Sequence[Any]:
         if read := _read_for_the_kernels(eqn):
             lookup = lookups[eqn.outvars[0]] = _lookup_made_by(eqn, read, operands)
-            return [_with_value(eager_step(eqn, operands)[0], _rows(lookup))]
+            return [with_value(eager_step(eqn, operands)[0], _rows(lookup))]
         if _holds_a_lookup(eqn):
             return rebuild(eqn, operands, lambda _, body, inputs: rewrite(body, inputs))
 
@@ -54,23 +55,12 @@ def rewrite(program: Program, args: Sequence[Any]) -> list[Any]:
                 continue
             if _sums_rows(eqn, lookups[atom]):
                 sums = _sums(lookups[atom], eqn.params["axes"])
-                return [_with_value(results[0], sums.astype(results[0].dtype))]
+                return [with_value(results[0], sums.astype(results[0].dtype))]
             if changed := _lookup_after(eqn, operands, position, lookups[atom]):
                 lookups[eqn.outvars[0]] = changed
         return results
 
     return interpret(program, args, step if compat.is_staged() else eager_step)
-
-
-@jax.custom_jvp
-def _with_value(original: Array, value: Array) -> Array:
-    """`value`, with the derivative of `original`, which it equals."""
-    return value
-
-
-@_with_value.defjvp
-def _with_value_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
-    return _with_value(*primals), tangents[0]
 
 
 # Recognising lookups.
