@@ -16,6 +16,7 @@ cannot be done on rows is found rather than listed. For SGD after clipping by no
 - `_jaxpr/row_rules.py` knows, for each primitive, along which axes it treats every row alone.
   `_jaxpr/custom_derivatives.py` adds to it.
 - `ownership.py` follows those axes to find the values that are rows of each table, or refuses.
+  `zeros.py` tells it which of them are zero in the rows that are not touched.
 - `views.py` rewrites an update that slices or flattens its tables, so that they keep their rows.
 - `flattening.py` makes plain tables of those with other index axes than 0.
 - `reading.py` turns the update into a `Plan`, which is data: the prelude and the row programs.

@@ -17,6 +17,7 @@ from jaxonehot._kernels import (
     Merged,
     merge_all_for_update,
     plan_update,
+    read_rows_clipped,
     total,
     update_rows,
 )
@@ -43,7 +44,8 @@ def evaluate(
         statistic = plan.statistics[eqn.outvars[0]]
         gradient = given[statistic.gradient]
         rows = merged[statistic.gradient]
-        if eqn.primitive.name == "reduce_sum" and not eqn.outvars[0].aval.ndim and len(rows.ids):
+        is_sum_of_all = eqn.primitive.name == "reduce_sum" and not eqn.outvars[0].aval.ndim
+        if is_sum_of_all and len(rows.ids) and not statistic.sources:
             return [_sum_of_all(statistic, gradient, rows, operands)]
         return [_statistic(statistic, eqn, rows, gradient.shape[0], operands)]
 
@@ -115,7 +117,7 @@ def _sum_of_all(
 
 
 def _statistic(
-    statistic: Statistic, reduction: Eqn, gradient: Merged, height: int, shared: Sequence[Array]
+    statistic: Statistic, reduction: Eqn, gradient: Merged, height: int, operands: Sequence[Array]
 ) -> Array:
     """Reduce over all the rows of a table, given that those which are not touched are alike."""
 
@@ -127,7 +129,9 @@ def _statistic(
     last = len(gradient.ids)
     ids = padded(gradient.ids, 0, last + 1, height)
     rows = padded(gradient.rows, 0, last + 1, 0)
-    (terms,) = statistic.terms.on_rows(ids, rows, [], shared)
+    tables = map(_rows_first, operands, statistic.sources)
+    old = [read_rows_clipped(table, ids) for table in tables]
+    (terms,) = statistic.terms.on_rows(ids, rows, old, operands[len(old) :])
     if height == 0:
         return reduce(terms[:0])
 

@@ -25,6 +25,7 @@ from jaxonehot._jaxpr.custom_derivatives import row_wise
 from jaxonehot._jaxpr.interpreter import variables
 from jaxonehot._jaxpr.row_rules import REDUCTIONS, is_known
 from jaxonehot._jaxpr.row_wise import RowWise, shape_of
+from jaxonehot._optimizers.zeros import zero_with
 
 _USED_BY = {
     "add_noise": "noisy_sgd",
@@ -89,6 +90,8 @@ class Ownership:
         self, update: Program, names: Mapping[Var, str], links: Sequence[tuple[Var, Var]]
     ) -> None:
         self._names = names
+        self._eqns = update.eqns
+        self._zeros: dict[Var, set[Var]] = {}
         self._heights = {shape_of(gradient)[0] for gradient in names}
         self._steps: dict[Rows, RowStep] = {}
         self._free: set[Rows] = set()
@@ -249,9 +252,16 @@ class Ownership:
         table = self.owner(reduced)
         if len(self.owned_rows(reduced.var)) > 1:
             self.refuse(table, eqn, "mixes different rows")
+        assert table is not None
+        # All the rows that are not touched must give the same term. They do if nothing tells them
+        # apart, or if it is zero whatever does.
         steps, sources = self.ancestry([reduced])
-        # All the rows that are not touched must give the same term, whatever their ids.
-        if sources != [(table, 0)] or any(step.rule.needs_id for step in steps):
+        if sources == [(table, 0)] and not any(step.rule.needs_id for step in steps):
+            return
+        if table not in self._zeros:
+            by_row = [eqn for eqn in self._eqns if not self.reduced_rows(eqn)]
+            self._zeros[table] = zero_with(table, by_row)
+        if reduced.var not in self._zeros[table]:
             self.refuse(table, eqn, "takes a statistic of the whole table, its state or its update")
 
 

@@ -14,16 +14,6 @@ from jaxonehot._jaxpr.compat import Program
 from jaxonehot._kernels import RowProgram
 
 
-class Statistic(NamedTuple):
-    """A reduction over all the rows of a function of the gradient, such as its squared norm."""
-
-    gradient: Var
-    terms: RowProgram
-    """Its result is what one row gives to the reduction. It reads and writes no table."""
-    axis: int
-    """The axis along which the reduction expects the rows."""
-
-
 class Source(NamedTuple):
     """An array with a row for each id, which a row program reads or writes."""
 
@@ -32,6 +22,18 @@ class Source(NamedTuple):
     """The axis of its rows. It is 0 if the array is written."""
     dtype: np.dtype
     """The dtype in which the program takes it, and gives it back."""
+
+
+class Statistic(NamedTuple):
+    """A reduction over all the rows of a function of the gradient, such as its squared norm."""
+
+    gradient: Var
+    terms: RowProgram
+    """Its result is what one row gives to the reduction. It writes no table."""
+    sources: Sequence[Source]
+    """The tables that `terms` reads, such as a mask of rows."""
+    axis: int
+    """The axis along which the reduction expects the rows."""
 
 
 class TablePlan(NamedTuple):
@@ -56,6 +58,6 @@ class Plan(NamedTuple):
     """The equations that make no rows: counts, rates, statistics and the steps of dense leaves.
     It takes the update's inputs. Its results are whichever variables the caller asks for."""
     statistics: Mapping[Var, Statistic]
-    """Each statistic, by its result. Its equation takes the shared operands of its `terms`."""
+    """Each statistic, by its result. Its equation takes its `sources` and its shared operands."""
     tables: Sequence[TablePlan]
     dense_outputs: Mapping[int, Var | Literal]

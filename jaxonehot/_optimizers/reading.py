@@ -193,8 +193,9 @@ def _read_prelude(owners: Ownership, update: Program) -> tuple[Program, dict[Var
             assert gradient is not None
             reader = _ProgramReader(owners, gradient, [reduced], {})
             terms = reader.program([_dtype_of(reduced.var)], [])
-            statistics[eqn.outvars[0]] = Statistic(gradient, terms, reduced.axis)
-            eqns.append(eqn.replace(invars=reader.shared))
+            statistics[eqn.outvars[0]] = Statistic(gradient, terms, reader.sources, reduced.axis)
+            tables = [source.var for source in reader.sources]
+            eqns.append(eqn.replace(invars=[*tables, *reader.shared]))
         elif not any(map(owners.owned_rows, eqn.outvars)):
             eqns.append(eqn)
     return update._replace(eqns=eqns, outvars=[]), statistics

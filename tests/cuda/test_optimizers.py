@@ -6,7 +6,7 @@ import pytest
 from jaxonehot._kernels import Contribution, plan_update, update_rows
 from tests.helpers import MB, spec
 from tests.kernels.test_update import momentum_program
-from tests.optimizers import test_models, test_recipes
+from tests.optimizers import test_masked_rows, test_models, test_recipes
 from tests.optimizers.test_lazy import headline_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:On a CPU this version of JAX")
@@ -36,6 +36,10 @@ def test_step_costs_the_same_for_any_table_that_fits_the_card(h100):
 def test_16_bit_equinox_table_is_not_built(way, rule, dtype, h100):
     step = test_models.large_step(way, rule, dtype)
     assert h100.compile(*step, donate_argnums=(0, 1)).temp_bytes < 4 * MB
+
+
+def test_a_mask_of_rows_before_clipping(h100):
+    assert h100.compile(*test_masked_rows.large_step("constant"), donate_argnums=0).temp_bytes < MB
 
 
 @pytest.mark.parametrize("recipe", test_recipes.RECIPES)
