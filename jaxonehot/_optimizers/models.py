@@ -13,6 +13,7 @@ from jaxonehot._core.frameworks import holds_equinox_module
 from jaxonehot._kernels import all_ids, all_rows, scatter_into_zeros
 from jaxonehot._optimizers.trees import Tree, UpdateFunction, is_none_or_row_sparse
 from jaxonehot._rowsparse import RowSparse, is_row_sparse
+from jaxonehot._rowsparse.sealed import SealedLeaf
 
 
 def trainable(params: Tree) -> Tree:
@@ -83,12 +84,18 @@ def _trained_state(grads: Tree, state: Tree) -> Tree:
     return jax.tree.map(trimmed, state, is_leaf=is_like_model)
 
 
-def as_arrays(updates: Tree) -> Tree:
-    """`eqx.apply_updates` takes only arrays. Under `jit`, adding these to a model builds none."""
+def as_leaves(updates: Tree, knows_dtypes: bool) -> Tree:
+    """`eqx.apply_updates` takes no `RowSparse`. Under `jit`, adding these to a model builds none.
 
-    def as_array(update: Array | RowSparse) -> Array:
+    XLA spares building an array only if it has its table's dtype. Unless the caller `knows_dtypes`,
+    a 16-bit update may be for a float32 table.
+    """
+
+    def as_leaf(update: Any) -> Any:
         if not isinstance(update, RowSparse):
             return update
+        if not knows_dtypes and update.dtype != wide_dtype(update.dtype):
+            return SealedLeaf(update)
         if update.index_axes != (0,):
             return update._each(_scattered_at_places)
         if update.dtype == wide_dtype(update.dtype):
@@ -96,7 +103,7 @@ def as_arrays(updates: Tree) -> Tree:
         # `todense` would add 16-bit rows in float32 and cast the sum, which XLA must then build.
         return update._each(_scattered)
 
-    return jax.tree.map(as_array, updates, is_leaf=is_row_sparse)
+    return jax.tree.map(as_leaf, updates, is_leaf=is_row_sparse)
 
 
 def _scattered_at_places(update: RowSparse) -> Array:

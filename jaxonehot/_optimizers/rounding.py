@@ -20,6 +20,7 @@ from jaxonehot._optimizers.tracing import Arguments, DenseUpdate
 from jaxonehot._optimizers.trees import Tree, UpdateFunction, arrays_by_path, replaced
 from jaxonehot._optimizers.widening import Widening
 from jaxonehot._rowsparse import is_row_sparse
+from jaxonehot._rowsparse.sealed import Sealed, SealedLeaf
 
 Seed = Array
 """An int32 from which some noise follows."""
@@ -119,17 +120,24 @@ def _stored(new: Tree, old: Tree, wide_old: Tree, seed: Seed) -> Tree:
     return replaced(new, rounded)
 
 
-def in_dtypes_to_add(updates: Tree, params: Tree) -> Tree:
-    """`updates`, in the dtypes that leave 16-bit parameters 16-bit once they are added.
+def sealed(updates: Tree, params: Tree) -> Tree:
+    """`updates`, with those of 16-bit parameters in a form that nothing can scale.
 
-    A `RowSparse` keeps its float32 rows, and `optax.apply_updates` casts a dense sum back.
-    `eqx.apply_updates` does not, so a model's dense updates are cast.
+    A `RowSparse` is one already. It keeps its float32 rows, whatever its dtype.
     """
     tables = arrays_by_path(params)
     is_model = holds_equinox_module(updates)
-    narrowed = {
-        path: update.astype(tables[path].dtype)
+
+    def seal(update: Any, dtype: np.dtype) -> Any:
+        if is_row_sparse(update):
+            update = update.astype(dtype)
+        if is_model:
+            return SealedLeaf(update)
+        return update if is_row_sparse(update) else Sealed(update)
+
+    rounded = {
+        path: seal(update, tables[path].dtype)
         for path, update in arrays_by_path(updates).items()
-        if is_narrow(tables[path]) and (is_model or is_row_sparse(update))
+        if is_narrow(tables[path])
     }
-    return replaced(updates, narrowed)
+    return replaced(updates, rounded)

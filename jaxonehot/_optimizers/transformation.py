@@ -14,7 +14,7 @@ from jaxonehot._optimizers.rounding import (
     RoundingState,
     Seed,
     checked_key,
-    in_dtypes_to_add,
+    sealed,
     seed_of_step,
 )
 from jaxonehot._optimizers.tracing import Arguments, is_tracing
@@ -47,7 +47,7 @@ class Update:
         if params is not None:
             params = models.where_trained(updates, params)
         updates, state = self.run(Arguments(updates, state, params, extra_args), False, None)
-        return models.as_arrays(updates), state
+        return models.as_leaves(updates, knows_dtypes=params is not None), state
 
     def step(self, arguments: Arguments) -> tuple[Tree, Tree]:
         trained = models.where_trained(arguments.grads, arguments.params)
@@ -63,7 +63,7 @@ class Update:
             seed = seed_of_step(state)
             result, inner_state = self.run(arguments._replace(state=state.inner_state), apply, seed)
             if not apply:
-                result = in_dtypes_to_add(result, arguments.params)
+                result = sealed(result, arguments.params)
             return result, RoundingState(inner_state, state.rounding_key, state.rounding_step + 1)
 
         return dataclasses.replace(self, run=run, rounding=rounding)  # type: ignore[arg-type]

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath
 
-from jaxonehot._core.frameworks import holds_equinox_module
 from jaxonehot._optimizers.trees import (
     Tree,
     UpdateFunction,
@@ -49,7 +48,7 @@ class Widening:
             if not leaf.gradient == leaf.table == leaf.widest
         }
         self._widest = {path: leaf.widest for path, leaf in leaves.items()}
-        self._needs_table_dtype = params is not None or holds_equinox_module(grads)
+        self._knows_table_dtype = params is not None
 
     def widen(self, grads: Tree) -> Tree:
         """A sparse gradient must be widened before it is merged, or its sums would be rounded."""
@@ -79,11 +78,11 @@ class Widening:
         """Take the state's dtype off each sparse update, or adding it would widen its table.
 
         The rows that it stores stay wide, so a `RowSparse` adds exactly to any table. Only when it
-        is made dense does it need the table's dtype, which without the parameters is a guess.
+        is made dense does it need the table's dtype, which only the parameters can tell.
         """
         dtypes = {}
         for path, leaf in self._mixed.items():
-            if leaf.is_sparse and self._needs_table_dtype:
+            if leaf.is_sparse and self._knows_table_dtype:
                 dtypes[path] = _widest(leaf.gradient, leaf.table)
             elif leaf.is_sparse:
                 dtypes[path] = leaf.gradient

@@ -77,7 +77,9 @@ def _as_keys(ids: Array, height: int) -> Array:
     words = lax.bitcast_convert_type(stored, jnp.uint32)
     if ids.dtype.itemsize == 4:
         words = words[..., None]
-    return jax.random.wrap_key_data(words, impl=_key_type(words.shape[-1]))
+    count = words.shape[-1]
+    impl = key_type(count, f"jaxonehot_ids{32 * count}", f"RowSparse ids: {ADVICE}")
+    return jax.random.wrap_key_data(words, impl=impl)
 
 
 def _from_keys(keys: Array, height: int) -> Array:
@@ -89,18 +91,12 @@ def _from_keys(keys: Array, height: int) -> Array:
     return jnp.where(stored > 0, stored - 1, height)
 
 
-def _refuse(*_: Any) -> NoReturn:
-    raise TypeError(f"These are not random keys but RowSparse ids: {ADVICE}.")
-
-
 @functools.cache
-def _key_type(words: int) -> Any:
-    return define_prng_impl(
-        key_shape=(words,),
-        seed=_refuse,
-        split=_refuse,
-        random_bits=_refuse,
-        fold_in=_refuse,
-        name=f"jaxonehot_ids{32 * words}",
-        tag=f"RowSparse ids: {ADVICE}",
-    )
+def key_type(words: int, name: str, tag: str) -> Any:
+    """A kind of PRNG key that draws nothing. JAX prints `tag` when it refuses arithmetic on one."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise TypeError(f"These are not random keys but {tag}.")
+
+    draws = dict.fromkeys(["seed", "split", "random_bits", "fold_in"], refuse)
+    return define_prng_impl(key_shape=(words,), name=name, tag=tag, **draws)

@@ -13,6 +13,7 @@ from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.sharding import vary_like, varying_axes
 from jaxonehot._kernels import Contribution, all_ids, all_rows
 from jaxonehot._rowsparse.rowsparse import RowSparse, is_row_sparse
+from jaxonehot._rowsparse.sealed import unsealed
 
 
 def global_norm(tree: Any) -> Array:
@@ -25,7 +26,7 @@ def global_norm(tree: Any) -> Array:
     5.0
     """
     squares = jnp.zeros(())
-    for leaf in jax.tree.leaves(tree, is_leaf=is_row_sparse):
+    for leaf in jax.tree.leaves(unsealed(tree, is_row_sparse), is_leaf=is_row_sparse):
         if is_row_sparse(leaf):
             squares += leaf._each(_squares_of_rows).sum()
         else:

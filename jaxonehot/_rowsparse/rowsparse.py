@@ -18,6 +18,7 @@ from jaxonehot._kernels import Contribution
 from jaxonehot._rowsparse import advice, arithmetic
 from jaxonehot._rowsparse.layout import Layout
 from jaxonehot._rowsparse.opaque import Hidden, claimed_distinct, hide, is_distinct, reveal
+from jaxonehot._rowsparse.sealed import unsealed
 
 
 class _Advising(type):
@@ -346,6 +347,5 @@ def todense(tree: Any) -> Any:
     >>> joh.todense({"w": joh.RowSparse([1], jnp.ones(1), (3,))})["w"].tolist()
     [0.0, 1.0, 0.0]
     """
-    return jax.tree.map(
-        lambda x: x.todense() if is_row_sparse(x) else x, tree, is_leaf=is_row_sparse
-    )
+    dense = lambda leaf: leaf.todense() if is_row_sparse(leaf) else leaf
+    return jax.tree.map(dense, unsealed(tree, is_row_sparse), is_leaf=is_row_sparse)

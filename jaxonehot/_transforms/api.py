@@ -125,15 +125,16 @@ def _value_aux_and_gradients(
     differentiated = Differentiated(fun, args, argnums)
     share = nnx_state.sharing_of(differentiated.trees)
 
-    def loss(*values: Array) -> tuple[Array, Any]:
+    def loss_of_trees(trees: tuple[Any, ...]) -> tuple[Array, Any]:
         new_args = list(args)
-        trees = share(differentiated.with_values(values))
-        for position, tree in zip(differentiated.positions, trees, strict=True):
+        for position, tree in zip(differentiated.positions, share(trees), strict=True):
             new_args[position] = tree
         result, changes = nnx_state.run_on_copy(_call, (fun, tuple(new_args), kwargs))
         value, aux = _value_and_aux(result, has_aux)
         return value, (aux, changes)
 
+    differentiated.refuse_trained_refs(lambda trees: loss_of_trees(trees)[0])
+    loss = lambda *values: loss_of_trees(differentiated.with_values(values))
     outcome = differentiate(loss, differentiated.values, differentiated.leaves(sparse))
     for warning in outcome.warnings:
         warnings.warn(warning, stacklevel=3)

@@ -1,5 +1,6 @@
 """Which leaves of the arguments are differentiated, and what was asked for each."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from jaxonehot._components import ComponentArray
 from jaxonehot._core.frameworks import holds_equinox_module
@@ -49,8 +52,37 @@ class Differentiated:
         is_quantized = lambda node: isinstance(node, QuantizedTable)
         for path, node in jax.tree.leaves_with_path(self.trees, is_quantized):
             if is_quantized(node):
-                argument = _argument_name(self._fun, self.positions[path[0].idx])
-                raise no_gradient(argument + jax.tree_util.keystr(path[1:]))
+                raise no_gradient(self._name(path))
+
+    def refuse_trained_refs(self, loss: Callable[[tuple[Any, ...]], Array]) -> None:
+        """Raise if `loss` of the arguments is differentiable in a `jax.Ref` among them.
+
+        A ref gets no gradient, and so would never be trained. One that only keeps statistics stays.
+        """
+        refs, with_refs = partition(self.trees, _is_float_ref)
+        if not refs:
+            return
+        identity = jax.custom_jvp(lambda value: value)
+
+        @functools.partial(identity.defjvp, symbolic_zeros=True)
+        def refuse_any_change(values: Any, changes: Any) -> tuple[Array, Any]:
+            if isinstance(changes[0], SymbolicZero):
+                return values[0], changes[0]
+            leaves = jax.tree.leaves_with_path(self.trees)
+            names = " or ".join(self._name(path) for path, leaf in leaves if _is_float_ref(leaf))
+            raise TypeError(
+                f"The loss is differentiable in {names}, but a jax.Ref gets no gradient. Pass "
+                "ref[...] to train it, or read it through lax.stop_gradient."
+            )
+
+        of_contents = lambda *contents: identity(loss(with_refs(map(jax.new_ref, contents))))
+        types = [jax.ShapeDtypeStruct(ref.shape, ref.dtype) for ref in refs]
+        jax.eval_shape(lambda contents: jax.jvp(of_contents, contents, contents), types)
+
+    def _name(self, path: Any) -> str:
+        """Such as `params['table']`."""
+        argument = _argument_name(self._fun, self.positions[path[0].idx])
+        return argument + jax.tree_util.keystr(path[1:])
 
     def gradients(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """The arguments with `values` for the differentiated leaves, and None for the others."""
@@ -118,6 +150,10 @@ def _positions(argnums: Sequence[int], count: int) -> list[int]:
 
 def _is_float_array(leaf: Any) -> bool:
     return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def _is_float_ref(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Ref) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def _differentiable(tree: Any) -> list[bool]:

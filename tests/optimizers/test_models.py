@@ -132,3 +132,24 @@ def test_16_bit_table_is_not_built_unless_a_warning_says_so(way, rule, dtype):
         is_built = temp_bytes(*large_step(way, rule, dtype), donate_argnums=(0, 1)) > 4 * MB
     assert is_built == any("whole bfloat16 table" in str(each.message) for each in caught)
     assert dtype == jnp.bfloat16 or not is_built
+
+
+@pytest.mark.parametrize("apply_updates", [eqx.apply_updates, optax.apply_updates])
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("table_dtype", [jnp.float32, jnp.float16])
+def test_a_16_bit_gradient_needs_no_parameters_to_cost_its_batch(apply_updates, rule, table_dtype):
+    tx = joh.lazy(RULES[rule])
+
+    def step(model, state, ids):
+        gradient = joh.RowSparse(ids, jnp.full((3, 1), 2, jnp.float16), model.weight.shape)
+        updates, state = tx.update(eqx.tree_at(lambda m: m.weight, model, gradient), state)
+        return apply_updates(model, updates), state
+
+    model, ids = eqx.nn.Embedding(weight=jnp.ones((3, 1), table_dtype)), jnp.array([2, 0, 2])
+    stepped, _ = jax.jit(step)(model, tx.init(model), ids)
+    expected = {"sgd": [0.75, 1, 0.5], "adam": [0.875, 1, 0.875]}[rule]
+    assert_close(stepped.weight[:, 0], jnp.array(expected, table_dtype), 1e-4)
+
+    embedding = lambda table: eqx.nn.Embedding(weight=table)
+    large = jax.eval_shape(embedding, spec(10**7, 1, dtype=table_dtype))
+    assert temp_bytes(step, large, jax.eval_shape(tx.init, large), ids, donate_argnums=(0, 1)) < MB
