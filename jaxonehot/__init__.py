@@ -1,11 +1,13 @@
 """One-hot inputs, sparse gradients, exact products and named vectors for JAX."""
 
+from jaxonehot import _export
 from jaxonehot._components import ComponentArray, ComponentMatrix, hessian, jacobian
 from jaxonehot._concatenate import concatenate
 from jaxonehot._core.ids import PAD
 from jaxonehot._devices import data_parallel, gather, scatter, shard_rows
 from jaxonehot._encoding import MultiHot, OneHot, pool, quantize
 from jaxonehot._growth import grow
+from jaxonehot._kernels.native import library as _library
 from jaxonehot._labels import Vocabulary, batches, hash_features, multihot, onecold, onehot
 from jaxonehot._losses import (
     Sampler,
@@ -73,3 +75,7 @@ __all__ = [
     "top_k",
     "value_and_grad",
 ]
+
+# A program that was saved must be able to run after no more than this import.
+_export.register_types()
+_library.register_early()

@@ -50,6 +50,9 @@ def use_huge_pages(tree: Any) -> bool:
     Call it once on the parameters and the state, outside `jit`. No value changes, and donation
     keeps the arrays where they are. It needs the core and Linux 6.1. It warns and gives False if
     an array stays as it was.
+
+    A write splits a huge page for good while a forked child, such as a data loader's worker, shares
+    it. So call this after the workers have started, and again whenever new ones have.
     """
     core = library.loaded()
     if core is None:

@@ -6,6 +6,7 @@ Saved files depend on everything here, the path of `load` included. Add formats;
 import hashlib
 import itertools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,6 +19,8 @@ from jaxonehot._components.trees import one_level
 
 FORMAT = 1
 KEY_PREFIX = f"v{FORMAT}_"
+
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
 
 
 def leaf_name(*layouts: Layout) -> str:
@@ -59,6 +62,33 @@ def load(version: int, *fields: Any) -> Named:
 
 # Format 1 names the loader by this path, which the package keeps importable.
 load.__module__ = "jaxonehot._components._storage"
+
+
+def layouts_as_json(layouts: Sequence[Layout]) -> list[Any]:
+    """The layouts as `jax.export` stores them: the outlines, with each container by its name."""
+
+    def plain(outline: tuple[Any, ...]) -> list[Any]:
+        shape, members, container = outline
+        kinds = [type(each).__name__ for each in container]
+        if container and (type(container[0]) not in _SEQUENCES.values() or None in container[0]):
+            raise ValueError(
+                f"jax.export can save names that came from dicts, lists and tuples of arrays, and "
+                f"these came from a {kinds[0]}. Export a function of `p.data`, and call "
+                "`p.with_data` inside it."
+            )
+        return [shape, [[name, plain(child)] for name, child in members], kinds]
+
+    return [plain(_outline(layout)) for layout in layouts]
+
+
+def layouts_from_json(stored: list[Any]) -> tuple[Layout, ...]:
+    """The inverse of `layouts_as_json`."""
+
+    def outline(shape: Any, members: list[Any], kinds: list[str]) -> tuple[Any, ...]:
+        container = [_SEQUENCES[kind]([0] * len(members)) for kind in kinds]
+        return shape, [(name, outline(*child)) for name, child in members], container
+
+    return tuple(_layout(outline(*each)) for each in stored)
 
 
 def _summary(layout: Layout) -> str:

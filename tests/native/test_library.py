@@ -58,7 +58,8 @@ def test_the_environment_turns_it_off():
 @pytest.fixture
 def unloaded(monkeypatch):
     """`monkeypatch`, in a process that has yet to load the core."""
-    monkeypatch.setattr(library, "_load", functools.cache(library._load.__wrapped__))
+    for name in "_load", "_open":
+        monkeypatch.setattr(library, name, functools.cache(getattr(library, name).__wrapped__))
     jax.clear_caches()
     yield monkeypatch
     jax.clear_caches()

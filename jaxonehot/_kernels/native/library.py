@@ -1,8 +1,10 @@
 """Finding the compiled core, and registering its handlers with XLA.
 
-Nothing is loaded until a program is compiled for a CPU, so a user of GPUs never meets the core.
+That is done on import, so that a saved executable finds them. A core that cannot be used says so
+only when a program is compiled for a CPU, so a user of GPUs never hears of it.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -26,6 +28,11 @@ _HANDLERS = (
     "jaxonehot_update_rows",
 )
 
+_NEWEST_TESTED_FFI = (0, 6)
+"""The version of XLA's interface in the newest jaxlib that is known to take the core's handlers."""
+
+_LOAD_ERRORS = (OSError, RuntimeError, AttributeError)
+
 _is_switched_on = os.environ.get("JAXONEHOT_NATIVE") != "0"
 
 
@@ -42,8 +49,9 @@ class Library:
         if self._core.jaxonehot_ffi_major() != major or self._core.jaxonehot_ffi_minor() > minor:
             raise RuntimeError("it was built for another version of jaxlib")
 
-        # Once the backend runs, XLA refuses any other handler that it cannot use on the spot.
-        jax.devices("cpu")
+        # So might one that is too old. Once the backend runs, XLA refuses such a one on the spot.
+        if (major, minor) > _NEWEST_TESTED_FFI:
+            jax.devices("cpu")
         for name in _HANDLERS:
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(self._core, name)))
 
@@ -93,13 +101,24 @@ def loaded() -> Library | None:
     return _load() if is_wanted() else None
 
 
+def register_early() -> None:
+    """Register the handlers, if that takes no warning and starts no backend."""
+    with contextlib.suppress(*_LOAD_ERRORS):
+        if is_wanted() and ffi_version_of_jaxlib() <= _NEWEST_TESTED_FFI:
+            _open(path_if_built())
+
+
+@functools.cache
+def _open(path: Path) -> Library:
+    return Library(path)
+
+
 @functools.cache
 def _load() -> Library | None:
     path = path_if_built()
-    assert path is not None
     try:
-        return Library(path)
-    except (OSError, RuntimeError, AttributeError) as error:
+        return _open(path)
+    except _LOAD_ERRORS as error:
         warnings.warn(
             f"jaxonehot cannot use its native core, {path}: {error}. Steps on a CPU run through "
             "XLA instead, more slowly. Install jaxonehot again to rebuild the core, or set "
