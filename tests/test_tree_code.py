@@ -70,10 +70,17 @@ def test_it_may_end_a_chain_and_its_updates_can_be_looked_at(tree):
     assert_close(joh.global_norm(updates), np.linalg.norm(steps))
 
 
-def test_rounded_updates_can_leave_jit():
+def test_nor_can_one_that_takes_sparse_updates():
+    tx = optax.chain(rounding(2**-10), joh.lazy(optax.scale(0.25)))
+    with pytest.raises(TypeError, match="Put the whole chain inside"):
+        tx.update(joh.RowSparse([1], ONES[:1], ONES.shape), tx.init(ONES), ONES)
+
+
+@pytest.mark.parametrize("params", [ONES, joh.ComponentArray(a=ONES)], ids=["array", "named"])
+def test_rounded_updates_can_leave_jit(params):
     tx = rounding(0.5)
-    updates, _ = jax.jit(tx.update)(ONES, tx.init(ONES), ONES)
-    assert_close(optax.apply_updates(ONES, updates), ONES / 2, 0, 0)
+    updates, _ = jax.jit(tx.update)(params, tx.init(params), params)
+    assert_close(optax.apply_updates(params, updates), params / 2, 0, 0)
 
 
 @pytest.mark.parametrize("jit", [lambda f: f, jax.jit])
@@ -98,3 +105,12 @@ def test_a_ref_that_only_keeps_statistics_stays(jit):
     params = {"mean": jax.new_ref(jnp.float32(1)), "t": jnp.ones(3)}
     gradient = jit(joh.grad(loss))(params)
     assert (gradient["mean"], gradient["t"].tolist(), params["mean"][...]) == (None, [4] * 3, 4)
+
+
+def test_it_is_written_once_by_a_loss_that_branches_on_values():
+    def loss(params):
+        params["seen"][...] += 1
+        return params["t"].sum() if params["t"][0] > 0 else 0.0
+
+    params = {"seen": jax.new_ref(jnp.float32(0)), "t": jnp.ones(3)}
+    assert (joh.grad(loss)(params)["t"].tolist(), params["seen"][...]) == ([1] * 3, 1)

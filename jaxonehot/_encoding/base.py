@@ -244,7 +244,7 @@ def as_lookup(x: Encoding, table: Any, what: str) -> tuple[Bags, Table]:
         table = _as_array(table)
     _check_classes(table, 0, x, what)
     bags = x._bags()
-    if is_on_host(table) and _is_readable(bags.ids) and 0 < bags.ids.size < len(table):
+    if is_on_host(table) and _is_readable(bags.ids) and bags.ids.size < len(table):
         bags, table = _with_only_their_rows(bags, table)
     return bags, jax.tree.map(jnp.asarray, table)
 
@@ -255,14 +255,14 @@ def _as_array(table: Any) -> Any:
 
 def _with_only_their_rows(bags: Any, table: Table) -> tuple[Bags, Table]:
     """The same lookup in a table with a row for each id. JAX would copy all of one on the host."""
-    ids, count = bags.ids, bags.ids.size
+    ids = bags.ids
     known: Any = np.asarray(ids)
     is_row = is_class(known, len(table))
-    rows = np.where(is_row, known, 0).ravel()
-    places = np.arange(count, dtype=ids.dtype).reshape(ids.shape)
+    rows = np.append(np.where(is_row, known, 0), 0)  # One more, so that the table is never empty.
+    places = np.arange(ids.size, dtype=ids.dtype).reshape(ids.shape)
     # What was no row stays so: padding as padding, and a bad id as a bad one.
     xp = namespace_of(ids)
-    ids = xp.where(is_row, places, xp.where(ids == PAD, ids, count))
+    ids = xp.where(is_row, places, xp.where(ids == PAD, ids, len(rows)))
     return dataclasses.replace(bags, ids=ids), jax.tree.map(lambda array: array[rows], table)
 
 

@@ -47,12 +47,19 @@ def as_weights(values: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _as_numbers(values: Any) -> Any:
-    """What `jnp.asarray` gives or refuses. For host data, it is a NumPy array of its own."""
-    if is_on_host(values) and not np.ma.isMaskedArray(values):
-        array = np.asarray(values)
-        if jnp.issubdtype(array.dtype, jnp.number) or array.dtype == np.bool_:
-            return array.astype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
-    return jnp.asarray(values)
+    """`jnp.asarray`, except that numbers on the host become a NumPy array of their own."""
+    if not is_on_host(values) or np.ma.isMaskedArray(values):
+        return jnp.asarray(values)
+    array = np.asarray(values)
+    if array.dtype.kind not in "biu" and not jnp.issubdtype(array.dtype, jnp.inexact):
+        return jnp.asarray(values)  # It says what is wrong with them.
+    numbers = array.astype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
+    if array.dtype.kind in "iu" and (numbers != array).any():
+        raise OverflowError(
+            f"The value {array[numbers != array][0]} does not fit in {numbers.dtype}. "
+            "Give the values as floats."
+        )
+    return numbers
 
 
 def from_rows(rows: Any, num_classes: int, values: Any, padding: int, check: bool) -> Flat:

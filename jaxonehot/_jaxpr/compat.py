@@ -43,6 +43,9 @@ ELEMENTWISE = (
 ONE_TO_ONE = ("device_put", "optimization_barrier")
 """Primitives with a result for each operand, which depends on that operand alone."""
 
+NEEDS_A_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+"""What JAX raises when Python code asks a traced array for its value."""
+
 _JAX_DIRECTORY = os.path.dirname(jax.__file__) + os.sep
 _OUR_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 

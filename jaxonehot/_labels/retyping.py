@@ -6,11 +6,15 @@ postcode "00501" as the number 501. Every such value would get the unknown label
 
 import contextlib
 import datetime
+import decimal
 import functools
 import itertools
+import math
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxonehot._labels.identity import match_key
 
@@ -43,22 +47,24 @@ class Kinds:
 
     @functools.cached_property
     def row_of_item(self) -> dict[Hashable, Hashable]:
-        """For each item of a key that is a tuple or a set, one such key."""
+        """For what each item of a tuple or a set spells, one such key."""
         rows = (row for kind, keys in self.groups.items() if _is_row(kind) for row in keys)
-        return {item: row for row in rows for item in row}
+        return {spelled(item): row for row in rows for item in row}
 
 
 def spelled(key: Any) -> Hashable:
     """The number, truth value or time that a text spells. Any other text stays as it is."""
     if isinstance(key, tuple):
         return tuple(map(spelled, key))
+    if isinstance(key, float | decimal.Decimal) and math.isfinite(key) and key != int(key):
+        return float(np.float32(key))  # A file keeps only the digits that a float32 needs.
     if not isinstance(key, str):
         return key
     text = key.strip()
     if _MAY_SPELL.match(text):
         for parse in _PARSERS:
             with contextlib.suppress(ValueError):
-                return match_key(parse(text))
+                return spelled(match_key(parse(text)))
     return _TRUTHS.get(text.lower(), key)
 
 
@@ -86,11 +92,13 @@ def first_confusion(
         confusions = _items_of_rows(missed, held)
     elif holds_rows == {False}:
         confusions = _rows_of_items(missed, held)
-    return first_retyped(missed, held) or next(iter(confusions), None)
+    return first_retyped(missed, held, unknown) or next(iter(confusions), None)
 
 
-def first_retyped(missed: Sequence[Hashable], held: Sequence[Kinds]) -> Confusion | None:
-    """A key that was `missed`, and is `held` in another type."""
+def first_retyped(
+    missed: Sequence[Hashable], held: Sequence[Kinds], unknown: Hashable
+) -> Confusion | None:
+    """A key that was `missed`, and is `held` in another type. The `unknown` one does not count."""
     groups = [(kinds, kind) for kinds in held for kind in kinds.groups]
     if not groups:
         return None
@@ -98,8 +106,9 @@ def first_retyped(missed: Sequence[Hashable], held: Sequence[Kinds]) -> Confusio
         others = [(kinds, kind) for kinds, kind in groups if kind != given_kind]
         for (kinds, kind), key in itertools.product(others, keys):
             value = spelled(key)
-            if not isinstance(value, str) and value in kinds.by_value(kind):
-                return Confusion(key, explain_retyping(key, kinds.by_value(kind)[value]))
+            label = unknown if isinstance(value, str) else kinds.by_value(kind).get(value, unknown)
+            if label != unknown:
+                return Confusion(key, explain_retyping(key, label))
     return None
 
 
@@ -113,11 +122,11 @@ def explain_retyping(given: Hashable, label: Hashable) -> str:
 
 
 def _items_of_rows(missed: Sequence[Hashable], held: Sequence[Kinds]) -> Iterator[Confusion]:
-    for kinds in held:
-        for key in filter(kinds.row_of_item.__contains__, missed):
+    for kinds, key in itertools.product(held, missed):
+        if row := kinds.row_of_item.get(spelled(key)):
             yield Confusion(
                 key,
-                f"It holds whole rows, such as {kinds.row_of_item[key]!r:.80}, since fit and "
+                f"It holds whole rows, such as {row!r:.80}, since fit and "
                 "extend read a tuple or a frozenset as one label. To have their items as labels, "
                 "fit it on [list(row) for row in rows].",
             )

@@ -139,7 +139,7 @@ class Vocabulary:
         counts.pop(self._key(unknown), None)
         unseen = list(itertools.compress(counts, self._index.find(list(counts)) == UNKNOWN))
         kept = [key for key in unseen if counts[key] >= min_count]
-        if confusion := first_retyped(kept, self._kinds()):
+        if confusion := first_retyped(kept, self._kinds(), self._key(self._unknown)):
             raise ValueError(f"Cannot add {confusion.key!r} to {self!r}. {confusion.explanation}")
         if not written and set(map(type, kept)) == {str}:
             kept.sort()

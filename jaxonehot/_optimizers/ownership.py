@@ -90,7 +90,7 @@ class Ownership:
         self, update: Program, names: Mapping[Var, str], links: Sequence[tuple[Var, Var]]
     ) -> None:
         self._names = names
-        self._eqns = update.eqns
+        self._update = update
         self._zeros: dict[Var, set[Var]] = {}
         self._heights = {shape_of(gradient)[0] for gradient in names}
         self._steps: dict[Rows, RowStep] = {}
@@ -259,8 +259,8 @@ class Ownership:
         if sources == [(table, 0)] and not any(step.rule.needs_id for step in steps):
             return
         if table not in self._zeros:
-            by_row = [eqn for eqn in self._eqns if not self.reduced_rows(eqn)]
-            self._zeros[table] = zero_with(table, by_row)
+            by_row = [eqn for eqn in self._update.eqns if not self.reduced_rows(eqn)]
+            self._zeros[table] = zero_with(table, self._update._replace(eqns=by_row))
         if reduced.var not in self._zeros[table]:
             self.refuse(table, eqn, "takes a statistic of the whole table, its state or its update")
 

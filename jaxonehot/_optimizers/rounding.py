@@ -121,19 +121,13 @@ def _stored(new: Tree, old: Tree, wide_old: Tree, seed: Seed) -> Tree:
 
 
 def sealed(updates: Tree, params: Tree) -> Tree:
-    """`updates`, with those of 16-bit parameters in a form that nothing can scale.
-
-    A `RowSparse` is one already. It keeps its float32 rows, whatever its dtype.
-    """
+    """`updates`, with those of 16-bit parameters in a form that nothing can scale."""
     tables = arrays_by_path(params)
-    is_model = holds_equinox_module(updates)
+    kind = SealedLeaf if holds_equinox_module(updates) else Sealed
 
-    def seal(update: Any, dtype: np.dtype) -> Any:
-        if is_row_sparse(update):
-            update = update.astype(dtype)
-        if is_model:
-            return SealedLeaf(update)
-        return update if is_row_sparse(update) else Sealed(update)
+    def seal(update: Any, dtype: np.dtype) -> SealedLeaf:
+        # A `RowSparse` keeps its float32 rows, and with a wider dtype would widen its table.
+        return kind(update.astype(dtype) if is_row_sparse(update) else update)
 
     rounded = {
         path: seal(update, tables[path].dtype)

@@ -36,7 +36,7 @@ class SealedLeaf:
 
     __add__ = __sub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = __pow__ = _refuse
     __array__ = astype = _refuse
-    real = shape = property(_refuse)  # Norms and clipping start with these.
+    real = property(_refuse)  # Optax's norms start with it.
 
 
 @jax.tree_util.register_pytree_node_class

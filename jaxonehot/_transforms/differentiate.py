@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxonehot._encoding.tag import watch_tags
-from jaxonehot._jaxpr.compat import Program
+from jaxonehot._jaxpr.compat import NEEDS_A_VALUE, Program
 from jaxonehot._jaxpr.interpreter import all_built, trace
 from jaxonehot._jaxpr.sources import is_raised_by_us
 from jaxonehot._transforms.backward.forms import DENSE, Form
@@ -23,9 +23,6 @@ from jaxonehot._transforms.leaves import Leaf
 
 Loss = Callable[..., tuple[Array, Any]]
 """From the differentiated arrays, a scalar and anything else."""
-
-_NEEDS_A_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
-"""What JAX raises when Python code asks a traced array for its value."""
 
 
 class Outcome(NamedTuple):
@@ -96,7 +93,7 @@ def _traced_forward(loss: Loss, values: list[Any], leaves: list[Leaf]) -> _Forwa
     rewritten = lambda *values: combine(stock_lookups.rewrite(program, values))
     try:
         value, pullback, aux = jax.vjp(rewritten, *values, has_aux=True)
-    except _NEEDS_A_VALUE as error:
+    except NEEDS_A_VALUE as error:
         if is_raised_by_us(error):
             raise
         return None
@@ -128,7 +125,7 @@ def _backward(forward: _Forward, choose: Callable[[list[Form]], list[bool]]) -> 
     one = jnp.ones_like(forward.value)
     try:
         program, combine = trace(lambda one: list(map(jnp.asarray, forward.pullback(one))), one)
-    except _NEEDS_A_VALUE as error:
+    except NEEDS_A_VALUE as error:
         if is_raised_by_us(error):
             raise
         # A custom backward rule branches on its values, so all gradients are arrays.

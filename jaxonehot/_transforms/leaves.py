@@ -1,5 +1,6 @@
 """Which leaves of the arguments are differentiated, and what was asked for each."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -16,6 +17,7 @@ from jaxonehot._components import ComponentArray
 from jaxonehot._core.frameworks import holds_equinox_module
 from jaxonehot._core.trees import is_array, partition
 from jaxonehot._encoding.quantized import QuantizedTable, no_gradient
+from jaxonehot._jaxpr.compat import NEEDS_A_VALUE
 
 
 class Leaf(NamedTuple):
@@ -77,7 +79,9 @@ class Differentiated:
 
         of_contents = lambda *contents: identity(loss(with_refs(map(jax.new_ref, contents))))
         types = [jax.ShapeDtypeStruct(ref.shape, ref.dtype) for ref in refs]
-        jax.eval_shape(lambda contents: jax.jvp(of_contents, contents, contents), types)
+        # A loss that branches on values cannot be traced, and to run it would repeat its writes.
+        with contextlib.suppress(*NEEDS_A_VALUE):
+            jax.eval_shape(lambda contents: jax.jvp(of_contents, contents, contents), types)
 
     def _name(self, path: Any) -> str:
         """Such as `params['table']`."""

@@ -96,6 +96,12 @@ def test_an_encoding_keeps_no_buffer_of_the_callers():
     assert x.todense().tolist() == [[1, 2, 0]]
 
 
+@pytest.mark.parametrize("values", [[[3_000_000_000]], np.array([[-(2**40)]])])
+def test_an_integer_weight_never_wraps(values):
+    with pytest.raises(OverflowError, match="does not fit in int32"):
+        joh.MultiHot([[1]], 4, values)
+
+
 VOCABULARY = joh.Vocabulary(["a", "b", "c"])
 
 
@@ -145,6 +151,7 @@ def test_a_table_on_disk_is_served(on_disk):
         [12, 0, 1],
     ]
     assert peak < 50 * MB
+    assert (joh.MultiHot.from_rows([[]], height) @ on_disk).tolist() == [[0] * 64]
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "sqrtn", "max"])

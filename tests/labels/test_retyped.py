@@ -1,8 +1,10 @@
 """A column that was read as another type never becomes the unknown label in silence."""
 
 import datetime
+import decimal
 import io
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -14,6 +16,8 @@ TWINS = [
     (501, "00501"),
     (-0.5, "-.5"),
     (2**63 + 1, "9223372036854775809"),
+    (float(np.float32(0.1)), "0.1"),
+    (decimal.Decimal("1.10"), "1.10"),
     (True, "True"),
     (False, "false"),
     (datetime.date(2013, 1, 2), "2013-01-02"),
@@ -66,6 +70,11 @@ def test_text_that_spells_an_id():
 )
 def test_other_values_are_still_unknown(labels, values, ids):
     assert joh.Vocabulary(labels, unknown="?").encode(values).tolist() == ids
+
+
+@pytest.mark.parametrize("unknown, value", [(0, "0"), ("-1", -1)])
+def test_a_value_may_spell_the_unknown_label(unknown, value):
+    assert joh.Vocabulary(["a"], unknown=unknown).encode(["a", value]).tolist() == [0, 1]
 
 
 def test_a_category_that_no_row_has_is_not_looked_at():

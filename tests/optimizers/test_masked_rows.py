@@ -29,6 +29,8 @@ MASKS = {
     "set by a list": lambda g, param: g.at[jnp.array([1, 2])].set(0),
     "scaled": lambda g, param: g.at[:3].multiply(0.1),
     "joined": lambda g, param: jnp.concatenate([jnp.zeros_like(g[:3]), g[3:]]),
+    "zeros as a constant": lambda g, param: jnp.where(is_new(g), g, np.zeros(g.shape, "f")),
+    "then clipped": lambda g, param: jnp.nan_to_num(jnp.clip(g * is_new(g), -1, 1)),
     "by the parameter": lambda g, param: g * (param > 0),
 }
 
@@ -78,6 +80,7 @@ def test_it_costs_the_batch(name, with_and_without_core):
         lambda g, param: jnp.where(is_new(g), g, 1),
         lambda g, param: g * is_new(g) + 0.1 * param,
         lambda g, param: g.at[0].set(1),
+        lambda g, param: jnp.clip(g, 0.1, 1) * is_new(g),
         lambda g, param: jnp.exp(g * is_new(g)),
         lambda g, param: (g * is_new(g)) ** 0 * is_new(g),
         lambda g, param: is_new(g) * g.sum() + g,

@@ -28,7 +28,12 @@ from jaxonehot._transforms.direct.hot import (
     joined,
     without_repeats,
 )
-from jaxonehot._transforms.direct.known import KEEPING_VALUES, known_fill, on_the_host, unrepeated
+from jaxonehot._transforms.direct.known import (
+    KEEPING_VALUES,
+    fill_of_result,
+    known_fill,
+    unrepeated,
+)
 
 Hots = list[Hot | None]
 Results = Sequence[Hot | Array] | None
@@ -47,7 +52,7 @@ def _elementwise(eqn: Eqn, args: list[Any], hots: Hots) -> Results:
             return None
     pairs = zip(args, hots, strict=True)
     backgrounds = [hot.background if hot else known_fill(arg) for arg, hot in pairs]
-    background = _background(eqn, backgrounds)
+    background = fill_of_result(eqn, backgrounds)
     if background is None:
         return None
 
@@ -69,20 +74,6 @@ def _elementwise(eqn: Eqn, args: list[Any], hots: Hots) -> Results:
     operands = [jnp.broadcast_to(x, full) if jnp.ndim(x) else x for x in operands]
     (values,) = compat.bind(eqn, vary_like(operands, operands))
     return [result._replace(values=values, background=background)]
-
-
-def _background(eqn: Eqn, backgrounds: list[np.ndarray | None]) -> np.ndarray | None:
-    """The result wherever no id is. An operand that may be anything there has None."""
-    name = eqn.primitive.name
-    is_zero = [each is not None and not each for each in backgrounds]
-    if (name in ("mul", "and") and any(is_zero)) or (name == "div" and is_zero == [True, False]):
-        return np.zeros((), eqn.outvars[0].aval.dtype)
-    if name == "select_n":
-        which, *cases = backgrounds
-        if which is not None:
-            return cases[int(which)]
-        return cases[0] if all(is_zero[1:]) else None
-    return on_the_host(eqn, backgrounds)
 
 
 def _is_linear(eqn: Eqn, hots: Hots) -> bool:

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxonehot._core.trees import is_tracer
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import Symbolic, built
+from jaxonehot._jaxpr.row_wise import axes_other_than
 from jaxonehot._transforms.direct.pending import Pending
 from jaxonehot._transforms.forward.constants import read_if_cheap
 
@@ -48,6 +49,20 @@ def on_the_host(eqn: Eqn, operands: Sequence[np.ndarray | None]) -> np.ndarray |
         return np.asarray(ON_THE_HOST[eqn.primitive.name](*arrays)).astype(dtype)
 
 
+def fill_of_result(eqn: Eqn, fills: Sequence[np.ndarray | None]) -> np.ndarray | None:
+    """What an elementwise equation gives for these numbers. One that is not known is None."""
+    name = eqn.primitive.name
+    is_zero = [each is not None and not each for each in fills]
+    if (name in ("mul", "and") and any(is_zero)) or (name == "div" and is_zero == [True, False]):
+        return np.zeros((), eqn.outvars[0].aval.dtype)
+    if name == "select_n":
+        which, *cases = fills
+        if which is not None:
+            return cases[int(which)]
+        return cases[0] if all(is_zero[1:]) else None
+    return on_the_host(eqn, fills)
+
+
 class Plain(Pending):
     """An array that is no one-hot, held back so that a rule can see how it is made."""
 
@@ -59,9 +74,7 @@ class Plain(Pending):
             if self.aval.shape[axis] > _LARGEST:
                 return None
             count = np.arange(self.aval.shape[axis]).astype(self.aval.dtype)
-            return np.expand_dims(
-                count, [other for other in range(self.aval.ndim) if other != axis]
-            )
+            return np.expand_dims(count, tuple(axes_other_than([axis], self.aval.ndim)))
         if name == "broadcast_in_dim":
             source = known(self.args[0])
             return None if source is None else np.expand_dims(source, _new_axes(self.eqn))
@@ -114,6 +127,6 @@ def unrepeated(value: Any) -> Array:
     return array[tuple(slice(size) for size in value.known.shape)]
 
 
-def _new_axes(broadcast: Eqn) -> list[int]:
+def _new_axes(broadcast: Eqn) -> tuple[int, ...]:
     old_axes = broadcast.params["broadcast_dimensions"]
-    return [axis for axis in range(broadcast.outvars[0].aval.ndim) if axis not in old_axes]
+    return tuple(axes_other_than(old_axes, broadcast.outvars[0].aval.ndim))
