@@ -34,13 +34,14 @@ round_p = Primitive("jaxonehot_round")
 """It is elementwise. Its operands are float32 numbers, and two int32 terms of their counters."""
 
 
-def rounded_at_random(x: Array, dtype: DTypeLike, seed: Array) -> Array:
-    """`x` in a 16-bit `dtype`. Its rows lie along axis 0, and `seed` is an int32."""
+def rounded_at_random(x: Array, dtype: DTypeLike, seed: Array, num_index_axes: int = 1) -> Array:
+    """`x` in a 16-bit `dtype`. Its rows lie along its first axes, and `seed` is an int32."""
 
     def run(x: Array, seed: Array) -> Array:
         row_ids = jnp.zeros((), jnp.int32)
         if x.ndim:
-            row_ids = lax.iota(id_dtype(len(x)), len(x))
+            lead = x.shape[:num_index_axes]
+            row_ids = lax.iota(id_dtype(math.prod(lead)), math.prod(lead)).reshape(lead)
         return _rounded(x, dtype, seed, row_ids)
 
     return partitioned(run, x, seed, out_specs=lambda: jax.P(*spec_of(x)))

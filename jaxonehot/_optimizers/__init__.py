@@ -12,19 +12,27 @@ cannot be done on rows is found rather than listed. For SGD after clipping by no
     change = gradient * scale               the row program, to which `scale` is a shared value
     new_table = table + change              a write, which adds `change` to the touched rows
 
+Reading an update, which computes nothing:
+
 - `tracing.py` traces the dense update, and finds the input that each of its outputs replaces.
-- `_jaxpr/row_rules.py` knows, for each primitive, along which axes it treats every row alone.
-  `_jaxpr/custom_derivatives.py` adds to it.
+- `views.py` rewrites an update that slices or flattens its tables, so that they keep their rows.
+- `row_steps.py` says what one equation does to one row, along any number of index axes.
 - `ownership.py` follows those axes to find the values that are rows of each table, or refuses.
   `zeros.py` tells it which of them are zero in the rows that are not touched.
-- `views.py` rewrites an update that slices or flattens its tables, so that they keep their rows.
-- `flattening.py` makes plain tables of those with other index axes than 0.
 - `reading.py` turns the update into a `Plan`, which is data: the prelude and the row programs.
-- `evaluation.py` runs a plan. The kernel `update_rows` reads and writes the rows.
-- `lazy.py` joins these. Around them, `checks.py` and `state_fit.py` check the arguments,
-  `widening.py` chooses the dtypes, `models.py` suits Equinox and `placement.py` suits meshes.
-- `transformation.py` is what a user holds. Given a key, it rounds by `rounding.py`, on a rule that
-  `float32.py` keeps from rounding first.
+  `cache.py` keeps both.
+
+Running it:
+
+- `evaluation.py` runs a plan, on the plain rows that `layouts.py` makes of any table or gradient.
+  The kernel `update_rows` reads and writes them.
+- `lazy.py` joins reading and running. Around them, `checks.py` and `state_fit.py` check the
+  arguments, `precision.py` chooses the dtypes, and `rounding.py` rounds at random. `models.py`
+  suits Equinox and `placement.py` suits meshes.
+
+Wrapping it:
+
+- `transformation.py` has the `Optimizer` that wrappers build on, and what a user holds.
 - `deferred/`, `accumulate.py` and `rules.py` are optimizers that stand on `lazy`. `gathered.py` is
   what `accumulate` holds for a leaf.
 """

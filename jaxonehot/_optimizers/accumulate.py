@@ -11,13 +11,8 @@ from jax.tree_util import keystr
 
 from jaxonehot._core.ids import static_count
 from jaxonehot._core.trees import is_array, is_tracer
-from jaxonehot._optimizers import checks, models
-from jaxonehot._optimizers.deferred import (
-    Call,
-    DeferredTransformation,
-    DeferredUpdate,
-    run_deferred,
-)
+from jaxonehot._optimizers import checks
+from jaxonehot._optimizers.deferred import DeferredTransformation
 from jaxonehot._optimizers.gathered import (
     Gathered,
     Gradient,
@@ -31,19 +26,22 @@ from jaxonehot._optimizers.gathered import (
     with_gradient,
     with_room,
 )
-from jaxonehot._optimizers.lazy import Rule, if_due, init_with, run_lazily
-from jaxonehot._optimizers.placement import split_like
+from jaxonehot._optimizers.layouts import in_layout, is_of_cells
+from jaxonehot._optimizers.lazy import optimizer_of
+from jaxonehot._optimizers.precision import float_dtypes, widest
 from jaxonehot._optimizers.rounding import Seed
 from jaxonehot._optimizers.state_fit import state_error
-from jaxonehot._optimizers.tracing import Arguments
-from jaxonehot._optimizers.transformation import (
-    LazyTransformation,
-    Update,
-    with_rounding,
-    without_rounding,
+from jaxonehot._optimizers.transformation import LazyTransformation, Optimizer, Request
+from jaxonehot._optimizers.trees import (
+    Tree,
+    arrays_by_path,
+    is_none_or_row_sparse,
+    leaf_name,
+    map_to_many,
+    replaced,
+    sparse_by_path,
 )
-from jaxonehot._optimizers.trees import Tree, is_none_or_row_sparse, leaf_name, map_to_many
-from jaxonehot._rowsparse import is_row_sparse
+from jaxonehot._rowsparse import Layout
 
 _OTHER_TREE = "it gathers gradients for another tree of parameters"
 
@@ -93,42 +91,31 @@ def accumulate(
     >>> table.tolist()
     [-0.5, -0.5, 0.0]
     """
-    tx, key = without_rounding(tx)
-    rule = Rule.of(tx)
-    optimizer = tx.update.optimizer if isinstance(tx.update, DeferredUpdate) else None
+    inner = optimizer_of(tx)
+    if inner.rule is None:
+        raise ValueError("accumulate cannot wrap another accumulate. Multiply the two every.")
     if static_count(every, "every") < 1:
         raise ValueError(f"every must be 1 or more, got {every}.")
 
-    def init(params: Tree, grads: Tree = None) -> AccumulateState:
-        params = models.trainable(params)
+    def init(params: Tree, grads: Tree) -> AccumulateState:
         gathered = map_to_many(nothing, 3, params)
         if grads is not None:
             sized = lambda grad, *held: with_room(Gathered(*held), grad, every)
-            gathered = map_to_many(sized, 3, _with_leading_axes(grads), *gathered)
-        inner_state = init_with(tx, params, grads)
-        if optimizer is None:
-            inner_state = split_like(inner_state, params)
-        return AccumulateState(jnp.int32(0), jnp.int32(0), inner_state, *gathered)
+            gathered = map_to_many(sized, 3, _as_stored(grads, None), *gathered)
+        return AccumulateState(jnp.int32(0), jnp.int32(0), inner.init(params, grads), *gathered)
 
-    def step_if_due(
-        arguments: Arguments, apply: bool, seed: Seed | None, is_due: Array, unrounded: Tree
-    ) -> tuple[Tree, Tree]:
-        if optimizer is not None:
-            return run_deferred(optimizer.for_seed(seed), arguments, apply, seed, is_due, unrounded)
-        arguments = arguments._replace(extra={"is_due": is_due, "extra": arguments.extra})
-        return run_lazily(if_due(rule.for_seed(seed)), arguments, apply, seed, unrounded)
-
-    def run(arguments: Arguments, apply: bool, seed: Seed | None) -> tuple[Tree, AccumulateState]:
-        grads, state, params, extra = arguments
+    def run(request: Request) -> tuple[Tree, AccumulateState]:
+        grads, state, params, _ = request.arguments
         checks.check_sparse_gradients(grads, params)
-        grads = _with_leading_axes(grads)
+        _check_is_ours(state)
+        grads = _as_stored(grads, state.ids)
         _check_state(state, grads, every)
         turn = state.mini_step
         is_due = turn >= every - 1
 
-        def gather(grad: Gradient | None, table: Gradient, *held: Array) -> tuple[Any, ...]:
+        def gather(grad: Gradient | None, *held: Array) -> tuple[Any, ...]:
             if grad is None:
-                return None, None, *held
+                return None, *held
             gathered = Gathered(*held)
             gathered = gathered._replace(total=fitted(gathered.total, shape_of(grad)))
             gathered = with_room(gathered, grad, every)
@@ -136,35 +123,40 @@ def accumulate(
             total = total_of(gathered, grad, is_due)
             if use_grad_mean:
                 total = _mean(total, turn, every)
-            dtype = jnp.promote_types(jnp.result_type(grad), jnp.result_type(table))
-            return total.astype(dtype), total, *cleared(gathered, is_due)
+            return total, *cleared(gathered, is_due)
 
-        tables = grads if params is None else params
-        held = state.totals, state.ids, state.rows
-        totals, unrounded, *gathered = map_to_many(gather, 5, grads, tables, *held)
-        inner = Arguments(totals, state.inner_opt_state, params, extra)
-        result, inner_state = step_if_due(inner, apply, seed, is_due, unrounded)
+        totals, *gathered = map_to_many(gather, 4, grads, state.totals, state.ids, state.rows)
+        tables = float_dtypes(params)
+        dtypes = {path: widest(x, tables.get(path, x)) for path, x in float_dtypes(grads).items()}
+        request = request.with_arguments(grads=totals, state=state.inner_opt_state)
+        result, inner_state = inner.run(request._replace(is_due=is_due, gradient_dtypes=dtypes))
 
         next_turn = jnp.where(is_due, 0, turn + 1)
         steps = jnp.where(is_due, optax.safe_increment(state.gradient_step), state.gradient_step)
         return result, AccumulateState(next_turn, steps, inner_state, *gathered)
 
-    def catch_up(
-        params: Tree, state: Tree, call: Call | None, seed: Seed | None
-    ) -> tuple[Tree, AccumulateState]:
+    def catch_up(params: Tree, state: Tree, call: Any, seed: Seed | None) -> tuple[Tree, Tree]:
         _check_is_ours(state)
-        params, inner_state = tx.update.catch_up(params, state.inner_opt_state, call, seed)
+        assert inner.catch_up is not None
+        params, inner_state = inner.catch_up(params, state.inner_opt_state, call, seed)
         return params, state._replace(inner_opt_state=inner_state)
 
-    if optimizer is None:
-        return with_rounding(LazyTransformation(init, Update(run)), key)
-    return with_rounding(DeferredTransformation(init, DeferredUpdate(run, catch_up)), key)
+    optimizer = Optimizer(init, run, None, inner.catch_up and catch_up, inner.key)
+    kind = LazyTransformation if inner.catch_up is None else DeferredTransformation
+    return kind(optimizer.start, optimizer)
 
 
-def _with_leading_axes(grads: Tree) -> Tree:
-    """The rank of the stored rows then tells their index axes, so no others can be mixed in."""
-    refine = lambda grad: grad._refined(grad._layout.leading) if is_row_sparse(grad) else grad
-    return jax.tree.map(refine, grads, is_leaf=is_row_sparse)
+def _as_stored(grads: Tree, stored_ids: Tree) -> Tree:
+    """Index axes lead, so the rank of the stored rows tells them, and no others can be mixed in.
+
+    Only cells may join a round of whole rows.
+    """
+    ids = arrays_by_path(stored_ids)
+    stored = {}
+    for path, grad in sparse_by_path(grads).items():
+        joins_rows = is_of_cells(grad._layout) and path in ids and ids[path].ndim == 2
+        stored[path] = in_layout(grad, Layout(grad.shape) if joins_rows else grad._layout.leading)
+    return replaced(grads, stored)
 
 
 def _check_is_ours(state: Tree) -> None:
@@ -174,7 +166,6 @@ def _check_is_ours(state: Tree) -> None:
 
 def _check_state(state: AccumulateState, grads: Tree, every: int) -> None:
     """Raise if the gradients that `state` holds were gathered for another round or table."""
-    _check_is_ours(state)
     structure: Any
     leaves, structure = jax.tree.flatten_with_path(grads, is_none_or_row_sparse)
     try:

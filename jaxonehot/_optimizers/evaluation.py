@@ -10,17 +10,21 @@ from jax.extend.core import Var
 
 from jaxonehot._core.arrays import expand, padded
 from jaxonehot._core.sharding import spec_of
+from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import interpret, plain_step
+from jaxonehot._jaxpr.row_wise import shape_of
 from jaxonehot._kernels import (
     Contribution,
     Merged,
+    fence,
     merge_all_for_update,
     plan_update,
     read_rows_clipped,
     total,
     update_rows,
 )
+from jaxonehot._optimizers.layouts import as_rows, in_layout
 from jaxonehot._optimizers.plan import Plan, Source, Statistic, TablePlan
 from jaxonehot._rowsparse import RowSparse
 
@@ -36,18 +40,19 @@ def evaluate(
     """
     owners_of = dict(zip(plan.prelude.invars, owners, strict=False))
     given: dict[Var, Any] = dict(zip(plan.prelude.invars, inputs, strict=True))
-    merged = _merged_for_statistics(plan, given)
+    gradients = {var: in_layout(given[var], layout) for var, layout in plan.layouts.items()}
+    merged = _merged_for_statistics(plan, gradients)
 
     def step(eqn: Eqn, operands: list[Any]) -> list[Array]:
         if not eqn.outvars or eqn.outvars[0] not in plan.statistics:
             return plain_step(eqn, operands)
         statistic = plan.statistics[eqn.outvars[0]]
-        gradient = given[statistic.gradient]
+        gradient = gradients[statistic.gradient]
         rows = merged[statistic.gradient]
         is_sum_of_all = eqn.primitive.name == "reduce_sum" and not eqn.outvars[0].aval.ndim
         if is_sum_of_all and len(rows.ids) and not statistic.sources:
             return [_sum_of_all(statistic, gradient, rows, operands)]
-        return [_statistic(statistic, eqn, rows, gradient.shape[0], operands)]
+        return [_statistic(statistic, eqn, rows, gradient._layout.height, operands)]
 
     wanted = list(plan.dense_outputs.values())
     for table in plan.tables:
@@ -57,31 +62,42 @@ def evaluate(
 
     updates = []
     for table in plan.tables:
-        gradient = given[table.gradient]
-        arrays = [_rows_first(next(values), source) for source in table.sources]
+        gradient = gradients[table.gradient]
+        parts = gradient._parts
+        arrays = [_rows_of(next(values), source) for source in table.sources]
         shared = [next(values) for _ in table.shared]
-        arguments = table.program, gradient._parts, gradient.shape[0], arrays, shared
+        count = len(table.program.writes)
+        if len(gradient.index_axes) > 1 and count:
+            # Without the fence, XLA may fuse a reshape with a copy of the table, which it then
+            # cannot drop. With the gradient behind it too, the fence comes after the lookups.
+            parts, arrays[:count] = fence((parts, arrays[:count]))
+        arguments = table.program, parts, gradient._layout.height, arrays, shared
         updates.append(
             plan_update(*arguments, merged.get(table.gradient), _owners(table, owners_of))
         )
 
     for table, update, updated in zip(plan.tables, updates, update_rows(updates), strict=True):
-        outputs.update(zip(table.written_outputs, updated.written, strict=True))
+        written = zip(table.written_outputs, updated.written, table.sources, strict=False)
+        for position, array, source in written:
+            outputs[position] = array.reshape(shape_of(source.var))
         if table.update_output is not None:
             assert updated.result is not None
-            gradient = given[table.gradient]
-            parts = [Contribution.of(updated.ids, updated.result)]
+            gradient = gradients[table.gradient]
             outputs[table.update_output] = RowSparse._of(
-                parts, gradient.shape, gradient.dtype, distinct=not update.skips_merge
+                [Contribution.of(updated.ids, updated.result)],
+                gradient.shape,
+                gradient.dtype,
+                distinct=not update.skips_merge,
+                axes=gradient.index_axes,
             )
     return [outputs[position] for position in range(len(outputs))]
 
 
-def _merged_for_statistics(plan: Plan, given: dict[Var, Any]) -> dict[Var, Merged]:
+def _merged_for_statistics(plan: Plan, gradients: dict[Var, RowSparse]) -> dict[Var, Merged]:
     """The merged gradient of each table that has a statistic."""
     names = list(dict.fromkeys(statistic.gradient for statistic in plan.statistics.values()))
-    parts = [given[name]._parts for name in names]
-    heights = [given[name].shape[0] for name in names]
+    parts = [gradients[name]._parts for name in names]
+    heights = [plan.layouts[name].height for name in names]
     return dict(zip(names, merge_all_for_update(parts, heights), strict=True))
 
 
@@ -101,15 +117,15 @@ def _owners(table: TablePlan, owners_of: dict[Var, Axes]) -> Axes:
     return ()
 
 
-def _rows_first(array: Array, source: Source) -> Array:
-    return jnp.moveaxis(jnp.asarray(array, source.dtype), source.axis, 0)
+def _rows_of(array: Array, source: Source) -> Array:
+    return as_rows(jnp.asarray(array, source.dtype), source.axes)
 
 
 def _sum_of_all(
     statistic: Statistic, gradient: RowSparse, merged: Merged, shared: Sequence[Array]
 ) -> Array:
     """`_statistic` for its commonest kind, which has a kernel of its own."""
-    height = gradient.shape[0]
+    height = gradient._layout.height
     touched = total(statistic.terms, gradient._parts, height, merged, shared)
     no_id = jnp.full(1, height, merged.ids.dtype)
     (terms,) = statistic.terms.on_rows(no_id, jnp.zeros_like(merged.rows[:1]), [], shared)
@@ -122,14 +138,14 @@ def _statistic(
     """Reduce over all the rows of a table, given that those which are not touched are alike."""
 
     def reduce(terms: Array) -> Array:
-        (result,) = plain_step(reduction, [jnp.moveaxis(terms, 0, statistic.axis)])
+        (result,) = compat.bind(reduction, [terms], axes=statistic.axes)
         return result
 
     # One more spare place, whose gradient is zero, stands for all the rows that are not touched.
     last = len(gradient.ids)
     ids = padded(gradient.ids, 0, last + 1, height)
     rows = padded(gradient.rows, 0, last + 1, 0)
-    tables = map(_rows_first, operands, statistic.sources)
+    tables = map(_rows_of, operands, statistic.sources)
     old = [read_rows_clipped(table, ids) for table in tables]
     (terms,) = statistic.terms.on_rows(ids, rows, old, operands[len(old) :])
     if height == 0:

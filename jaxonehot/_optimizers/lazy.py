@@ -1,48 +1,34 @@
 """Any Optax optimizer, on the touched rows only."""
 
-from typing import Any, NamedTuple
+import contextvars
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 
 from jaxonehot._core.sharding import partitioned, spec_of
-from jaxonehot._core.trees import is_tracer
 from jaxonehot._optimizers import checks, models
 from jaxonehot._optimizers.evaluation import evaluate, row_owners
-from jaxonehot._optimizers.flattening import Flattening, flattened, flattened_for_writing, restored
-from jaxonehot._optimizers.float32 import in_float32, widened
 from jaxonehot._optimizers.placement import split_like
+from jaxonehot._optimizers.precision import Precision, cast, float_dtypes, is_narrow, widened
 from jaxonehot._optimizers.reading import read_update
-from jaxonehot._optimizers.rounding import Seed, rounding_at_random
+from jaxonehot._optimizers.rounding import stored_at_random
 from jaxonehot._optimizers.state_fit import with_state_checked
-from jaxonehot._optimizers.tracing import Arguments, DenseUpdate, is_tracing, trace_update
-from jaxonehot._optimizers.transformation import (
-    LazyTransformation,
-    Update,
-    with_rounding,
-    without_rounding,
+from jaxonehot._optimizers.tracing import Arguments, DenseUpdate, Rule, is_tracing, trace_update
+from jaxonehot._optimizers.transformation import LazyTransformation, Optimizer, Request
+from jaxonehot._optimizers.trees import (
+    Tree,
+    arrays_by_path,
+    partition_arrays,
+    replaced,
+    sparse_by_path,
 )
-from jaxonehot._optimizers.trees import Tree, UpdateFunction, arrays_by_path, partition_arrays
-from jaxonehot._optimizers.widening import Widening
 from jaxonehot._rowsparse import RowSparse, is_row_sparse
 
-
-class Rule(NamedTuple):
-    """The dense update of an optimizer, in the two forms that a step may need."""
-
-    as_given: UpdateFunction
-    in_float32: UpdateFunction
-
-    @classmethod
-    def of(cls, tx: optax.GradientTransformation | optax.MultiSteps) -> "Rule":
-        update = _checked_update(tx)
-        return cls(update, in_float32(update, tx.init))
-
-    def for_seed(self, seed: Seed | None) -> UpdateFunction:
-        """The form that `run_lazily` needs with this seed."""
-        return self.as_given if seed is None else self.in_float32
+shown_gradients: contextvars.ContextVar[Tree] = contextvars.ContextVar("gradients", default=None)
+"""The gradients that an enclosing `init` was given. Optax's chains have no way to hand them on."""
 
 
 def lazy(
@@ -53,15 +39,15 @@ def lazy(
     Duplicates merge, and each touched row gets the step that `tx` would give it. Other rows and
     their state stay bit for bit, under momentum and weight decay too. One step count serves all
     rows, and dense leaves get plain `tx`. The state is that of `tx`, so the two share checkpoints.
-    Each leaf is stepped in the widest dtype of its gradient, its state and its parameter.
+    Each leaf is stepped in float32 or wider, and its results are rounded once as they are stored.
 
     Put `lazy` outside any `optax.chain` or other wrapper of Optax's. Under `jax.jit`, donate the
     parameters and the state, or XLA must copy every table at every step.
 
     Args:
         tx: An Optax optimizer, or one of jaxonehot's.
-        stochastic_rounding: A PRNG key. With it, 16-bit parameters and state are stepped in
-            float32 and rounded up or down at random, so that small steps add up without bias.
+        stochastic_rounding: A PRNG key. With it, 16-bit parameters and state are rounded up or
+            down at random, so that small steps add up without bias.
             `update` then needs the parameters, and the state of `tx` is at `state.inner_state`.
 
     Raises:
@@ -73,137 +59,124 @@ def lazy(
     >>> table.tolist()
     [1.0, 1.0, 0.5]
     """
-    if isinstance(tx, LazyTransformation):
-        return tx if stochastic_rounding is None else _with_key(tx, stochastic_rounding)
-    rule = Rule.of(tx)
-
-    def init(params: Tree, grads: Tree = None) -> Tree:
-        del grads  # It is taken so that one call serves `deferred` and `accumulate` too.
-        params = models.trainable(params)
-        return split_like(tx.init(params), params)
-
-    def run(arguments: Arguments, apply: bool, seed: Seed | None) -> tuple[Tree, Tree]:
-        return run_lazily(rule.for_seed(seed), arguments, apply, seed)
-
-    return with_rounding(LazyTransformation(init, Update(run)), stochastic_rounding)
+    if isinstance(tx, LazyTransformation) and stochastic_rounding is None:
+        return tx
+    optimizer = optimizer_of(tx).with_key(stochastic_rounding)
+    kind = type(tx) if isinstance(tx, LazyTransformation) else LazyTransformation
+    return kind(optimizer.start, optimizer)
 
 
-def _with_key(tx: LazyTransformation, key: Array) -> LazyTransformation:
-    inner, _ = without_rounding(tx)
-    return with_rounding(inner, key)
-
-
-def init_with(tx: optax.GradientTransformation, params: Tree, grads: Tree) -> Tree:
-    """The state of `tx`. Only our own optimizers learn anything from the gradients."""
-    if isinstance(tx, LazyTransformation):
-        return tx.init(params, grads)
-    return tx.init(params)
-
-
-def _checked_update(tx: optax.GradientTransformation | optax.MultiSteps) -> UpdateFunction:
-    """The `update` of `tx`. It takes any keywords, and says so if its state does not fit."""
+def optimizer_of(tx: optax.GradientTransformation | optax.MultiSteps) -> Optimizer:
+    """What a wrapper builds on: one of our optimizers as it is, or any other made lazy."""
+    if isinstance(tx, LazyTransformation) and isinstance(tx.update, Optimizer):
+        return tx.update
     if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
         raise TypeError(f"Expected an Optax optimizer, such as optax.adam(1e-3), got {tx!r}.")
     if not isinstance(tx, optax.MultiSteps):
         tx = optax.with_extra_args_support(tx)
-    return models.on_trained_state(with_state_checked(tx.update, tx.init))
+    rule = Rule(tx.init, models.on_trained_state(with_state_checked(tx.update, tx.init)))
+
+    def init(params: Tree, grads: Tree) -> Tree:
+        context = contextvars.copy_context()
+        if grads is not None:
+            context.run(shown_gradients.set, grads)
+        return split_like(context.run(rule.init, params), params)
+
+    return Optimizer(init, lambda request: run_lazily(rule, request), rule)
 
 
-def if_due(update: UpdateFunction) -> UpdateFunction:
-    """`update`, with its keywords in `extra`. Unless it `is_due`, it changes nothing."""
+def if_due(rule: Rule, request: Request) -> tuple[Rule, Request]:
+    """The same step, with the request's `is_due` made a part of the rule."""
+    if request.is_due is None:
+        return rule, request
 
-    def update_if_due(
+    def update(
         grads: Tree, state: Tree, params: Tree, is_due: Array, extra: dict[str, Any]
     ) -> tuple[Tree, Tree]:
-        updates, new_state = update(grads, state, params, **extra)
+        updates, new_state = rule.update(grads, state, params, **extra)
         updates = jax.tree.map(lambda update: jnp.where(is_due, update, 0), updates)
         return updates, jax.tree.map(lambda new, old: jnp.where(is_due, new, old), new_state, state)
 
-    return update_if_due
+    extra = {"is_due": request.is_due, "extra": request.arguments.extra}
+    return Rule(rule.init, update), request.with_arguments(extra=extra)._replace(is_due=None)
 
 
-def run_lazily(
-    update: UpdateFunction,
-    arguments: Arguments,
-    apply: bool,
-    seed: Seed | None,
-    unrounded: Tree = None,
-) -> tuple[Tree, Tree]:
-    """The updates, or if `apply` the new parameters, and the new state.
-
-    With a `seed`, 16-bit results are rounded at random, and `update` must be `in_float32`.
-
-    A caller that has the gradients in wider dtypes passes them as `unrounded`. The rule then gets
-    their values, while the gradients in `arguments` decide the dtypes.
-    """
-    grads, state, params, extra = arguments
+def run_lazily(rule: Rule, request: Request) -> tuple[Tree, Tree]:
+    """The updates or the new parameters, and the new state."""
+    rule, request = if_due(rule, request)
+    grads, state, params, extra = request.arguments
     checks.check_sparse_gradients(grads, params)
-    if flattening := Flattening.for_gradients(grads, state):
-        return _run_flat(flattening, update, arguments, apply, seed, unrounded)
+    precision = Precision(request.arguments, request.gradient_dtypes)
+    update = _dense_update(rule, request, precision)
+    arguments = Arguments(grads, state, params, {"seed": request.seed, "extra": extra})
+    arguments = precision.widen_gradients(arguments)
 
-    widening = Widening(grads, state, params)
-    wide_grads = widening.widen(grads if unrounded is None else unrounded)
-    if seed is None:
-        dense_update = _rounding_to_nearest(widening.around(update), apply)
-        arguments = Arguments(wide_grads, state, params, extra)
-    else:
-        dense_update = rounding_at_random(update, apply)
-        arguments = Arguments(widened(wide_grads), state, params, {"seed": seed, "extra": extra})
-
-    if not any(map(is_row_sparse, arrays_by_path(grads).values())):
+    sparse = sparse_by_path(grads)
+    if not sparse:
         if not is_tracing.get():
             checks.warn_of_dense_table(grads)
-        return dense_update(arguments)
+        return update(arguments)
 
-    checks.check_no_step_is_postponed(grads, state)
-    result, state = _on_rows(dense_update, arguments, apply)
-    if apply:
+    checks.check_state_suits_rows(grads, state)
+    result, state = _on_rows(update, arguments, request.applies)
+    if request.applies:
         return result, state
-    return widening.narrow(result), state
+    dtypes = precision.sparse_update_dtypes()
+    return cast(result, {path: dtypes[path] for path in sparse if path in dtypes}), state
 
 
-def _rounding_to_nearest(update: UpdateFunction, apply: bool) -> DenseUpdate:
+def _dense_update(rule: Rule, request: Request, precision: Precision) -> DenseUpdate:
+    """The whole step, from stored values to stored values. Its keywords are `seed` and `extra`."""
+    applies = request.applies
+    gradients = sparse_by_path(request.arguments.grads)
+    layouts = {path: gradient._layout.leading for path, gradient in gradients.items()}
+
     def dense_update(arguments: Arguments) -> tuple[Tree, Tree]:
-        grads, state, params, extra = arguments
-        updates, state = update(grads, state, params, **extra)
-        updates = jax.tree.map(_rounded, updates)
-        if apply:
-            return optax.apply_updates(params, updates), state
-        return updates, state
+        seed = arguments.extra["seed"]
+        given = arguments._replace(extra=arguments.extra["extra"])
+        wide = precision.widen(given)
+        updates, state = precision.update(rule, wide)
+        state = _with_unchanged_leaves(state, wide.state, given.state)
+
+        params = None
+        if applies or seed is not None:
+            params = optax.apply_updates(models.where_trained(updates, wide.params), updates)
+        if seed is None:
+            update_dtypes, state_dtypes = precision.stored_dtypes(rule, given)
+        else:
+            old = given.params, given.state
+            params, state = stored_at_random((params, state), old, seed, layouts)
+            updates = _steps_to(params, given.params, updates)
+            update_dtypes, state_dtypes = {}, float_dtypes(given.state)
+
+        state = cast(state, state_dtypes)
+        if applies:
+            return cast(params, float_dtypes(given.params)), state
+        return cast(updates, {p: x for p, x in update_dtypes.items() if p not in layouts}), state
 
     return dense_update
 
 
-def _run_flat(
-    flattening: Flattening,
-    update: UpdateFunction,
-    given: Arguments,
-    apply: bool,
-    seed: Seed | None,
-    unrounded: Tree,
-) -> tuple[Tree, Tree]:
-    flat = lambda tree: flattened(tree, flattening.of_tables)
-    grads, state, params = flattened_for_writing(
-        (given.grads, flattening.of_tables),
-        (given.state, flattening.of_state),
-        (given.params, flattening.of_tables if apply else {}),
+def _with_unchanged_leaves(new: Tree, wide: Tree, given: Tree) -> Tree:
+    """Rounding what a rule only passes by would read all of it."""
+    news, wides = arrays_by_path(new), arrays_by_path(wide)
+    olds = arrays_by_path(given)
+    return replaced(new, {path: olds[path] for path in olds if news.get(path) is wides[path]})
+
+
+def _steps_to(new: Tree, old: Tree, updates: Tree) -> Tree:
+    """The update of a 16-bit parameter is the float32 step from it to its rounded new value.
+
+    Adding that gives the new value exactly, so `update` and `step` agree.
+    """
+    olds = arrays_by_path(old)
+    rounded = {path: leaf for path, leaf in arrays_by_path(new).items() if is_narrow(leaf)}
+    return replaced(
+        updates, {path: widened(rounded[path]) - widened(olds[path]) for path in rounded}
     )
-    arguments = Arguments(grads, state, params if apply else flat(params), given.extra)
-    with flattening.explaining_refusals():
-        flat_update = flattening.around(update)
-        result, state = run_lazily(flat_update, arguments, apply, seed, flat(unrounded))
-    result = restored(result, flattening.of_tables, given.params)
-    return result, restored(state, flattening.of_state, given.state)
 
 
-def _rounded(update: Array) -> Array:
-    """XLA may skip rounding to bfloat16 in a fusion, and `step` would then differ from `update`."""
-    if is_tracer(update) and update.dtype == jnp.bfloat16:
-        return lax.reduce_precision(update, exponent_bits=8, mantissa_bits=7)
-    return update
-
-
-def _on_rows(update: DenseUpdate, arguments: Arguments, apply: bool) -> tuple[Tree, Tree]:
+def _on_rows(update: DenseUpdate, arguments: Arguments, applies: bool) -> tuple[Tree, Tree]:
     """Trace the update, read its plan, and run that, on any mesh."""
     arrays, combine_arguments = partition_arrays(arguments)
     owners = list(map(row_owners, arrays))
@@ -211,16 +184,16 @@ def _on_rows(update: DenseUpdate, arguments: Arguments, apply: bool) -> tuple[Tr
 
     def on_arrays(*arrays: Array | RowSparse) -> list[Array | RowSparse]:
         nonlocal combine_results
-        traced = trace_update(update, combine_arguments(arrays), apply)
+        traced = trace_update(update, combine_arguments(arrays), applies)
         outputs = evaluate(read_update(traced), traced.inputs, owners)
         result_arrays, combine_results = partition_arrays(traced.combine_outputs(outputs))
         return result_arrays
 
     def out_specs() -> list[jax.P]:
         """Each result is laid out as the argument that it replaces."""
-        first = arguments.params if apply else arguments.grads
-        replaced, _ = partition_arrays((first, arguments.state))
-        return [jax.P() if is_row_sparse(old) else jax.P(*spec_of(old)) for old in replaced]
+        first = arguments.params if applies else arguments.grads
+        olds, _ = partition_arrays((first, arguments.state))
+        return [jax.P() if is_row_sparse(old) else jax.P(*spec_of(old)) for old in olds]
 
     with checks.explaining_closed_over_arrays():
         result_arrays = partitioned(on_arrays, *arrays, out_specs=out_specs)

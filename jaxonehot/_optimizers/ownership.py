@@ -4,7 +4,7 @@ The guarantee is that a touched row gets exactly its dense step. So each equatio
 values must treat every row alone, or be a statistic of the gradient, whose other rows are zero.
 
 An equation that treats rows alone ties the row axes of its operands to that of its results. A table
-owns every axis that is tied to its gradient's axis 0. In
+owns every axis that is tied to an index axis of its gradient. In
 
     mask = iota >= 2
     new_momentum = 0.9 * momentum + gradient * mask
@@ -14,6 +14,7 @@ changing input goes into it, so any number of tables may take rows of it.
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -25,7 +26,9 @@ from jaxonehot._jaxpr.custom_derivatives import row_wise
 from jaxonehot._jaxpr.interpreter import variables
 from jaxonehot._jaxpr.row_rules import REDUCTIONS, is_known
 from jaxonehot._jaxpr.row_wise import RowWise, shape_of
+from jaxonehot._optimizers.row_steps import Refusal, Rows, RowStep
 from jaxonehot._optimizers.zeros import zero_with
+from jaxonehot._rowsparse import Layout
 
 _USED_BY = {
     "add_noise": "noisy_sgd",
@@ -40,37 +43,37 @@ _USED_BY = {
 """A chain does not record its name, so these say which optimizers hold each of Optax's parts."""
 
 
-class Refusal(ValueError):
-    """An update needs rows that its gradient does not touch."""
+class Table(NamedTuple):
+    """A table with a sparse gradient."""
+
+    name: str
+    layout: Layout
+    """The layout in which it is stepped. Its index axes lead."""
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The index axes to follow. Along one of size 1, a row cannot be told from a broadcast."""
+        shape, axes = self.layout
+        return tuple(axis for axis in axes if shape[axis] != 1) or (0,)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(self.layout.shape[axis] for axis in self.axes)
 
 
-class Rows(NamedTuple):
-    """A value of the update, seen as rows that lie along one of its axes."""
+class _Axis(NamedTuple):
+    """One axis of one value."""
 
     var: Var
     axis: int
 
 
-class RowStep(NamedTuple):
-    """An equation that treats each row alone, with the rows of its results along `axis`."""
+class _Owner(NamedTuple):
+    """One index axis of one table."""
 
-    eqn: Eqn
-    axis: int
-    rule: RowWise
-
-    @property
-    def results(self) -> list[Rows]:
-        return [Rows(var, self.axis) for var in self.eqn.outvars]
-
-    @property
-    def operands(self) -> list[Any]:
-        """For each operand its `Rows`, or the variable or literal itself if all rows share it."""
-        pairs = zip(self.eqn.invars, self.rule.operand_axes, strict=True)
-        return [atom if axis is None else Rows(atom, axis) for atom, axis in pairs]
-
-    @property
-    def row_operands(self) -> list[Rows]:
-        return [operand for operand in self.operands if isinstance(operand, Rows)]
+    table: Var
+    number: int
+    """Its position among the table's `axes`."""
 
 
 class Ownership:
@@ -78,8 +81,8 @@ class Ownership:
 
     Args:
         update: The dense update, with its calls inlined.
-        names: What to call each table in an error.
-        links: Pairs of values that share their axis 0, if their heights agree, such as a piece of
+        tables: The tables with a sparse gradient.
+        links: Pairs of values that share their index axes, if their sizes agree, such as a piece of
             state before and after. The inputs among them are the ones that change.
 
     Raises:
@@ -87,55 +90,75 @@ class Ownership:
     """
 
     def __init__(
-        self, update: Program, names: Mapping[Var, str], links: Sequence[tuple[Var, Var]]
+        self, update: Program, tables: Mapping[Var, Table], links: Sequence[tuple[Var, Var]]
     ) -> None:
-        self._names = names
+        self.tables = tables
         self._update = update
+        self._makers = {var: eqn for eqn in update.eqns for var in eqn.outvars}
         self._zeros: dict[Var, set[Var]] = {}
-        self._heights = {shape_of(gradient)[0] for gradient in names}
-        self._steps: dict[Rows, RowStep] = {}
-        self._free: set[Rows] = set()
-        self._parents: dict[Rows, Rows] = {}
+        self._sizes = {size for table in tables.values() for size in table.sizes}
+        self._rules: dict[_Axis, RowWise] = {}
+        self._free: set[_Axis] = set()
+        self._parents: dict[_Axis, _Axis] = {}
         """A union-find forest, in which axes that are tied have the same root."""
 
-        changing = {*names, *(var for link in links for var in link)}
-        for var in [*update.constvars, *update.invars]:
-            if var not in changing:
-                self._free.update(self._possible_rows(var))
-        self._free.update(self._constant_vectors(update))
+        self._owners = {
+            _Axis(gradient, axis): _Owner(gradient, number)
+            for gradient, table in tables.items()
+            for number, axis in enumerate(table.axes)
+        }
+        """The index axes of the gradients. Each stays the root of all that is tied to it."""
+
+        changing = {*tables, *(var for link in links for var in link)}
+        given = [var for var in [*update.constvars, *update.invars] if var not in changing]
+        for var in [*given, *self._small_constants()]:
+            self._free.update(self._possible_axes(var))
         for eqn in update.eqns:
             self._tie_operands_to_results(eqn)
+        depth = max((len(table.layout.axes) for table in tables.values()), default=0)
         for first, second in links:
-            self._tie_link(Rows(first, 0), Rows(second, 0))
-
-        self._tables: dict[Rows, Var] = {}
-        for gradient in names:
-            root = self._root(Rows(gradient, 0))
-            if root in self._tables:
-                self.refuse(gradient, None, "combines its rows with those of another table")
-            self._tables[root] = gradient
+            self._tie_link(first, second, depth)
         for eqn in update.eqns:
             self._check(eqn)
 
-    def owner(self, rows: Rows) -> Var | None:
-        return self._tables.get(self._root(rows))
+    def owners(self, atom: Any) -> list[Var]:
+        """The tables that own an axis of `atom`."""
+        return [owner.table for owner in self._owned_axes(atom).values()]
 
-    def owned_rows(self, atom: Any) -> list[Rows]:
-        """The axes of `atom` that some table owns. There is at most one, if nothing was refused."""
-        if isinstance(atom, Literal):
-            return []
-        return [rows for rows in self._possible_rows(atom) if self.owner(rows) is not None]
+    def has_rows_in_place(self, table: Var, *atoms: Any) -> bool:
+        """Whether `table` owns just its own index axes, taking all of `atoms` together."""
+        found = {pair for atom in atoms for pair in self._owned_axes(atom).items()}
+        return found == set(self._owned_axes(table).items())
+
+    def maker(self, atom: Any) -> Eqn | None:
+        return None if isinstance(atom, Literal) else self._makers.get(atom)
 
     def step_that_makes(self, rows: Rows) -> RowStep | None:
         """None for an input or a constant, whose rows are read from an array."""
-        return self._steps.get(rows)
+        rules = [
+            None if axis is None else self._rules.get(_Axis(rows.var, axis)) for axis in rows.axes
+        ]
+        if rules.count(None) > rows.axes.count(None):
+            return None
+        return RowStep(self._makers[rows.var], rows.axes, tuple(rules))
+
+    def counts_its_entries(self, var: Var) -> bool:
+        """Whether `var` is a reshaped `arange`, one row of which follows from that row's id."""
+        reshape = self.maker(var)
+        if reshape is None or reshape.primitive.name != "reshape" or reshape.params["dimensions"]:
+            return False
+        iota = self.maker(reshape.invars[0])
+        return iota is not None and iota.primitive.name == "iota" and len(iota.params["shape"]) == 1
 
     def reduced_rows(self, eqn: Eqn) -> Rows | None:
         """The rows of a table that `eqn` reduces over, if it is such a statistic."""
         if eqn.primitive.name not in REDUCTIONS:
             return None
-        owned = self.owned_rows(eqn.invars[0])
-        return next((rows for rows in owned if rows.axis in eqn.params["axes"]), None)
+        (terms,) = eqn.invars
+        owned = self._owned_axes(terms)
+        if owned.keys().isdisjoint(eqn.params["axes"]):
+            return None
+        return Rows(terms, tuple(sorted(owned, key=lambda axis: owned[axis].number)))
 
     def ancestry(self, results: Iterable[Rows]) -> tuple[list[RowStep], list[Rows]]:
         """The steps that compute `results`, in order, and the rows that they start from."""
@@ -145,10 +168,9 @@ class Ownership:
         stack = list(results)
         while stack:
             rows = stack[-1]
-            step = self.step_that_makes(rows)
             if rows in done:
                 stack.pop()
-            elif step is None:
+            elif (step := self.step_that_makes(rows)) is None:
                 sources.append(rows)
                 done.add(rows)
             elif waiting := [operand for operand in step.row_operands if operand not in done]:
@@ -158,111 +180,140 @@ class Ownership:
                 done.update(step.results)
         return steps, sources
 
-    def refuse(self, table: Var | None, eqn: Eqn | None, reason: str) -> NoReturn:
-        assert table is not None
+    def refuse(self, table: Var, eqn: Eqn | None, reason: str) -> NoReturn:
+        name, layout = self.tables[table]
         if eqn is not None:
             reason += f" (`{operation_name(eqn)}`)"
-        raise Refusal(
-            f"lazy cannot run {culprit(eqn)} on the touched rows of {self._names[table]} alone: "
+        message = (
+            f"lazy cannot run {culprit(eqn)} on the touched rows of {name} alone: "
             f"it {reason}. Give the table a rule that treats each row alone, with "
             "optax.partition, and put any clipping by norm first in the chain. Or ask grad for a "
             "dense gradient, with sparse=False."
         )
+        if len(layout.axes) > 1:
+            message += f" {what_a_row_is(name, layout)}"
+        refusal = Refusal(message)
+        refusal.table = table
+        raise refusal
 
-    def _possible_rows(self, var: Var) -> list[Rows]:
-        shape = shape_of(var)
-        return [Rows(var, axis) for axis, size in enumerate(shape) if size in self._heights]
+    def _possible_axes(self, var: Var) -> list[_Axis]:
+        return [_Axis(var, axis) for axis, size in enumerate(shape_of(var)) if size in self._sizes]
 
-    def _constant_vectors(self, update: Program) -> list[Rows]:
-        """What holds one number for each row and depends on no input, as a `linspace` does.
+    def _owned_axes(self, atom: Any) -> dict[int, _Owner]:
+        if isinstance(atom, Literal):
+            return {}
+        roots = {each.axis: self._root(each) for each in self._possible_axes(atom)}
+        return {axis: self._owners[root] for axis, root in roots.items() if root in self._owners}
+
+    def _small_constants(self) -> list[Var]:
+        """What holds at most one number for each row and depends on no input, as a `linspace` does.
 
         However it is computed, it is as good as a constant that the optimizer closes over.
         """
-        varying = set(update.invars)
-        vectors = []
-        for eqn in update.eqns:
+        height = max((table.layout.height for table in self.tables.values()), default=0)
+        varying = set(self._update.invars)
+        constants = []
+        for eqn in self._update.eqns:
             if not varying.isdisjoint(variables(eqn.invars)):
                 varying.update(eqn.outvars)
                 continue
             for var in eqn.outvars:
-                shape = shape_of(var)
-                possible = self._possible_rows(var)
-                vectors += [rows for rows in possible if shape[rows.axis] == math.prod(shape)]
-        return vectors
+                if math.prod(shape_of(var)) <= height or self.counts_its_entries(var):
+                    constants.append(var)
+        return constants
 
     def _tie_operands_to_results(self, eqn: Eqn) -> None:
         if not eqn.outvars:
             return
-        for _, axis in self._possible_rows(eqn.outvars[0]):
+        for _, axis in self._possible_axes(eqn.outvars[0]):
             rule = row_wise(eqn, axis)
             if rule is None:
                 continue
-            step = RowStep(eqn, axis, rule)
-            self._steps.update(dict.fromkeys(step.results, step))
-            tied = [operand for operand in step.row_operands if operand not in self._free]
+            results = [_Axis(var, axis) for var in eqn.outvars]
+            pairs = zip(eqn.invars, rule.operand_axes, strict=True)
+            operands = [_Axis(atom, its_axis) for atom, its_axis in pairs if its_axis is not None]
+            tied = [operand for operand in operands if operand not in self._free]
             if not tied:
-                self._free.update(step.results)
-            elif self._free.isdisjoint(step.results):
-                self._tie([*tied, *step.results])
+                self._free.update(results)
+            elif self._free.isdisjoint(results):
+                self._tie([*tied, *results], eqn)
             else:
-                # A constant vector made from a larger constant. It is computed whole, and read.
-                for result in step.results:
-                    del self._steps[result]
+                continue  # A small constant that is made from a larger one is computed whole.
+            self._rules.update(dict.fromkeys(results, rule))
 
-    def _tie_link(self, first: Rows, second: Rows) -> None:
-        has_same_height = shape_of(first.var)[:1] == shape_of(second.var)[:1]
-        if has_same_height and second not in self._free:
-            self._tie([first, second])
+    def _tie_link(self, first: Var, second: Var, depth: int) -> None:
+        for axis in range(min(depth, len(shape_of(first)))):
+            has_same_sizes = shape_of(first)[: axis + 1] == shape_of(second)[: axis + 1]
+            if has_same_sizes and _Axis(second, axis) not in self._free:
+                self._tie([_Axis(first, axis), _Axis(second, axis)], self.maker(second))
 
-    def _tie(self, all_rows: Collection[Rows]) -> None:
-        root, *others = map(self._root, all_rows)
-        for other in others:
-            if other != root:
-                self._parents[other] = root
+    def _tie(self, axes: Collection[_Axis], eqn: Eqn | None) -> None:
+        roots = set(map(self._root, axes))
+        owned = roots & self._owners.keys()
+        if len(owned) > 1:
+            first, second, *_ = (axis.var for axis in self._owners if axis in owned)
+            whose = "" if first is second else ", its own and another table's"
+            self.refuse(first, eqn, f"mixes different rows{whose}")
+        root = (owned or roots).pop()
+        self._parents.update(dict.fromkeys(roots - {root}, root))
 
-    def _root(self, rows: Rows) -> Rows:
+    def _root(self, axis: _Axis) -> _Axis:
         path = []
-        while rows in self._parents:
-            path.append(rows)
-            rows = self._parents[rows]
-        self._parents.update(dict.fromkeys(path, rows))
-        return rows
+        while axis in self._parents:
+            path.append(axis)
+            axis = self._parents[axis]
+        self._parents.update(dict.fromkeys(path, axis))
+        return axis
 
     def _check(self, eqn: Eqn) -> None:
         if reduced := self.reduced_rows(eqn):
             self._check_statistic(eqn, reduced)
             return
 
-        results = [rows for var in eqn.outvars for rows in self.owned_rows(var)]
-        steps = [self.step_that_makes(rows) for rows in results]
-        step = next(iter(steps), None)
+        results = [
+            (owner, self._rules.get(_Axis(var, axis)))
+            for var in eqn.outvars
+            for axis, owner in self._owned_axes(var).items()
+        ]
+        rules = dict(reversed(results))
         for position, atom in enumerate(eqn.invars):
-            for rows in self.owned_rows(atom):
-                if step is None and not is_known(eqn):
-                    self.refuse(self.owner(rows), eqn, "uses an operation that is unknown to lazy")
-                if step is None or step.rule.operand_axes[position] != rows.axis:
-                    self.refuse(self.owner(rows), eqn, "mixes different rows")
-        for rows, its_step in zip(results, steps, strict=True):
-            if its_step is None:
-                self.refuse(self.owner(rows), eqn, "computes something the size of the whole table")
-            if its_step is not step:
-                self.refuse(self.owner(rows), eqn, "mixes different rows")
+            for axis, owner in self._owned_axes(atom).items():
+                rule = rules.get(owner)
+                if rule is None and not is_known(eqn):
+                    self.refuse(owner.table, eqn, "uses an operation that is unknown to lazy")
+                if rule is None or rule.operand_axes[position] != axis:
+                    self.refuse(owner.table, eqn, "mixes different rows")
+        for owner, rule in results:
+            if rule is None:
+                self.refuse(owner.table, eqn, "computes something the size of the whole table")
+            if rule is not rules[owner] or owner.table is not results[0][0].table:
+                self.refuse(owner.table, eqn, "mixes different rows")
 
     def _check_statistic(self, eqn: Eqn, reduced: Rows) -> None:
-        table = self.owner(reduced)
-        if len(self.owned_rows(reduced.var)) > 1:
+        owned = self._owned_axes(reduced.var)
+        table = self.owners(reduced.var)[0]
+        has_each_axis_once = Counter(owned.values()) == Counter(self._owned_axes(table).values())
+        if not (has_each_axis_once and owned.keys() <= set(eqn.params["axes"])):
             self.refuse(table, eqn, "mixes different rows")
-        assert table is not None
         # All the rows that are not touched must give the same term. They do if nothing tells them
         # apart, or if it is zero whatever does.
         steps, sources = self.ancestry([reduced])
-        if sources == [(table, 0)] and not any(step.rule.needs_id for step in steps):
+        gradient = Rows(table, self.tables[table].axes)
+        if sources == [gradient] and not any(step.needs_id for step in steps):
             return
         if table not in self._zeros:
             by_row = [eqn for eqn in self._update.eqns if not self.reduced_rows(eqn)]
             self._zeros[table] = zero_with(table, self._update._replace(eqns=by_row))
         if reduced.var not in self._zeros[table]:
             self.refuse(table, eqn, "takes a statistic of the whole table, its state or its update")
+
+
+def what_a_row_is(name: str, layout: Layout) -> str:
+    """A sentence for an error about a table with several index axes."""
+    return (
+        "Here a row is what lies at one index into all of a table's first axes "
+        f"({name}: {layout.index_shape})."
+    )
 
 
 def culprit(eqn: Eqn | None) -> str:

@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import KeyPath
+from jax.typing import DTypeLike
 
+from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.sharding import free_devices
 from jaxonehot._core.trees import is_array, is_tracer
 from jaxonehot._optimizers.trees import Tree, parameter_of
@@ -45,3 +47,24 @@ def _split_like(leaf: Array, param: Array) -> Array:
     within_a_row = tuple(range(leaf.ndim, param.ndim))
     zeros = (param.astype(bool) & never).any(axis=within_a_row)
     return leaf + zeros.astype(leaf.dtype)
+
+
+def one_for_each_row(
+    table: Array, num_index_axes: int, value: float, dtype: DTypeLike | None = None
+) -> Array:
+    """An array of `value`, by default real, that is split over devices as the table's rows are."""
+    if dtype is None:
+        dtype = jnp.finfo(wide_dtype(jnp.result_type(table, float))).dtype
+    shape = table.shape[:num_index_axes]
+    if not is_tracer(table):
+        sharding = table.sharding
+        if isinstance(sharding, jax.NamedSharding):
+            of_rows = sharding.update(spec=jax.P(*tuple(sharding.spec)[:num_index_axes]))
+            return jnp.full(shape, value, dtype, device=of_rows)
+        if len(sharding.device_set) == 1:
+            return jnp.full(shape, value, dtype, device=sharding if table.committed else None)
+
+    if table.ndim > num_index_axes:
+        # An empty sum reads nothing, and passes the placement of the rows on.
+        table = table[..., :0].sum(axis=tuple(range(num_index_axes, table.ndim)))
+    return jnp.full_like(table, value, dtype)

@@ -12,14 +12,15 @@ from jax.extend.core import Literal, Var
 
 from jaxonehot._jaxpr.compat import Program
 from jaxonehot._kernels import RowProgram
+from jaxonehot._rowsparse import Layout
 
 
 class Source(NamedTuple):
     """An array with a row for each id, which a row program reads or writes."""
 
     var: Var
-    axis: int
-    """The axis of its rows. It is 0 if the array is written."""
+    axes: tuple[int, ...]
+    """The axes along which its rows lie. They lead, if the array is written."""
     dtype: np.dtype
     """The dtype in which the program takes it, and gives it back."""
 
@@ -32,8 +33,8 @@ class Statistic(NamedTuple):
     """Its result is what one row gives to the reduction. It writes no table."""
     sources: Sequence[Source]
     """The tables that `terms` reads, such as a mask of rows."""
-    axis: int
-    """The axis along which the reduction expects the rows."""
+    axes: tuple[int, ...]
+    """The axes to reduce, once the terms of the rows are stacked along axis 0."""
 
 
 class TablePlan(NamedTuple):
@@ -54,6 +55,8 @@ class TablePlan(NamedTuple):
 class Plan(NamedTuple):
     """An update, split into what has rows and what has none. Outputs are known by position."""
 
+    layouts: Mapping[Var, Layout]
+    """The layout in which each sparse gradient is stepped. Its index axes lead."""
     prelude: Program
     """The equations that make no rows: counts, rates, statistics and the steps of dense leaves.
     It takes the update's inputs. Its results are whichever variables the caller asks for."""

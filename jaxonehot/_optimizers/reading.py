@@ -1,6 +1,7 @@
 """Reading an optimizer's dense update into a `Plan`. Nothing is computed here."""
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,13 +15,18 @@ from jaxonehot._core.ids import id_dtype
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.custom_derivatives import stays_a_call
 from jaxonehot._jaxpr.inlining import inline
+from jaxonehot._jaxpr.interpreter import live_eqns
 from jaxonehot._jaxpr.row_rules import is_map
 from jaxonehot._jaxpr.row_wise import shape_of
 from jaxonehot._kernels import RowProgram, Write
-from jaxonehot._optimizers.ownership import Ownership, Refusal, Rows
+from jaxonehot._optimizers import cache
+from jaxonehot._optimizers.layouts import is_of_cells
+from jaxonehot._optimizers.ownership import Ownership, Table
 from jaxonehot._optimizers.plan import Plan, Source, Statistic, TablePlan
+from jaxonehot._optimizers.row_steps import Axes, Refusal, Rows, row_at
 from jaxonehot._optimizers.tracing import SparseInput, TracedUpdate
-from jaxonehot._optimizers.views import with_whole_rows
+from jaxonehot._optimizers.views import has_views, without_views
+from jaxonehot._rowsparse import Layout
 
 
 def read_update(traced: TracedUpdate) -> Plan:
@@ -28,41 +34,64 @@ def read_update(traced: TracedUpdate) -> Plan:
 
     The touched rows of a table are written into the inputs that its outputs replace.
     """
-    heights = {traced.inputs[each.gradient].shape[0] for each in traced.sparse_inputs}
-    try:
-        return _read(traced, traced.program, heights)
-    except Refusal as refusal:
-        # Rewriting may change how a sum is rounded, so it is kept for the updates that need it.
+
+    def key() -> Hashable:
+        roles = traced.sparse_inputs, traced.leaf_names.items(), traced.replaced
+        return cache.key_of_program(traced.program), *map(tuple, roles)
+
+    return cache.cached(key, lambda: _read_in_any_layout(traced))
+
+
+def _read_in_any_layout(traced: TracedUpdate) -> Plan:
+    tables = [Table(each.name, each.layout.leading) for each in traced.sparse_inputs]
+    sizes = {size for table in tables for size in table.sizes}
+    must_be_inlined = lambda eqn: _must_be_inlined(eqn, sizes)
+    update = inline(traced.program, must_be_inlined)
+    leads = {table.layout.index_shape for table in tables}
+    leads |= {each.layout.shape[:1] for each in traced.sparse_inputs if is_of_cells(each.layout)}
+    if has_views(update, leads):
+        update = inline(without_views(update, leads), must_be_inlined)
+
+    gradients = {update.invars[each.gradient]: each for each in traced.sparse_inputs}
+    by_gradient = dict(zip(gradients, tables, strict=True))
+    while True:
         try:
-            return _read(traced, with_whole_rows(traced.program, heights), heights)
-        except Refusal:
-            raise refusal from None  # This one names an operation that the user wrote.
+            return _read(traced, update, by_gradient)
+        except Refusal as refusal:
+            # A rule that works along the rows of a matrix steps the whole row of each cell.
+            if refusal.table is None or not is_of_cells(gradients[refusal.table].layout):
+                raise
+            name, layout = by_gradient[refusal.table]
+            if layout.axes == (0,):
+                raise
+            by_gradient[refusal.table] = Table(name, Layout(layout.shape))
 
 
-def _read(traced: TracedUpdate, program: Program, heights: Collection[int]) -> Plan:
-    update = inline(program, lambda eqn: _must_be_inlined(eqn, heights))
-    sparse_inputs = traced.sparse_inputs
+def _read(traced: TracedUpdate, update: Program, tables: Mapping[Var, Table]) -> Plan:
     inputs = update.invars
     olds = [None if position is None else inputs[position] for position in traced.replaced]
-    names = {inputs[each.gradient]: each.name for each in sparse_inputs}
-    owners = Ownership(update, names, _links(update, sparse_inputs, olds))
+    owners = Ownership(update, tables, _links(update, traced.sparse_inputs, olds))
     for position, name in traced.leaf_names.items():
-        _check_owner_of_leaf(owners, names, inputs[position], name)
+        # A dense leaf must be stepped on all its rows, so no table may own it or its gradient.
+        for owner in owners.owners(inputs[position]):
+            if tables[owner].name != name:
+                owners.refuse(owner, None, f"combines its rows with those of {name}")
 
     # Each output belongs to one table, or else comes from the prelude.
     dense_outputs = {}
-    table_outputs: dict[Var, dict[int, tuple[Var, Var]]] = {gradient: {} for gradient in names}
+    table_outputs: dict[Var, dict[int, tuple[Var, Var]]] = {gradient: {} for gradient in tables}
     for position, (old, new) in enumerate(zip(olds, update.outvars, strict=True)):
         table = _owner_of_output(owners, old, new)
-        if table is None or (new is old and old not in names):
+        if table is None or (new is old and old not in tables):
             dense_outputs[position] = new
         else:
             assert old is not None
             table_outputs[table][position] = old, new
 
-    tables = [_read_table(owners, gradient, table_outputs[gradient]) for gradient in names]
+    layouts = {gradient: table.layout for gradient, table in tables.items()}
+    table_plans = [_read_table(owners, gradient, table_outputs[gradient]) for gradient in tables]
     prelude, statistics = _read_prelude(owners, update)
-    return Plan(prelude, statistics, tables, dense_outputs)
+    return Plan(layouts, prelude, statistics, table_plans, dense_outputs)
 
 
 def _must_be_inlined(eqn: Eqn, heights: Collection[int]) -> bool:
@@ -93,29 +122,15 @@ def _links(
     return links
 
 
-def _check_owner_of_leaf(
-    owners: Ownership, table_names: Mapping[Var, str], leaf: Var, name: str
-) -> None:
-    """A dense leaf must be stepped on all its rows, so no table may own it or its gradient."""
-    for rows in owners.owned_rows(leaf):
-        table = owners.owner(rows)
-        if table is not None and table_names[table] != name:
-            owners.refuse(table, None, f"combines its rows with those of {name}")
-
-
 def _owner_of_output(owners: Ownership, old: Var | None, new: Any) -> Var | None:
-    owned = owners.owned_rows(new)
-    if old is not None:
-        owned += owners.owned_rows(old)
-    if not owned:
+    both = [new] if old is None else [new, old]
+    table = next((owner for atom in both for owner in owners.owners(atom)), None)
+    if table is None:
         return None
-    table = owners.owner(owned[0])
-    step = owners.step_that_makes(owned[0])
-    eqn = None if step is None else step.eqn
     if old is None or shape_of(old) != shape_of(new):
-        owners.refuse(table, eqn, "returns rows that replace none of its inputs")
-    if any(rows.axis != 0 for rows in owned):
-        owners.refuse(table, eqn, "keeps state whose rows do not lie along axis 0")
+        owners.refuse(table, owners.maker(new), "returns rows that replace none of its inputs")
+    if not owners.has_rows_in_place(table, *both):
+        owners.refuse(table, owners.maker(new), "keeps state whose rows do not lie along axis 0")
     return table
 
 
@@ -135,45 +150,45 @@ def _read_table(
             replacements[old] = new
             written_outputs.append(position)
 
-    increments = _increments(owners, replacements, updates)
-    results = [Rows(increments.get(old, new), 0) for old, new in replacements.items()]
-    dtypes = [_dtype_of(new) for new in replacements.values()]
+    axes = owners.tables[gradient].axes
+    increments = _increments(owners, axes, replacements, updates)
+    results = [Rows(increments.get(old, new), axes) for old, new in replacements.items()]
+    types = [_row_type(Rows(new, axes), _dtype_of(new)) for new in replacements.values()]
     for update in updates:
-        results.append(Rows(update, 0))
-        dtypes.append(wide_dtype(_dtype_of(gradient)))
+        results.append(Rows(update, axes))
+        types.append(_gradient_type(owners, gradient))
 
     # An update may widen its state, as a float32 gradient does to a bfloat16 moment.
-    sources = {Rows(old, 0): _dtype_of(new) for old, new in replacements.items()}
+    sources = {Rows(old, axes): _dtype_of(new) for old, new in replacements.items()}
     writes = [Write(number, old in increments) for number, old in enumerate(replacements)]
     reader = _ProgramReader(owners, gradient, results, sources)
-    program = reader.program(dtypes, writes)
+    program = reader.program(types, writes)
     return TablePlan(
         gradient, program, reader.sources, reader.shared, written_outputs, update_output
     )
 
 
 def _increments(
-    owners: Ownership, replacements: Mapping[Var, Var], updates: Sequence[Var]
+    owners: Ownership, axes: Axes, replacements: Mapping[Var, Var], updates: Sequence[Var]
 ) -> dict[Var, Var]:
     """The inputs that are only added to, with what is added. A scatter-add spares reading them."""
     increments = {}
     for old, new in replacements.items():
-        increment = _increment(owners, old, new)
+        increment = _increment(owners.maker(new), old)
         if increment is not None:
             increments[old] = increment
     results = [increments.get(old, new) for old, new in replacements.items()]
-    _, read = owners.ancestry(Rows(var, 0) for var in [*results, *updates])
-    return {old: increment for old, increment in increments.items() if Rows(old, 0) not in read}
+    _, read = owners.ancestry(Rows(var, axes) for var in [*results, *updates])
+    return {old: increment for old, increment in increments.items() if Rows(old, axes) not in read}
 
 
-def _increment(owners: Ownership, old: Var, new: Var) -> Var | None:
-    """`x`, if `new` is `old + x`."""
-    step = owners.step_that_makes(Rows(new, 0))
-    if step is None or step.eqn.primitive.name != "add":
+def _increment(eqn: Eqn | None, old: Var) -> Var | None:
+    """`x`, if `eqn` is `old + x`."""
+    if eqn is None or eqn.primitive.name != "add":
         return None
     if _dtype_of(old) != wide_dtype(_dtype_of(old)):
         return None  # A 16-bit sum is left to the program, which rounds it as the dense step does.
-    left, right = step.eqn.invars
+    left, right = eqn.invars
     if shape_of(left) != shape_of(right):
         return None
     if left is old:
@@ -189,14 +204,17 @@ def _read_prelude(owners: Ownership, update: Program) -> tuple[Program, dict[Var
     statistics = {}
     for eqn in update.eqns:
         if reduced := owners.reduced_rows(eqn):
-            gradient = owners.owner(reduced)
-            assert gradient is not None
+            gradient = owners.owners(reduced.var)[0]
             reader = _ProgramReader(owners, gradient, [reduced], {})
-            terms = reader.program([_dtype_of(reduced.var)], [])
-            statistics[eqn.outvars[0]] = Statistic(gradient, terms, reader.sources, reduced.axis)
+            terms = reader.program([_row_type(reduced, _dtype_of(reduced.var))], [])
+            row_axes = [
+                axis for axis in range(len(shape_of(reduced.var))) if axis not in reduced.axes
+            ]
+            axes = [1 + at for at, axis in enumerate(row_axes) if axis in eqn.params["axes"]]
+            statistics[eqn.outvars[0]] = Statistic(gradient, terms, reader.sources, (0, *axes))
             tables = [source.var for source in reader.sources]
             eqns.append(eqn.replace(invars=[*tables, *reader.shared]))
-        elif not any(map(owners.owned_rows, eqn.outvars)):
+        elif not any(map(owners.owners, eqn.outvars)):
             eqns.append(eqn)
     return update._replace(eqns=eqns, outvars=[]), statistics
 
@@ -219,39 +237,78 @@ class _ProgramReader:
         results: Sequence[Rows],
         written: Mapping[Rows, np.dtype],
     ) -> None:
-        self._gradient = Rows(gradient, 0)
+        self._table = owners.tables[gradient]
+        self._gradient = Rows(gradient, self._table.axes)
+        self._gradient_type = _gradient_type(owners, gradient)
         self._results = results
         self._steps, origins = owners.ancestry(results)
-        self._read = [rows for rows in origins if rows != self._gradient]
+
+        self._read: list[Rows] = []
+        self._counts: list[Rows] = []
+        self._picked: list[Rows] = []
+        """These lack an index axis, as a rate for each table of a stack does. Rows share them."""
+        for rows in origins:
+            if None in rows.axes:
+                self._picked.append(rows)
+            elif owners.counts_its_entries(rows.var) and self._lies_in_front(rows):
+                self._counts.append(rows)
+            elif rows != self._gradient:
+                self._read.append(rows)
+
         self._dtypes = dict(written)
         for rows in self._read:
             self._dtypes.setdefault(rows, _dtype_of(rows.var))
-
-        self.sources = [Source(rows.var, rows.axis, dtype) for rows, dtype in self._dtypes.items()]
+        self.sources = [
+            Source(rows.var, tuple(axis for axis in rows.axes if axis is not None), dtype)
+            for rows, dtype in self._dtypes.items()
+        ]
         operands = [operand for step in self._steps for operand in step.operands]
+        operands += [rows.var for rows in self._picked]
         self.shared = list(dict.fromkeys(x for x in operands if isinstance(x, Var)))
 
-    def program(self, result_dtypes: Sequence[np.dtype], writes: Sequence[Write]) -> RowProgram:
-        def on_one_row(row_id: Array, *operands: Array) -> list[Array]:
-            results = self._compute(row_id, operands)
-            return [_cast(*pair) for pair in zip(results, result_dtypes, strict=True)]
+    def _lies_in_front(self, rows: Rows) -> bool:
+        lead = self._table.layout.index_shape
+        return rows.axes == self._table.axes and shape_of(rows.var)[: len(lead)] == lead
 
-        gradient = self._gradient.var
+    def program(self, types: Sequence[jax.ShapeDtypeStruct], writes: Sequence[Write]) -> RowProgram:
+        """The program whose results have these types."""
+
+        def on_one_row(row_id: Array, *operands: Array) -> list[Array]:
+            return list(map(_as_type, self._compute(row_id, operands), types))
+
         operands = [
-            jax.ShapeDtypeStruct((), id_dtype(shape_of(gradient)[0])),
-            _row_type(self._gradient, wide_dtype(_dtype_of(gradient))),
+            jax.ShapeDtypeStruct((), id_dtype(self._table.layout.height)),
+            self._gradient_type,
             *(_row_type(rows, self._dtypes[rows]) for rows in self._read),
             *(var.aval for var in self.shared),
         ]
         reads = [list(self._dtypes).index(rows) for rows in self._read]
-        return RowProgram.trace(on_one_row, operands, reads, writes)
+
+        def trace() -> RowProgram:
+            program = RowProgram.trace(on_one_row, operands, reads, writes)
+            live = program.jaxpr._replace(eqns=live_eqns(program.jaxpr))
+            return RowProgram(live, program.reads, program.writes)
+
+        def key() -> Hashable:
+            inputs = [self._gradient, *self._read, *self.shared, *self._counts, *self._picked]
+            inputs += [rows.var for rows in self._picked]
+            steps = cache.key_of_steps(inputs, self._steps, self._results)
+            needs_places = self._picked or any(step.needs_id for step in self._steps)
+            sizes = self._table.sizes if needs_places else None
+            return steps, sizes, *map(tuple, [operands, types, reads, writes])
+
+        return cache.cached(key, trace)
 
     def _compute(self, row_id: Array, operands: Sequence[Array]) -> list[Array]:
         given = [self._gradient, *self._read]
         values: dict[Rows | Var, Array] = {}
         for rows, row in zip(given, operands[: len(given)], strict=True):
-            values[rows] = _cast(row, _dtype_of(rows.var))
+            values[rows] = _as_type(row, _row_type(rows, _dtype_of(rows.var)))
         values.update(zip(self.shared, operands[len(given) :], strict=True))
+
+        places = _places(row_id, self._table.sizes)
+        values.update({rows: row_at(values[rows.var], rows.axes, places) for rows in self._picked})
+        values.update({rows: _row_of_a_count(rows, row_id) for rows in self._counts})
 
         def value_of(operand: Any) -> Any:
             if isinstance(operand, Literal):
@@ -262,9 +319,29 @@ class _ProgramReader:
             # An error about the row program can then name the part of the optimizer at fault.
             source = source_info_util.user_context(step.eqn.source_info.traceback)
             with source, step.eqn.ctx.manager:
-                results = step.rule.on_one_row(row_id, list(map(value_of, step.operands)))
+                results = step.on_one_row(places, list(map(value_of, step.operands)))
             values.update(zip(step.results, results, strict=True))
         return [values[rows] for rows in self._results]
+
+
+def _places(row_id: Array, sizes: Sequence[int]) -> list[Array]:
+    """`Layout.places` by primitives alone, since a row program holds no calls."""
+    places = []
+    for size in reversed(sizes[1:]):
+        divisor = np.array(max(size, 1), row_id.dtype)
+        places.append(lax.rem(row_id, divisor))
+        row_id = lax.div(row_id, divisor)
+    return [row_id, *reversed(places)]
+
+
+def _row_of_a_count(rows: Rows, row_id: Array) -> Array:
+    """This needs no division, for which the native core has no instruction."""
+    dtype = _dtype_of(rows.var)
+    size = math.prod(rows.row_shape)
+    numbers = lax.convert_element_type(row_id, dtype)
+    if size != 1:
+        numbers = numbers * np.array(size, dtype) + lax.iota(dtype, size)
+    return lax.reshape(numbers, rows.row_shape)
 
 
 def _dtype_of(atom: Any) -> np.dtype:
@@ -272,12 +349,18 @@ def _dtype_of(atom: Any) -> np.dtype:
 
 
 def _row_type(rows: Rows, dtype: np.dtype) -> jax.ShapeDtypeStruct:
-    shape = list(shape_of(rows.var))
-    del shape[rows.axis]
-    return jax.ShapeDtypeStruct(tuple(shape), dtype)
+    return jax.ShapeDtypeStruct(rows.row_shape, dtype)
 
 
-def _cast(row: Array, dtype: np.dtype) -> Array:
-    if row.dtype == dtype:
-        return row
-    return lax.convert_element_type(row, dtype)
+def _gradient_type(owners: Ownership, gradient: Var) -> jax.ShapeDtypeStruct:
+    row_shape = owners.tables[gradient].layout.row_shape
+    return jax.ShapeDtypeStruct(row_shape, wide_dtype(_dtype_of(gradient)))
+
+
+def _as_type(row: Array, like: jax.ShapeDtypeStruct) -> Array:
+    """The shapes differ at most by index axes of size 1."""
+    if row.shape != like.shape:
+        row = lax.reshape(row, like.shape)
+    if row.dtype != like.dtype:
+        row = lax.convert_element_type(row, like.dtype)
+    return row

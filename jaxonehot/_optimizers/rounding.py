@@ -1,25 +1,27 @@
-"""Stochastic rounding: its state, its seeds, and the dense update that rounds at random.
+"""Stochastic rounding: its state, its seeds, and rounding the results of a step at random.
 
-The update is written for whole tables, as any rule is. `lazy` reads it, and so rounds only the
-rows that it steps.
+That is written for whole tables, as any rule is. `lazy` reads it, and so rounds only the rows that
+it steps.
 """
 
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
+from jax.tree_util import GetAttrKey, KeyPath, keystr
 
+from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.frameworks import holds_equinox_module
+from jaxonehot._jaxpr.frames import stacklevel_of_caller
 from jaxonehot._kernels.rounding import mixed, rounded_at_random
-from jaxonehot._optimizers.float32 import is_narrow, widened
+from jaxonehot._optimizers.precision import is_narrow
 from jaxonehot._optimizers.state_fit import state_error
-from jaxonehot._optimizers.tracing import Arguments, DenseUpdate
-from jaxonehot._optimizers.trees import Tree, UpdateFunction, arrays_by_path, replaced
-from jaxonehot._optimizers.widening import Widening
-from jaxonehot._rowsparse import is_row_sparse
+from jaxonehot._optimizers.trees import Tree, arrays_by_path, parameter_of, replaced
+from jaxonehot._rowsparse import Layout, is_row_sparse
 from jaxonehot._rowsparse.sealed import Sealed, SealedLeaf
 
 Seed = Array
@@ -69,54 +71,16 @@ def split(seed: Seed, number: int) -> Seed:
     return lax.bitcast_convert_type(bits, jnp.int32)
 
 
-def rounding_at_random(update: UpdateFunction, apply: bool) -> DenseUpdate:
-    """The dense update for a rule that is `in_float32`. Its keywords are `seed` and `extra`.
-
-    The update of a 16-bit parameter is the float32 step from it to its rounded new value. Adding
-    that gives the new value exactly, so `update` and `step` agree.
-    """
-
-    def dense_update(arguments: Arguments) -> tuple[Tree, Tree]:
-        grads, state, params, keywords = arguments
-        wide_state, wide_params = widened((state, params))
-        wide_update = Widening(grads, wide_state, wide_params).around(update)
-        updates, new_state = wide_update(grads, wide_state, wide_params, **keywords["extra"])
-
-        new_params, new_state = _stored(
-            (optax.apply_updates(_where_updated(wide_params, updates), updates), new_state),
-            (params, state),
-            (wide_params, wide_state),
-            keywords["seed"],
-        )
-        if apply:
-            return new_params, new_state
-        old, new = (arrays_by_path(tree) for tree in (params, new_params))
-        steps = {
-            path: widened(new[path]) - widened(old[path]) for path in new if is_narrow(new[path])
-        }
-        return replaced(updates, steps), new_state
-
-    return dense_update
-
-
-def _where_updated(params: Tree, updates: Tree) -> Tree:
-    is_none = lambda leaf: leaf is None
-    keep = lambda update, param: None if update is None else param
-    return jax.tree.map(keep, updates, params, is_leaf=is_none)
-
-
-def _stored(new: Tree, old: Tree, wide_old: Tree, seed: Seed) -> Tree:
-    """`new`, rounded wherever `old` has 16 bits."""
-    olds, wide_olds = (arrays_by_path(tree) for tree in (old, wide_old))
+def stored_at_random(new: Tree, old: Tree, seed: Seed, layouts: Mapping[KeyPath, Layout]) -> Tree:
+    """`new`, rounded wherever `old` has 16 bits. `layouts` are those of the sparse gradients."""
+    olds = arrays_by_path(old)
     rounded = {}
     for number, (path, leaf) in enumerate(arrays_by_path(new).items()):
-        if not is_narrow(olds.get(path)):
-            continue
-        if leaf is wide_olds[path]:
-            rounded[path] = olds[path]  # Rounding what the rule passes by would read all of it.
-        else:
+        if is_narrow(olds.get(path)) and not is_narrow(leaf):
             assert isinstance(leaf, jax.Array)
-            rounded[path] = rounded_at_random(leaf, olds[path].dtype, split(seed, number))
+            parameter = parameter_of(path, leaf, layouts)
+            count = 1 if parameter is None else len(layouts[parameter].axes)
+            rounded[path] = rounded_at_random(leaf, olds[path].dtype, split(seed, number), count)
     return replaced(new, rounded)
 
 
@@ -135,3 +99,41 @@ def sealed(updates: Tree, params: Tree) -> Tree:
         if is_narrow(tables[path])
     }
     return replaced(updates, rounded)
+
+
+def _is_under(field: str, path: KeyPath) -> bool:
+    return GetAttrKey(field) in path
+
+
+def with_exact_hyperparams(state: Tree, init: Callable[[Tree], Tree], params: Tree) -> Tree:
+    """`inject_hyperparams` takes the dtype of the parameters, and in bfloat16 0.999 is 1."""
+    arrays = arrays_by_path(state)
+    paths = [path for path in arrays if _is_under("hyperparams", path) and is_narrow(arrays[path])]
+    if not paths:
+        return state
+
+    def zeros(leaf: Any) -> Any:
+        if not hasattr(leaf, "dtype") or not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        return jnp.zeros(leaf.shape, wide_dtype(leaf.dtype))
+
+    @jax.jit  # XLA then builds nothing but these scalars.
+    def exact() -> list[jax.Array]:
+        wide = arrays_by_path(init(jax.tree.map(zeros, params)))
+        return [jnp.asarray(wide[path]) for path in paths]
+
+    return replaced(state, dict(zip(paths, exact(), strict=True)))
+
+
+def warn_of_float16_squares(state: Tree) -> None:
+    """Rounding is without bias for such a moment, but not for a step that divides by its root."""
+    for path, leaf in arrays_by_path(state).items():
+        if _is_under("nu", path) and leaf.dtype == jnp.float16:
+            warnings.warn(
+                f"state{keystr(path)} averages squared gradients in float16, which holds nothing "
+                "between 0 and 6e-8. Where gradients are below about 0.01 it is often 0, and the "
+                "steps are then far too large. Call init on a bfloat16 or float32 copy of the "
+                "parameters.",
+                stacklevel=stacklevel_of_caller(),
+            )
+            return

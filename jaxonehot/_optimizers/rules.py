@@ -9,15 +9,14 @@ import numpy as np
 import optax
 from jax import Array
 from jax.tree_util import KeyPath
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from jaxonehot._core.arrays import expand
 from jaxonehot._core.dtypes import wide_dtype
-from jaxonehot._core.trees import is_tracer
-from jaxonehot._optimizers.flattening import flattened, lead_of, restored
-from jaxonehot._optimizers.lazy import lazy
+from jaxonehot._optimizers.lazy import lazy, shown_gradients
+from jaxonehot._optimizers.placement import one_for_each_row
 from jaxonehot._optimizers.transformation import LazyTransformation
-from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name, map_to_many
+from jaxonehot._optimizers.trees import Tree, leaf_name, map_to_many, sparse_by_path
 from jaxonehot._rowsparse import RowSparse
 
 
@@ -43,7 +42,7 @@ def rowwise_adagrad(
     """Adagrad with one number of state for each row, as in FBGEMM. It is already lazy.
 
     With `g` a row's gradient: `s += mean(g**2)`, then `w -= learning_rate * g / (sqrt(s) + eps)`.
-    For stacked tables, `init(params, grads)` learns from `grads` that each has rows of its own.
+    For a stack of tables or a grid, `init(params, grads)` learns from `grads` what a row is.
 
     Args:
         learning_rate: A number or a schedule.
@@ -65,13 +64,14 @@ def rowwise_adagrad(
     decays = not (_is_zero(weight_decay) and _is_zero(decoupled_weight_decay))
 
     def init(params: Tree) -> RowwiseAdagradState:
-        start = lambda weight: one_for_each_row(jnp.asarray(weight), initial_accumulator_value)
-        return RowwiseAdagradState(jnp.int32(0), jax.tree.map(start, params))
+        gradients = sparse_by_path(shown_gradients.get())
 
-    def init_for(params: Tree, grads: Tree = None) -> RowwiseAdagradState:
-        leads = _leads_of_stacks(grads)
-        state = tx.init(flattened(params, leads))
-        return state._replace(sum_of_squares=restored(state.sum_of_squares, leads))
+        def start(path: KeyPath, weight: ArrayLike) -> Array:
+            weight = jnp.asarray(weight)
+            count = _num_index_axes(path, weight, gradients.get(path))
+            return one_for_each_row(weight, count, initial_accumulator_value)
+
+        return RowwiseAdagradState(jnp.int32(0), jax.tree.map_with_path(start, params))
 
     def update(
         grads: Tree, state: RowwiseAdagradState, params: Tree = None
@@ -97,23 +97,20 @@ def rowwise_adagrad(
         updates, squares = map_to_many(leaf, 2, grads, state.sum_of_squares, weights)
         return updates, RowwiseAdagradState(optax.safe_increment(state.count), squares)
 
-    tx = lazy(optax.GradientTransformation(init, update))
-    return LazyTransformation(init_for, tx.update)
+    return lazy(optax.GradientTransformation(init, update))
 
 
-def _leads_of_stacks(grads: Tree) -> dict[KeyPath, tuple[int, ...]]:
-    """The index axes of each gradient that has several, if its rows lie behind them all."""
-    leads = {}
-    for path, grad in arrays_by_path(grads).items():
-        if not isinstance(grad, RowSparse) or grad.index_axes == (0,):
-            continue
-        if grad._layout.row_shape and not grad._layout.leading.row_shape:
-            raise ValueError(
-                f"rowwise_adagrad keeps a number for each row, but {leaf_name(path)} is looked up "
-                "by columns. Use jaxonehot.lazy(optax.adagrad(rate)) for it, or transpose it."
-            )
-        leads[path] = lead_of(grad)
-    return leads
+def _num_index_axes(path: KeyPath, weight: Array, gradient: RowSparse | None) -> int:
+    """How many of the first axes of `weight` tell its rows apart."""
+    if gradient is None or gradient.shape != weight.shape:
+        return 1
+    layout = gradient._layout
+    if layout.row_shape and not layout.leading.row_shape:
+        raise ValueError(
+            f"rowwise_adagrad keeps a number for each row, but {leaf_name(path)} is looked up "
+            "by columns. Use jaxonehot.lazy(optax.adagrad(rate)) for it, or transpose it."
+        )
+    return len(layout.leading.axes)
 
 
 def ftrl(
@@ -198,25 +195,6 @@ def _wide_dtype_of(value: ArrayLike) -> np.dtype:
 
 def _widened(value: ArrayLike) -> Array:
     return jnp.asarray(value, _wide_dtype_of(value))
-
-
-def one_for_each_row(weight: Array, value: float, dtype: DTypeLike | None = None) -> Array:
-    """A vector of `value`, by default real, that is split over devices as `weight`'s rows are."""
-    if dtype is None:
-        dtype = jnp.finfo(wide_dtype(jnp.result_type(weight, float))).dtype
-    if not is_tracer(weight):
-        sharding = weight.sharding
-        if isinstance(sharding, jax.NamedSharding):
-            of_rows = sharding.update(spec=jax.P(*tuple(sharding.spec)[:1]))
-            return jnp.full(weight.shape[:1], value, dtype, device=of_rows)
-        if len(sharding.device_set) == 1:
-            device = sharding if weight.committed else None
-            return jnp.full(weight.shape[:1], value, dtype, device=device)
-
-    if weight.ndim > 1:
-        # An empty sum reads nothing, and passes the placement of the rows on.
-        weight = weight[:, :0].sum(axis=tuple(range(1, weight.ndim)))
-    return jnp.full_like(weight, value, dtype)
 
 
 def _rate(learning_rate: optax.ScalarOrSchedule, count: Array) -> Array | float:

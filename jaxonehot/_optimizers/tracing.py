@@ -12,8 +12,14 @@ from jax.extend.core import Literal, Var
 from jaxonehot._core.sharding import vary_over, varying_axes
 from jaxonehot._jaxpr.compat import Program
 from jaxonehot._jaxpr.interpreter import trace
-from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name, partition_arrays
-from jaxonehot._rowsparse import RowSparse, is_row_sparse
+from jaxonehot._optimizers.trees import (
+    Tree,
+    UpdateFunction,
+    arrays_by_path,
+    leaf_name,
+    partition_arrays,
+)
+from jaxonehot._rowsparse import Layout, RowSparse
 
 is_tracing = contextvars.ContextVar("is_tracing", default=False)
 """Whether an enclosing `lazy` is tracing the update, which then sees its tables as dense."""
@@ -28,6 +34,13 @@ class Arguments(NamedTuple):
     extra: dict[str, Any]
 
 
+class Rule(NamedTuple):
+    """An optimizer for dense gradients. Its `update` takes the parameters, and any keywords."""
+
+    init: Callable[[Tree], Tree]
+    update: UpdateFunction
+
+
 DenseUpdate = Callable[[Arguments], tuple[Tree, Tree]]
 """Gives the updates, or else the new parameters, and the new state."""
 
@@ -36,6 +49,7 @@ class SparseInput(NamedTuple):
     """Where an update takes a sparse gradient, and the table that it is the gradient of."""
 
     name: str
+    layout: Layout
     gradient: int
     table: int | None
     """None if the update is not given the parameters."""
@@ -73,9 +87,9 @@ def trace_update(update: DenseUpdate, arguments: Arguments, applies: bool) -> Tr
     sparse_inputs = []
     leaf_names = {}
     for position, (name, path) in enumerate(places):
-        if is_row_sparse(inputs[position]):
+        if isinstance(gradient := inputs[position], RowSparse):
             table = position_of.get(("params", path))
-            sparse_inputs.append(SparseInput(leaf_name(path), position, table))
+            sparse_inputs.append(SparseInput(leaf_name(path), gradient._layout, position, table))
         if name in ("grads", "params"):
             leaf_names[position] = leaf_name(path)
 

@@ -1,72 +1,113 @@
-"""What every optimizer of this package is: an Optax transformation that also has `step`."""
+"""What every optimizer of this package is, to a user and to the optimizers that wrap it.
+
+A user holds a `LazyTransformation`. Its `update` is an `Optimizer`, and wrappers build on that:
+
+    accumulate(deferred(adam, stochastic_rounding=key), 2)
+
+makes an `Optimizer` whose `run` gathers gradients and then hands a `Request` to the inner `run`.
+It takes over the inner key. Only the outermost optimizer is ever called as an `update`, so models
+are taken apart once and the key's state lies outermost, whichever part was given the key.
+"""
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import optax
 from jax import Array
 
 from jaxonehot._core.frameworks import holds_equinox_module
-from jaxonehot._optimizers import models
-from jaxonehot._optimizers.float32 import warn_of_float16_squares, with_exact_hyperparams
-from jaxonehot._optimizers.rounding import (
-    RoundingState,
-    Seed,
-    checked_key,
-    sealed,
-    seed_of_step,
-)
-from jaxonehot._optimizers.tracing import Arguments, is_tracing
+from jaxonehot._optimizers import models, rounding
+from jaxonehot._optimizers.precision import Dtypes
+from jaxonehot._optimizers.rounding import RoundingState, Seed
+from jaxonehot._optimizers.tracing import Arguments, Rule, is_tracing
 from jaxonehot._optimizers.trees import Tree
 
-Run = Callable[[Arguments, bool, Seed | None], tuple[Tree, Tree]]
-"""Gives the updates and the new state. If its flag is set, it applies the updates to the
-parameters, and gives those instead. With a seed it rounds at random."""
 
+class Request(NamedTuple):
+    """One step that an optimizer is asked for."""
 
-class Rounding(NamedTuple):
-    """What an optimizer that rounds at random was made from."""
+    arguments: Arguments
+    applies: bool
+    """Whether the first result is the new parameters, or else the updates."""
+    seed: Seed | None = None
+    """With one, 16-bit results are rounded at random."""
+    is_due: Array | None = None
+    """If it is given and false, the step changes nothing."""
+    gradient_dtypes: Dtypes | None = None
+    """The dtypes of the user's gradients, where a wrapper hands on wider ones."""
 
-    inner: "LazyTransformation"
-    key: Array
+    def with_arguments(self, **changed: Any) -> "Request":
+        return self._replace(arguments=self.arguments._replace(**changed))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Update:
-    """An Optax `update` function that can also apply what it computes."""
+class Optimizer:
+    """The functions of an optimizer. None of the fields knows of a `RoundingState`."""
 
-    run: Run
-    rounding: Rounding | None = dataclasses.field(default=None, kw_only=True)
+    init: Callable[[Tree, Tree], Tree]
+    """The state for the trained parameters. The second argument is their gradients, or None."""
+    run: Callable[[Request], tuple[Tree, Tree]]
+    """The updates or the new parameters, and the new state."""
+    rule: Rule | None
+    """The dense optimizer that each call steps by. It is None if calls only gather gradients."""
+    catch_up: Callable[[Tree, Tree, Any, Seed | None], tuple[Tree, Tree]] | None = None
+    """If rows owe steps: from the parameters, the state, a `Call` and a seed, the first two."""
+    key: Array | None = None
+    """The key for stochastic rounding."""
+
+    def with_key(self, key: Any) -> "Optimizer":
+        """The optimizer that rounds by `key`. None leaves it as it is."""
+        if key is None:
+            return self
+        return dataclasses.replace(self, key=rounding.checked_key(key))
+
+    def start(self, params: Tree, grads: Tree = None) -> Tree:
+        """The public `init`."""
+        params = models.trainable(params)
+        state = self.init(params, grads)
+        if self.key is None:
+            return state
+        state = rounding.with_exact_hyperparams(state, lambda wide: self.init(wide, None), params)
+        rounding.warn_of_float16_squares(state)
+        return RoundingState.start(state, self.key)
 
     def __call__(
         self, updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Tree]:
+        """The public `update`."""
         if not holds_equinox_module(updates):
-            return self.run(Arguments(updates, state, params, extra_args), False, None)
+            return self._run(Arguments(updates, state, params, extra_args), applies=False)
         if params is not None:
             params = models.where_trained(updates, params)
-        updates, state = self.run(Arguments(updates, state, params, extra_args), False, None)
+        updates, state = self._run(Arguments(updates, state, params, extra_args), applies=False)
         return models.as_leaves(updates, knows_dtypes=params is not None), state
 
     def step(self, arguments: Arguments) -> tuple[Tree, Tree]:
         trained = models.where_trained(arguments.grads, arguments.params)
-        trained, state = self.run(arguments._replace(params=trained), True, None)
+        trained, state = self._run(arguments._replace(params=trained), applies=True)
         return models.with_the_rest(trained, arguments.params), state
 
-    def with_rounding(self, rounding: Rounding) -> Self:
-        """The same update, for a `RoundingState`."""
+    def caught_up(self, params: Tree, state: Tree, call: Any) -> tuple[Tree, Tree]:
+        assert self.catch_up is not None
+        if self.key is None:
+            return self.catch_up(params, state, call, None)
+        # A row pays at most once between two steps, so all those calls can share a seed.
+        seed = rounding.seed_of_step(state)
+        params, inner_state = self.catch_up(params, state.inner_state, call, seed)
+        return params, state._replace(inner_state=inner_state)
 
-        def run(arguments: Arguments, apply: bool, _: None) -> tuple[Tree, RoundingState]:
-            _check_can_round(arguments)
-            state = arguments.state
-            seed = seed_of_step(state)
-            result, inner_state = self.run(arguments._replace(state=state.inner_state), apply, seed)
-            if not apply:
-                result = sealed(result, arguments.params)
-            return result, RoundingState(inner_state, state.rounding_key, state.rounding_step + 1)
-
-        return dataclasses.replace(self, run=run, rounding=rounding)  # type: ignore[arg-type]
+    def _run(self, arguments: Arguments, applies: bool) -> tuple[Tree, Tree]:
+        if self.key is None:
+            return self.run(Request(arguments, applies))
+        _check_can_round(arguments)
+        state = arguments.state
+        seed = rounding.seed_of_step(state)
+        request = Request(arguments._replace(state=state.inner_state), applies, seed)
+        result, inner_state = self.run(request)
+        if not applies:
+            result = rounding.sealed(result, arguments.params)
+        return result, RoundingState(inner_state, state.rounding_key, state.rounding_step + 1)
 
 
 def _check_can_round(arguments: Arguments) -> None:
@@ -97,35 +138,5 @@ class LazyTransformation(optax.GradientTransformationExtraArgs):
 
         A leaf of `params` whose gradient is None stays as it is.
         """
-        assert isinstance(self.update, Update)
+        assert isinstance(self.update, Optimizer)
         return self.update.step(Arguments(grads, state, params, extra_args))
-
-
-Transformation = TypeVar("Transformation", bound=LazyTransformation)
-
-
-def without_rounding(tx: Any) -> tuple[Any, Array | None]:
-    """Any optimizer as it is without stochastic rounding, and its key if it had one.
-
-    A wrapper puts the rounding back outside itself. So there is one layout for the state, whichever
-    part was given the key.
-    """
-    update = getattr(tx, "update", None)
-    if isinstance(update, Update) and update.rounding is not None:
-        return update.rounding
-    return tx, None
-
-
-def with_rounding(tx: Transformation, *keys: Any) -> Transformation:
-    """`tx`, rounding at random by the first of `keys` that is not None, if there is one."""
-    key = next((checked_key(key) for key in keys if key is not None), None)
-    if key is None:
-        return tx
-
-    def init(params: Tree, grads: Tree = None) -> RoundingState:
-        state = with_exact_hyperparams(tx.init(params, grads), tx.init, params)
-        warn_of_float16_squares(state)
-        return RoundingState.start(state, key)
-
-    assert isinstance(tx.update, Update)
-    return type(tx)(init, tx.update.with_rounding(Rounding(tx, key)))

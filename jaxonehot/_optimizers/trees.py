@@ -36,6 +36,11 @@ def arrays_by_path(tree: Tree) -> dict[KeyPath, Array | RowSparse]:
     return {path: leaf for path, leaf in leaves if _is_numeric(leaf)}
 
 
+def sparse_by_path(tree: Tree) -> dict[KeyPath, RowSparse]:
+    leaves = jax.tree.leaves_with_path(tree, is_row_sparse)
+    return {path: leaf for path, leaf in leaves if isinstance(leaf, RowSparse)}
+
+
 def replaced(tree: Tree, new: Mapping[KeyPath, Any]) -> Tree:
     """`tree`, with other leaves at some paths."""
     choose = lambda path, leaf: new.get(path, leaf)
@@ -48,7 +53,7 @@ def leaf_name(path: KeyPath) -> str:
 
 
 def parameter_of(
-    path: KeyPath, state_leaf: Array | RowSparse, parameters: Mapping[KeyPath, Array | RowSparse]
+    path: KeyPath, state_leaf: Array | RowSparse, parameters: Mapping[KeyPath, Any]
 ) -> KeyPath | None:
     """The path of the parameter that a leaf of the state is kept for, or None.
 

@@ -24,6 +24,11 @@ from jaxonehot._jaxpr.interpreter import Symbolic, all_built, built, interpret, 
 from jaxonehot._jaxpr.row_rules import REDUCTIONS, is_map
 from jaxonehot._jaxpr.row_wise import shape_of
 
+Shape = tuple[int, ...]
+
+Leads = Collection[Shape]
+"""For each table, the sizes of its index axes."""
+
 
 @dataclasses.dataclass(eq=False)
 class _Range(Symbolic):
@@ -39,20 +44,41 @@ class _Range(Symbolic):
 
 @dataclasses.dataclass(eq=False)
 class _Flattened(Symbolic):
-    """`table` with its first two axes made one."""
+    """`table` with its first `count` axes made one: its index axes, and one more."""
 
     table: Array
+    count: int
 
     def build(self) -> Array:
-        return lax.collapse(self.table, 0, 2)
+        return lax.collapse(self.table, 0, self.count)
 
 
-def with_whole_rows(update: Program, heights: Collection[int]) -> Program:
-    """`update`, rewritten for the tables of these `heights`."""
+def has_views(update: Program, leads: Leads) -> bool:
+    """Whether some equation cuts up or flattens what may be a table."""
+    for eqn in update.eqns:
+        name = eqn.primitive.name
+        if name in ("slice", "concatenate", "reshape", "dot_general"):
+            before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
+            if any(_starts_with(before, lead) != _starts_with(after, lead) for lead in leads):
+                return True
+    return False
+
+
+def _starts_with(shape: Shape, lead: Shape) -> bool:
+    return math.prod(lead) > 1 and shape[: len(lead)] == lead
+
+
+def _is_tall(shape: Shape, leads: Leads) -> bool:
+    """Whether axis 0 may be that of a table."""
+    return any(_starts_with(shape, lead[:1]) for lead in leads)
+
+
+def without_views(update: Program, leads: Leads) -> Program:
+    """`update`, rewritten for the tables that start with `leads`."""
 
     def step(eqn: Eqn, operands: list[Any]) -> list[Any]:
         rule = _RULES.get(eqn.primitive.name)
-        result = None if rule is None else rule(eqn, operands, heights)
+        result = None if rule is None else rule(eqn, operands, leads)
         if result is not None:
             return [result]
         return _on_views(eqn, operands) or plain_step(eqn, operands)
@@ -82,23 +108,23 @@ def _on_views(eqn: Eqn, operands: list[Any]) -> list[Any] | None:
 
     in_axes = tuple(rule.operand_axes)
     on_rows = jax.vmap(lambda *rows: rule.on_one_row(jnp.int32(0), list(rows)), in_axes)
-    if isinstance(first, _Flattened):
+    for _ in range(first.count - 1 if isinstance(first, _Flattened) else 0):
         on_rows = jax.vmap(on_rows, in_axes)
     return [dataclasses.replace(first, table=table) for table in on_rows(*tables)]
 
 
-def _extent(view: Any) -> tuple[int, ...]:
+def _extent(view: Any) -> tuple[Any, ...]:
     if isinstance(view, _Range):
-        return len(view.table), view.start, view.stop
-    return view.table.shape[:2]
+        return len(view.table), range(view.start, view.stop)
+    return view.table.shape[: view.count]
 
 
-def _slice(eqn: Eqn, operands: list[Any], heights: Collection[int]) -> _Range | None:
+def _slice(eqn: Eqn, operands: list[Any], leads: Leads) -> _Range | None:
     (table,) = operands
     starts = eqn.params["start_indices"]
     stops = eqn.params["limit_indices"]
     strides = eqn.params["strides"]
-    if isinstance(table, Symbolic) or not starts or len(table) not in heights:
+    if isinstance(table, Symbolic) or not _is_tall(jnp.shape(table), leads):
         return None
     if stops[0] - starts[0] in (0, len(table)) or (strides and strides[0] != 1):
         return None
@@ -119,9 +145,9 @@ def _is_in_range(shape: Sequence[int], start: int, stop: int) -> Array:
     return (row_numbers >= start) & (row_numbers < stop)
 
 
-def _concatenate(eqn: Eqn, operands: list[Any], heights: Collection[int]) -> Array | None:
+def _concatenate(eqn: Eqn, operands: list[Any], leads: Leads) -> Array | None:
     shape = shape_of(eqn.outvars[0])
-    if eqn.params["dimension"] != 0 or shape[0] not in heights:
+    if eqn.params["dimension"] != 0 or not _is_tall(shape, leads):
         return None
     result = jnp.zeros(shape, eqn.outvars[0].aval.dtype)
     start = 0
@@ -134,7 +160,7 @@ def _concatenate(eqn: Eqn, operands: list[Any], heights: Collection[int]) -> Arr
     return result
 
 
-def _pad(eqn: Eqn, operands: list[Any], heights: Collection[int]) -> Array | _Range | None:
+def _pad(eqn: Eqn, operands: list[Any], leads: Leads) -> Array | _Range | None:
     view, fill = operands
     if not isinstance(view, _Range):
         return None
@@ -150,38 +176,43 @@ def _pad(eqn: Eqn, operands: list[Any], heights: Collection[int]) -> Array | _Ra
     return _Range(table, start, stop)
 
 
-def _reshape(eqn: Eqn, operands: list[Any], heights: Collection[int]) -> Any:
+def _reshape(eqn: Eqn, operands: list[Any], leads: Leads) -> Any:
     (operand,) = operands
     shape = eqn.params["new_sizes"]
     table = operand.table if isinstance(operand, _Flattened) else operand
     if isinstance(table, Symbolic) or eqn.params["dimensions"] is not None:
         return None
-    if not (shape and jnp.ndim(table) and math.prod(shape) and len(table) in heights):
+    if not (shape and math.prod(shape)):
         return None
-    height = len(table)
-    if shape[0] == height:
-        return table.reshape(shape)
-    if shape[0] % height:
-        return None
-    return _Flattened(table.reshape(height, shape[0] // height, *shape[1:]))
+    for lead in sorted(leads, key=len, reverse=True):
+        if not _starts_with(jnp.shape(table), lead):
+            continue
+        if _starts_with(shape, lead):
+            return table.reshape(shape)
+        if shape[0] % math.prod(lead) == 0:
+            return _Flattened(table.reshape(*lead, -1, *shape[1:]), len(lead) + 1)
+    return None
 
 
-def _reduction(eqn: Eqn, operands: list[Any], heights: Collection[int]) -> Array | None:
+def _reduction(eqn: Eqn, operands: list[Any], leads: Leads) -> Array | None:
     (view,) = operands
     axes = eqn.params["axes"]
     if not isinstance(view, _Flattened) or 0 not in axes:
         return None
-    (result,) = compat.bind(eqn, [view.table], axes=(0, *(axis + 1 for axis in axes)))
+    later_axes = [axis + view.count - 1 for axis in axes if axis]
+    (result,) = compat.bind(eqn, [view.table], axes=(*range(view.count), *later_axes))
     return result
 
 
-def _dot(eqn: Eqn, operands: list[Any], heights: Collection[int]) -> Array | None:
+def _dot(eqn: Eqn, operands: list[Any], leads: Leads) -> Array | None:
     """The product of two flattened tables, as `jnp.vdot` makes it."""
     if shape_of(eqn.outvars[0]):
         return None
-    if all(isinstance(operand, _Flattened) and operand.table.ndim == 2 for operand in operands):
+    if any(len(shape_of(atom)) != 1 for atom in eqn.invars):
+        return None
+    if all(isinstance(operand, _Flattened) for operand in operands):
         left, right = (operand.table for operand in operands)
-    elif all(isinstance(x, jax.Array) and x.ndim == 1 and len(x) in heights for x in operands):
+    elif all(isinstance(x, jax.Array) and _is_tall(x.shape, leads) for x in operands):
         left, right = operands  # Tables of single numbers are flat already.
     else:
         return None
@@ -191,7 +222,7 @@ def _dot(eqn: Eqn, operands: list[Any], heights: Collection[int]) -> Array | Non
     return jnp.sum(left.astype(dtype) * right.astype(dtype), dtype=dtype)
 
 
-_RULES: dict[str, Callable[[Eqn, list[Any], Collection[int]], Any]] = {
+_RULES: dict[str, Callable[[Eqn, list[Any], Leads], Any]] = {
     **dict.fromkeys(REDUCTIONS, _reduction),
     "concatenate": _concatenate,
     "dot_general": _dot,

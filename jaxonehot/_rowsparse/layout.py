@@ -91,6 +91,16 @@ class Layout(NamedTuple):
             return tuple(parts)
         return tuple(self._cut_up(part, finer) for part in parts)
 
+    def as_whole_rows(self, parts: Sequence[Contribution]) -> tuple[Contribution, ...]:
+        """The same sum of a matrix's cells along axis 0, each cell in a row of zeros."""
+
+        def widened(part: Contribution) -> Contribution:
+            rows, columns = self.places(part.ids)
+            is_cell = columns[..., None] == jnp.arange(self.shape[1])
+            return Contribution.of(rows, jnp.where(is_cell, part.row_per_id()[..., None], 0))
+
+        return tuple(map(widened, parts))
+
     def _cut_up(self, part: Contribution, finer: "Layout") -> Contribution:
         new_axes = [axis for axis in finer.axes if axis not in self.axes]
         rows = part.row_per_id().reshape(part.ids.size, *self.row_shape)

@@ -60,9 +60,9 @@ def build(module, name):
         return factory(learning_rate=0.1, **options)
 
 
-def check_works(tx, **extra):
+def check_works(tx, dense=None, **extra):
     grads = [make_grads(EVERY_ROW, seed) for seed in range(3)] + [make_grads(SOME_ROWS)]
-    *full, (ours, theirs) = lazy_and_dense(tx, grads, **extra)
+    *full, (ours, theirs) = lazy_and_dense(tx, grads, dense, **extra)
     for pair in full:
         assert_close(*pair, rtol=1e-4, atol=1e-5)
     assert_untouched(ours, full[-1][0], OTHER_ROWS)
@@ -155,7 +155,6 @@ WRAPPERS = {
     "apply_if_finite": optax.apply_if_finite(ADAM, 3),
     "named chain": optax.named_chain(("nans", optax.zero_nans()), ("adam", ADAM)),
     "moving average": optax.chain(ADAM, optax.ema(0.5), optax.keep_params_nonnegative()),
-    "narrow moments": optax.adam(0.1, mu_dtype=jnp.bfloat16),
     "ours, in a chain": optax.chain(optax.clip_by_global_norm(1.0), joh.rowwise_adagrad(0.1)),
     "ours, injected": optax.inject_hyperparams(joh.ftrl)(learning_rate=0.1, l2=0.1),
     "factored, by statistics of the gradient alone": optax.chain(
@@ -173,6 +172,17 @@ WRAPPERS = {
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_wrapper_works(name):
     check_works(WRAPPERS[name])
+
+
+def test_narrow_moments_are_stepped_in_float32_and_rounded_once():
+    """By itself, Optax would also decay this moment in bfloat16, by 0.8984 in place of 0.9."""
+    narrow = optax.adam(0.1, mu_dtype=jnp.bfloat16)
+
+    def update_in_float32(grads, state, params=None):
+        wide = state[0]._replace(mu=optax.tree.cast(state[0].mu, jnp.float32))
+        return narrow.update(grads, (wide, *state[1:]), params)
+
+    check_works(narrow, dense=optax.GradientTransformation(narrow.init, update_in_float32))
 
 
 def test_multi_steps_may_hold_the_dense_leaves():

@@ -35,9 +35,9 @@ def stepper(tx, **extra):
     return step
 
 
-def lazy_and_dense(tx, all_grads, **extra):
+def lazy_and_dense(tx, all_grads, dense=None, **extra):
     """The parameters and state after each step: of `lazy(tx)`, and of `tx` on dense gradients."""
-    ours, theirs = stepper(joh.lazy(tx), **extra), stepper(tx, **extra)
+    ours, theirs = stepper(joh.lazy(tx), **extra), stepper(dense or tx, **extra)
     both = jax.jit(lambda g, a, b: (ours(g, *a[::-1]), theirs(joh.todense(g), *b[::-1])))
     params = make_params()
     pair, history = ((params, tx.init(params)),) * 2, []

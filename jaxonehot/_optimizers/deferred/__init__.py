@@ -24,17 +24,13 @@ happens, with the rate that it really had, so no schedule is ever predicted. A r
 - `growing.py` carries a ledger over to a taller table.
 - `paying.py` brings some rows of a table, or all of them, to the present.
 - `function.py` traces the function that `catch_up` is given, and `reads.py` finds its rows.
-- `flat_tables.py` gives a table with other index axes to the rest as a plain one.
 - `stepping.py` is `update`, and `catching_up.py` is `catch_up`. Both work on the `state.py` of an
   `optimizer.py`, and `transformation.py` joins them. `nnx_objects.py` lets `catch_up` take Flax's.
 """
 
-from jaxonehot._optimizers.deferred.function import Call
-from jaxonehot._optimizers.deferred.stepping import run_deferred
 from jaxonehot._optimizers.deferred.transformation import (
     DeferredTransformation,
-    DeferredUpdate,
     deferred,
 )
 
-__all__ = ["Call", "DeferredTransformation", "DeferredUpdate", "deferred", "run_deferred"]
+__all__ = ["DeferredTransformation", "deferred"]

@@ -18,7 +18,8 @@ from jaxonehot._optimizers.deferred import algebra, drift, spans
 from jaxonehot._optimizers.deferred.algebra import Old, Opaque, Quotient, Sum, Unit, Value
 from jaxonehot._optimizers.deferred.scalars import MINUS_ONE, ZERO, Scalar
 from jaxonehot._optimizers.deferred.spans import TABLE, Drift, Form, Place
-from jaxonehot._optimizers.ownership import Refusal, culprit
+from jaxonehot._optimizers.ownership import culprit
+from jaxonehot._optimizers.row_steps import Refusal
 
 THE_TABLE = -1
 """In a sum from `algebra.py`, the other variables are positions among the arrays of the state."""

@@ -20,6 +20,7 @@ serve any table. Only level 0 has a drift, so it stays open for as long again as
 One more span never closes, and runs from the start. It is what a row owes that `grow` has added.
 """
 
+import math
 import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -34,7 +35,7 @@ from jaxonehot._core.trees import is_tracer
 from jaxonehot._kernels import fence
 from jaxonehot._optimizers.deferred import spans
 from jaxonehot._optimizers.deferred.spans import Form
-from jaxonehot._optimizers.rules import one_for_each_row
+from jaxonehot._optimizers.placement import one_for_each_row
 
 SWEPT_ROWS = 256
 BLOCK = 256
@@ -78,7 +79,7 @@ class Ledger(NamedTuple):
     """One leaf's share of the state. A leaf that defers nothing has three scalars."""
 
     stamps: Array
-    """For each row, the time up to which it has been stepped."""
+    """For each row, the time up to which it has been stepped. It has the table's index axes."""
     clock: Array
     """The fields of a `Clock`."""
     history: Array
@@ -90,7 +91,11 @@ class Ledger(NamedTuple):
 
     @property
     def height(self) -> int:
-        return len(self.stamps)
+        return self.stamps.size
+
+    @property
+    def index_axes(self) -> tuple[int, ...]:
+        return tuple(range(self.stamps.ndim))
 
     @property
     def is_small(self) -> bool:
@@ -128,10 +133,10 @@ class Level(NamedTuple):
         return self.blocks <= self.open_blocks
 
 
-def start(table: Array) -> Ledger:
-    height = len(table)
+def start(table: Array, num_index_axes: int) -> Ledger:
+    height = math.prod(table.shape[:num_index_axes])
     history = jnp.zeros(_history_shape(height), wide_dtype(table.dtype))
-    stamps = one_for_each_row(table, 0, jnp.int32)
+    stamps = one_for_each_row(table, num_index_axes, 0, jnp.int32)
     clock = jnp.array([0, 0, 0, 1, 0, height], id_dtype(height))
     return vary_like(Ledger(stamps, clock, history), table)
 
@@ -260,7 +265,7 @@ def is_known_to_owe_nothing(ledger: Ledger) -> bool:
 def paid(
     debts: Debts, form: Form, height: int, stamps: Array, old: Mapping[int, Array]
 ) -> dict[int, Array]:
-    """`spans.applied`, from each stamp until now. It takes one row, or an axis of rows."""
+    """`spans.applied`, from each stamp until now. It takes one row, or whole tables."""
     ndim = max(row.ndim for row in old.values())
 
     def read(entry: Array, column: int) -> Array:
@@ -272,7 +277,7 @@ def paid(
             number = read(entry, 1 + column)
             if column == 0 or column == form.first_of_curve:
                 number += debts.flaw
-            return lax.expand_dims(number, range(1, ndim)) if number.ndim else number
+            return lax.expand_dims(number, range(number.ndim, ndim)) if number.ndim else number
 
         return span
 

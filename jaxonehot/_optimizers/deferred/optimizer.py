@@ -1,6 +1,6 @@
 """The dense optimizer that `deferred` wraps."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -8,27 +8,20 @@ import jax.numpy as jnp
 from jax.tree_util import KeyPath
 
 from jaxonehot._optimizers.deferred.idle import IdleStep
+from jaxonehot._optimizers.deferred.ledger import Ledger
 from jaxonehot._optimizers.deferred.reading import Reading
-from jaxonehot._optimizers.lazy import Rule
-from jaxonehot._optimizers.rounding import Seed
-from jaxonehot._optimizers.tracing import Arguments
-from jaxonehot._optimizers.trees import Tree, UpdateFunction
+from jaxonehot._optimizers.tracing import Arguments, Rule
+from jaxonehot._optimizers.trees import Tree
 from jaxonehot._rowsparse import RowSparse
 
 
-class Optimizer(NamedTuple):
-    update: UpdateFunction
-    extra_args: Mapping[str, Any]
-    """Keywords like those that `update` is called with."""
+class DenseOptimizer(NamedTuple):
     rule: Rule
-    """What `update` was chosen from."""
-
-    def for_seed(self, seed: Seed | None) -> "Optimizer":
-        """The optimizer that a step, or a payment, needs with this seed."""
-        return self._replace(update=self.rule.for_seed(seed))
+    extra_args: Mapping[str, Any]
+    """Keywords like those that its `update` is called with."""
 
     def idle_steps(
-        self, params: Tree, inner_state: Tree, paths: Collection[KeyPath]
+        self, params: Tree, inner_state: Tree, paths: Mapping[KeyPath, Ledger]
     ) -> dict[KeyPath, IdleStep]:
         """The idle steps of those leaves at `paths` that can be deferred, without any gradient.
 
@@ -38,7 +31,7 @@ class Optimizer(NamedTuple):
         def gradient(path: KeyPath, leaf: Any) -> Any:
             dtype = jnp.result_type(leaf)
             if path in paths:
-                return RowSparse._of([], leaf.shape, dtype)
+                return RowSparse._of([], leaf.shape, dtype, axes=paths[path].index_axes)
             return jax.ShapeDtypeStruct(jnp.shape(leaf), dtype)
 
         if not paths:
@@ -46,7 +39,7 @@ class Optimizer(NamedTuple):
         grads = jax.tree.map_with_path(gradient, params)
         arguments = Arguments(grads, inner_state, params, as_arrays(self.extra_args))
         try:
-            reading = Reading(self.update, arguments)
+            reading = Reading(self.rule, arguments)
         except TypeError as error:
             raise TypeError(
                 "deferred could not trace the optimizer's update with the keywords "

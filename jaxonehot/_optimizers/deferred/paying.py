@@ -27,7 +27,7 @@ from jaxonehot._optimizers.deferred import ledger as ledgers
 from jaxonehot._optimizers.deferred.idle import IdleStep
 from jaxonehot._optimizers.deferred.ledger import Debts, Ledger
 from jaxonehot._optimizers.deferred.spans import TABLE, Form
-from jaxonehot._optimizers.float32 import is_narrow, widened
+from jaxonehot._optimizers.precision import is_narrow, widened
 from jaxonehot._optimizers.rounding import Seed, split
 
 _ELEMENTS_AT_ONCE = 2**19
@@ -45,7 +45,7 @@ class Account(NamedTuple):
 def paid(debts: Debts, form: Form, height: int, stamps: Array, old: Sequence[Array]) -> list[Array]:
     """The rows of the variables once they are paid, and last the change to the table's.
 
-    It takes one row of each, or an axis of rows. The change has the dtype of the history.
+    It takes one row of each, or whole tables. The change has the dtype of the history.
     """
     dtype = debts.history.dtype
     wide = {variable: row.astype(dtype) for variable, row in enumerate(old)}

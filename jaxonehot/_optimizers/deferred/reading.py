@@ -12,12 +12,13 @@ from jaxonehot._optimizers.deferred.algebra import Old, Opaque, Value
 from jaxonehot._optimizers.deferred.idle import THE_TABLE, IdleStep, TableReader
 from jaxonehot._optimizers.deferred.scalars import ONE, ZERO, Scalar, options_in
 from jaxonehot._optimizers.evaluation import evaluate
-from jaxonehot._optimizers.ownership import Refusal
+from jaxonehot._optimizers.ownership import Table
 from jaxonehot._optimizers.plan import Plan, TablePlan
+from jaxonehot._optimizers.precision import Precision
 from jaxonehot._optimizers.reading import read_update
-from jaxonehot._optimizers.tracing import Arguments, TracedUpdate, trace_update
-from jaxonehot._optimizers.trees import Tree, UpdateFunction, arrays_by_path, leaf_name
-from jaxonehot._optimizers.widening import Widening
+from jaxonehot._optimizers.row_steps import Refusal
+from jaxonehot._optimizers.tracing import Arguments, Rule, TracedUpdate, trace_update
+from jaxonehot._optimizers.trees import arrays_by_path, leaf_name
 from jaxonehot._rowsparse import is_row_sparse
 
 
@@ -27,16 +28,11 @@ class Reading:
     The arguments may be abstract, unless `shared_values` is wanted.
     """
 
-    def __init__(self, update: UpdateFunction, arguments: Arguments) -> None:
-        grads, state, params, _ = arguments
-        widening = Widening(grads, state, params)
-        wide_update = widening.around(update)
-
-        def dense_update(arguments: Arguments) -> tuple[Tree, Tree]:
-            return wide_update(*arguments[:3], **arguments.extra)
-
-        arguments = arguments._replace(grads=widening.widen(grads))
-        self._traced = trace_update(dense_update, arguments, applies=False)
+    def __init__(self, rule: Rule, arguments: Arguments) -> None:
+        grads, state, _, _ = arguments
+        precision = Precision(arguments)
+        update = lambda arguments: precision.update(rule, precision.widen(arguments))
+        self._traced = trace_update(update, precision.widen_gradients(arguments), applies=False)
         self._state = list(arrays_by_path(state).items())
         self._first_of_state = len(arrays_by_path(grads))
         paths = [path for path, grad in arrays_by_path(grads).items() if is_row_sparse(grad)]
@@ -82,9 +78,10 @@ class Reading:
             variables[inputs[position]] = THE_TABLE
 
         program = table.program
+        axes = Table(leaf_name(path), plan.layouts[table.gradient]).axes
         rows: list[Value] = []
         for source in (table.sources[number] for number in program.reads):
-            is_variable = source.var in variables and source.axis == 0
+            is_variable = source.var in variables and source.axes == axes
             rows.append({Old(variables[source.var]): ONE} if is_variable else Opaque())
         row_id, zero_gradient = Opaque(), algebra.constant(ZERO)
         operands = [row_id, zero_gradient, *rows, *_shared_operands(plan, table)]

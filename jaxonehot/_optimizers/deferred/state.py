@@ -10,10 +10,12 @@ from jax.tree_util import KeyPath, keystr
 
 from jaxonehot._core.sharding import partitioned, spec_of
 from jaxonehot._core.trees import is_array
+from jaxonehot._kernels import fence
 from jaxonehot._optimizers.deferred import ledger as ledgers
 from jaxonehot._optimizers.deferred.idle import IdleStep
 from jaxonehot._optimizers.deferred.ledger import Ledger
 from jaxonehot._optimizers.deferred.paying import Account
+from jaxonehot._optimizers.layouts import as_rows
 from jaxonehot._optimizers.state_fit import state_error
 from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name, partition_arrays, replaced
 
@@ -40,9 +42,8 @@ def ledgers_of(state: DeferredState, leaves: Mapping[KeyPath, Any]) -> dict[KeyP
         ledger = Ledger(stamps[path], clocks[path], histories[path])
         if not ledger.is_kept:
             continue
-        if ledger.stamps.shape != leaf.shape[:1] or not ledgers.has_room(
-            ledger.history, ledger.height
-        ):
+        has_its_rows = ledger.stamps.shape == leaf.shape[: ledger.stamps.ndim]
+        if not (has_its_rows and ledgers.has_room(ledger.history, ledger.height)):
             raise state_error(
                 f"state.stamps{keystr(path)} and its history were made for another height than "
                 f"that of {leaf_name(path)}, of shape {leaf.shape}"
@@ -92,8 +93,14 @@ def pay_table(
     """The table at `path` and the whole state, once `pay` has been applied to its account."""
     (ledger,) = ledgers_of(state, {path: table}).values()
     variables = state_variables(state.inner_state, idle)
-    account = Account([table, *variables.values()], ledger)
-    (table, *arrays), ledger = pay(jax.tree.map(jnp.asarray, account))
+    old = [table, *variables.values(), ledger.stamps]
+    *flat, stamps = (as_rows(jnp.asarray(array), ledger.index_axes) for array in old)
+    if len(ledger.index_axes) > 1:
+        # Without the fence, XLA may fuse a reshape with a copy of the table.
+        flat, stamps = fence((flat, stamps))
+    flat, ledger = pay(Account(flat, jax.tree.map(jnp.asarray, ledger._replace(stamps=stamps))))
+    table, *arrays, stamps = map(jnp.reshape, [*flat, ledger.stamps], map(jnp.shape, old))
+    ledger = ledger._replace(stamps=stamps)
     inner_state = replaced(state.inner_state, dict(zip(variables, arrays, strict=True)))
     return table, with_ledgers(state._replace(inner_state=inner_state), {path: ledger})
 

@@ -17,14 +17,9 @@ from jaxonehot._kernels import fence
 from jaxonehot._optimizers import checks
 from jaxonehot._optimizers.deferred import ledger as ledgers
 from jaxonehot._optimizers.deferred import paying, spans
-from jaxonehot._optimizers.deferred.flat_tables import (
-    flattening_of,
-    run_flat,
-    with_small_stacks_dense,
-)
 from jaxonehot._optimizers.deferred.idle import IdleStep
 from jaxonehot._optimizers.deferred.ledger import Debts, Ledger
-from jaxonehot._optimizers.deferred.optimizer import Optimizer, as_arrays
+from jaxonehot._optimizers.deferred.optimizer import DenseOptimizer, as_arrays
 from jaxonehot._optimizers.deferred.reading import Reading
 from jaxonehot._optimizers.deferred.state import (
     DeferredState,
@@ -35,13 +30,21 @@ from jaxonehot._optimizers.deferred.state import (
     state_variables,
     with_ledgers,
 )
-from jaxonehot._optimizers.flattening import flattened
-from jaxonehot._optimizers.float32 import widened
+from jaxonehot._optimizers.layouts import in_layout, is_of_cells
 from jaxonehot._optimizers.lazy import if_due, run_lazily
+from jaxonehot._optimizers.precision import widened
 from jaxonehot._optimizers.rounding import Seed
-from jaxonehot._optimizers.tracing import Arguments, is_tracing
-from jaxonehot._optimizers.trees import Tree, UpdateFunction, arrays_by_path, leaf_name, replaced
-from jaxonehot._rowsparse import RowSparse, is_row_sparse
+from jaxonehot._optimizers.tracing import Arguments, Rule, is_tracing
+from jaxonehot._optimizers.transformation import Request
+from jaxonehot._optimizers.trees import (
+    Tree,
+    UpdateFunction,
+    arrays_by_path,
+    leaf_name,
+    replaced,
+    sparse_by_path,
+)
+from jaxonehot._rowsparse import Layout, RowSparse, is_row_sparse
 
 
 class _Deferral(NamedTuple):
@@ -54,53 +57,48 @@ class _Deferral(NamedTuple):
     """Whether the step does anything to them. One that is skipped does not."""
 
 
-def run_deferred(
-    optimizer: Optimizer,
-    arguments: Arguments,
-    apply: bool,
-    seed: Seed | None,
-    is_due: Array | bool = True,
-    unrounded: Tree = None,
-) -> tuple[Tree, DeferredState]:
-    """The updates, or if `apply` the new parameters, and the new state.
-
-    Unless the step `is_due`, it leaves the run where it is. `seed` and `unrounded` are those of
-    `run_lazily`.
-    """
+def run_deferred(optimizer: DenseOptimizer, request: Request) -> tuple[Tree, DeferredState]:
+    """The updates or the new parameters, and the new state."""
     if is_tracing.get():
         raise ValueError(
             "deferred is inside another optimizer of jaxonehot's, which would step its tables "
             "lazily. Put deferred outermost, or directly inside accumulate."
         )
-    grads, state, params, _ = arguments
+    grads, state, params, _ = request.arguments
     checks.check_sparse_gradients(grads, params)
-    grads, unrounded = (with_small_stacks_dense(tree, state) for tree in (grads, unrounded))
-    arguments = arguments._replace(grads=grads)
-    if flattening := flattening_of(state, grads):
-        unrounded = flattened(unrounded, flattening.of_tables)
-        run = functools.partial(
-            run_deferred, apply=apply, seed=seed, is_due=is_due, unrounded=unrounded
-        )
-        return run_flat(run, flattening, optimizer, arguments, writes_tables=apply)
+    kept = ledgers_of(state, arrays_by_path(grads))
+    checks.check_state_suits_rows(grads, state.inner_state)
+    sparse = sparse_by_path(grads)
+    stamped = {path: _as_stamped(sparse[path], kept.get(path), path) for path in sparse}
+    grads = replaced(grads, stamped)
 
-    ledgers_of(state, arrays_by_path(grads))
-    checks.check_no_step_is_postponed(grads, state.inner_state)
+    def step(operands: tuple[Any, ...]) -> tuple[Tree, DeferredState]:
+        arguments, seed, is_due = operands
+        return _step(optimizer, request._replace(arguments=arguments, seed=seed, is_due=is_due))
 
-    step = lambda operands: _step(optimizer, apply, *operands)
-    return on_any_mesh(
-        step, (arguments, seed, is_due, unrounded), like=(params if apply else grads, state)
+    operands = request.arguments._replace(grads=grads), request.seed, request.is_due
+    return on_any_mesh(step, operands, like=(params if request.applies else grads, state))
+
+
+def _as_stamped(gradient: RowSparse, ledger: Ledger | None, path: KeyPath) -> Array | RowSparse:
+    """`gradient`, with a row for each of the ledger's stamps."""
+    stamped = Layout(gradient.shape, (0,) if ledger is None else ledger.index_axes)
+    needed = gradient._layout.leading
+    if len(needed.axes) <= len(stamped.axes) or is_of_cells(gradient._layout):
+        return in_layout(gradient, stamped)
+    if needed.height <= ledgers.SWEPT_ROWS:
+        return gradient.todense()  # It needs no ledger, since one step would sweep all of it.
+    raise ValueError(
+        f"The gradient of {leaf_name(path)} has the index axes {gradient.index_axes}, which this "
+        "state was not made for. Make it with tx.init(params, grads), where grads may come from "
+        "jax.eval_shape."
     )
 
 
-def _step(
-    optimizer: Optimizer,
-    apply: bool,
-    arguments: Arguments,
-    seed: Seed | None,
-    is_due: Array | bool,
-    unrounded: Tree,
-) -> tuple[Tree, DeferredState]:
-    params, state, owed = _with_dense_leaves_paid(optimizer, arguments, seed)
+def _step(optimizer: DenseOptimizer, request: Request) -> tuple[Tree, DeferredState]:
+    arguments = request.arguments
+    params, state, owed = _with_dense_leaves_paid(optimizer, arguments, request.seed)
+    is_due = True if request.is_due is None else request.is_due
     grads = arguments.grads
     arguments = Arguments(grads, state.inner_state, params, as_arrays(arguments.extra))
     gradients = arrays_by_path(grads)
@@ -109,7 +107,7 @@ def _step(
     deferrals = {}
     new_ledgers = {}
     new_grads: dict[KeyPath, Array | RowSparse] = {}
-    for path, (idle, shared) in _idle_steps(optimizer, arguments).items():
+    for path, (idle, shared) in _idle_steps(optimizer, arguments, kept).items():
         gradient = gradients[path]
         assert isinstance(gradient, RowSparse)
         if path in kept:
@@ -125,27 +123,24 @@ def _step(
         else:
             new_grads[path] = _whole(gradient, path)
 
-    update = optimizer.update
-    if is_due is not True:
-        update = if_due(update)
-        arguments = arguments._replace(extra={"is_due": is_due, "extra": arguments.extra})
+    rule, request = if_due(optimizer.rule, request._replace(arguments=arguments))
     stamps = [deferral.ledger.stamps for deferral in deferrals.values()]
     lazy_state = _Stamped(state.inner_state, stamps)
     grads = replaced(grads, new_grads)
     if any(gradients[path]._num_ids == 0 for path in deferrals):  # type: ignore[union-attr]
         # Nothing else makes the sweep of a frozen table wait for the loss, which reads that table.
         grads = fence(grads)
-    arguments = arguments._replace(grads=grads, state=lazy_state)
-    update = _paying_first(update, deferrals)
-    unrounded = replaced(unrounded, new_grads)
-    result, (inner_state, stamps) = run_lazily(update, arguments, apply, seed, unrounded)
+    init = lambda params: _Stamped(optimizer.rule.init(params), [])
+    rule = Rule(init, _paying_first(rule.update, deferrals))
+    request = request.with_arguments(grads=grads, state=lazy_state)
+    result, (inner_state, stamps) = run_lazily(rule, request)
 
     new_ledgers |= {
         path: ledgers.with_step(each.ledger, each.idle.form, each.step, each.ticks, its_stamps)
         for (path, each), its_stamps in zip(deferrals.items(), stamps, strict=True)
     }
     state = with_ledgers(state._replace(inner_state=inner_state), new_ledgers)
-    return (result if apply else _plus(result, owed)), state
+    return (result if request.applies else _plus(result, owed)), state
 
 
 class _Stamped(NamedTuple):
@@ -171,7 +166,7 @@ def _paying_first(update: UpdateFunction, deferrals: Mapping[KeyPath, _Deferral]
             variables = state_variables(inner_state, each.idle)
             old: list[Any] = [tables[path], *variables.values()]
             table, *new, owed[path] = paying.paid(
-                debts[path], each.idle.form, len(stamps), stamps, old
+                debts[path], each.idle.form, stamps.size, stamps, old
             )
             inner_state = replaced(inner_state, dict(zip(variables, new, strict=True)))
             params = replaced(params, {path: table})
@@ -194,25 +189,24 @@ def _plus(updates: Tree, owed: Mapping[KeyPath, Array]) -> Tree:
 
 
 def _idle_steps(
-    optimizer: Optimizer, arguments: Arguments
+    optimizer: DenseOptimizer, arguments: Arguments, kept: Mapping[KeyPath, Ledger]
 ) -> dict[KeyPath, tuple[IdleStep, list[Array]]]:
     """The idle step of each table with a sparse gradient, and its shared operands at this step."""
     grads, inner_state, params, extra = arguments
     if not any(map(is_row_sparse, arrays_by_path(grads).values())):
         return {}
-    steps, compute_shared = Reading(optimizer.update, arguments).of_all()
+    steps, compute_shared = Reading(optimizer.rule, arguments).of_all()
 
     # `catch_up` reads the optimizer without this call's arguments, and must find the same forms.
-    dtypes = lambda tree: [leaf.dtype for leaf in arrays_by_path(tree).values()]
-    if params is not None and (extra or optimizer.extra_args or dtypes(grads) != dtypes(params)):
-        expected = optimizer.idle_steps(params, inner_state, steps)
-        for path, step in steps.items():
-            if path not in expected or not step.has_form_of(expected[path]):
+    if params is not None and (extra or optimizer.extra_args):
+        deferred = {path: kept[path] for path in steps if path in kept}
+        expected = optimizer.idle_steps(params, inner_state, deferred)
+        for path in deferred:
+            if path not in expected or not steps[path].has_form_of(expected[path]):
                 raise ValueError(
                     f"The idle steps of {leaf_name(path)} depend on the keywords of this update, "
-                    f"{list(extra)}, or on its gradient's dtype, and catch_up sees neither. Give "
-                    "deferred an example of each keyword in extra_args=, and make the state from "
-                    "parameters that are as wide as the gradient."
+                    f"{list(extra)}, which catch_up does not see. Give deferred an example of each "
+                    "keyword in extra_args=."
                 )
     shared = compute_shared()
     return {path: (step, shared[path]) for path, step in steps.items()}
@@ -220,8 +214,9 @@ def _idle_steps(
 
 def _with_sweep(gradient: RowSparse, deferral: _Deferral) -> RowSparse:
     ids = jnp.where(deferral.ticks, ledgers.swept_ids(deferral.ledger), deferral.ledger.height)
-    sweep = paying.zero_gradient(ids, gradient.shape, gradient.dtype)
-    return gradient + RowSparse._of([sweep], gradient.shape, gradient.dtype)
+    shape, axes = layout = gradient._layout
+    sweep = paying.zero_gradient(ids, layout.flat_shape, gradient.dtype)
+    return gradient + RowSparse._of([sweep], shape, gradient.dtype, axes=axes)
 
 
 def _spoilt_if_owed(gradient: RowSparse, ledger: Ledger) -> RowSparse:
@@ -239,7 +234,7 @@ def _whole(gradient: RowSparse, path: KeyPath) -> Array:
 
 
 def _with_dense_leaves_paid(
-    optimizer: Optimizer, arguments: Arguments, seed: Seed | None
+    optimizer: DenseOptimizer, arguments: Arguments, seed: Seed | None
 ) -> tuple[Tree, DeferredState, dict[KeyPath, Array]]:
     """A leaf with a dense gradient may have had sparse ones. The last result is what it gained."""
     grads, state, params, _ = arguments

@@ -1,8 +1,8 @@
 """`deferred`, as an Optax transformation."""
 
-import dataclasses
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,46 +10,18 @@ import optax
 from jax import Array
 from jax.tree_util import KeyPath
 
-from jaxonehot._optimizers import models
+from jaxonehot._optimizers.checks import USE_ACCUMULATE
 from jaxonehot._optimizers.deferred import ledger as ledgers
 from jaxonehot._optimizers.deferred.catching_up import catch_up
-from jaxonehot._optimizers.deferred.flat_tables import start_ledger
 from jaxonehot._optimizers.deferred.function import Call
 from jaxonehot._optimizers.deferred.nnx_objects import with_nnx_objects
-from jaxonehot._optimizers.deferred.optimizer import Optimizer
+from jaxonehot._optimizers.deferred.optimizer import DenseOptimizer
 from jaxonehot._optimizers.deferred.state import DeferredState
 from jaxonehot._optimizers.deferred.stepping import run_deferred
-from jaxonehot._optimizers.lazy import Rule, init_with
+from jaxonehot._optimizers.lazy import optimizer_of
 from jaxonehot._optimizers.placement import split_like
-from jaxonehot._optimizers.rounding import Seed, seed_of_step
-from jaxonehot._optimizers.tracing import Arguments
-from jaxonehot._optimizers.transformation import (
-    LazyTransformation,
-    Rounding,
-    Update,
-    with_rounding,
-    without_rounding,
-)
-from jaxonehot._optimizers.trees import Tree, arrays_by_path
-from jaxonehot._rowsparse import is_row_sparse
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class DeferredUpdate(Update):
-    """An Optax transformation holds only two functions, so `update` carries the others."""
-
-    catch_up: Callable[[Tree, Tree, Call | None, Seed | None], tuple[Tree, Tree]]
-    optimizer: Optimizer | None = None
-    """What `deferred` was given. It is None once `accumulate` has wrapped that."""
-
-    def with_rounding(self, rounding: Rounding) -> Self:
-        def catch_up(params: Tree, state: Tree, call: Call | None, _: Any) -> tuple[Tree, Tree]:
-            # A row pays at most once between two steps, so all those calls can share a seed.
-            seed = seed_of_step(state)
-            params, inner_state = self.catch_up(params, state.inner_state, call, seed)
-            return params, state._replace(inner_state=inner_state)
-
-        return dataclasses.replace(super().with_rounding(rounding), catch_up=catch_up)
+from jaxonehot._optimizers.transformation import LazyTransformation, Optimizer
+from jaxonehot._optimizers.trees import Tree, sparse_by_path
 
 
 class DeferredTransformation(LazyTransformation):
@@ -83,11 +55,9 @@ class DeferredTransformation(LazyTransformation):
                 f"catch_up needs a function of the parameters, such as the loss, got {fun!r}. "
                 "Call it as catch_up(params, state, loss_fn, batch)."
             )
-        assert isinstance(self.update, DeferredUpdate)
+        assert isinstance(self.update, Optimizer)
         call = None if fun is None else Call(fun, args, kwargs)
-        update = self.update
-        catch_up = lambda params, state, call: update.catch_up(params, state, call, None)
-        return with_nnx_objects(catch_up, params, state, call)
+        return with_nnx_objects(self.update.caught_up, params, state, call)
 
 
 def deferred(
@@ -126,22 +96,22 @@ def deferred(
     >>> table[998:].tolist()
     [-0.75, -0.5]
     """
-    tx, inner_key = without_rounding(tx)
-    if isinstance(tx, DeferredTransformation):
-        return with_rounding(tx, stochastic_rounding, inner_key)
-    rule = Rule.of(tx)
-    optimizer = Optimizer(rule.as_given, dict(extra_args or {}), rule)
+    inner = optimizer_of(tx).with_key(stochastic_rounding)
+    if inner.catch_up is not None:
+        return DeferredTransformation(inner.start, inner)
+    if inner.rule is None:
+        raise ValueError(f"deferred cannot wrap accumulate. {USE_ACCUMULATE}")
 
-    def init(params: Tree, grads: Tree = None) -> DeferredState:
-        params = models.trainable(params)
-        gradients = arrays_by_path(grads)
+    def init(params: Tree, grads: Tree) -> DeferredState:
+        gradients = sparse_by_path(grads)
 
         def ledger_of(path: KeyPath, leaf: Any) -> ledgers.Ledger:
-            may_be_sparse = grads is None or is_row_sparse(gradients.get(path))
+            may_be_sparse = grads is None or path in gradients
             is_real = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-            if may_be_sparse and is_real:
-                return start_ledger(jnp.asarray(leaf), gradients.get(path))
-            return ledgers.not_kept()
+            if not (may_be_sparse and is_real and jnp.ndim(leaf) and jnp.size(leaf)):
+                return ledgers.not_kept()
+            count = len(gradients[path]._layout.leading.axes) if path in gradients else 1
+            return ledgers.start(jnp.asarray(leaf), count)
 
         structure: Any
         leaves, structure = jax.tree.flatten_with_path(params)
@@ -149,14 +119,10 @@ def deferred(
         stamps, clocks, histories = (
             structure.unflatten(ledger[field] for ledger in all_ledgers) for field in range(3)
         )
-        inner_state, stamps = split_like((init_with(tx, params, grads), stamps), params)
-        return DeferredState(inner_state, stamps, clocks, histories)
+        stamps = split_like(stamps, params)
+        return DeferredState(inner.init(params, grads), stamps, clocks, histories)
 
-    def run(arguments: Arguments, apply: bool, seed: Seed | None) -> tuple[Tree, Tree]:
-        return run_deferred(optimizer.for_seed(seed), arguments, apply, seed)
-
-    def pay(params: Tree, state: Tree, call: Call | None, seed: Seed | None) -> tuple[Tree, Tree]:
-        return catch_up(optimizer.for_seed(seed), params, state, call, seed)
-
-    update = DeferredUpdate(run, pay, optimizer)
-    return with_rounding(DeferredTransformation(init, update), stochastic_rounding, inner_key)
+    dense = DenseOptimizer(inner.rule, dict(extra_args or {}))
+    run, pay = (functools.partial(each, dense) for each in (run_deferred, catch_up))
+    optimizer = Optimizer(init, run, inner.rule, pay, inner.key)
+    return DeferredTransformation(optimizer.start, optimizer)
