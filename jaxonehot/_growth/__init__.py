@@ -1,8 +1,8 @@
 """Carrying parameters and optimizer state over to larger tables.
 
 - `trees.py` is `grow`. It pairs the leaves of two trees by their names.
-- `arrays.py` copies one array into the leading part of another, on any devices.
-- `states.py` prepares the parts of a state for which that alone would not do.
+  `_core/copying.py` then copies each array into the leading part of its partner.
+- `states.py` finds the optimizer states for which that alone would not do, and has them prepare.
 """
 
 from jaxonehot._growth.trees import grow

@@ -1,7 +1,6 @@
 """`grow`."""
 
 import numbers
-import sys
 from typing import Any, TypeVar
 
 import jax
@@ -9,9 +8,9 @@ import numpy as np
 from jax.tree_util import KeyPath, keystr
 
 from jaxonehot._components import ComponentArray, ComponentMatrix
-from jaxonehot._core.frameworks import instance_test
-from jaxonehot._core.trees import is_array, partition
-from jaxonehot._growth.arrays import check_fits, copied_into
+from jaxonehot._core.copying import check_fits, copied_into
+from jaxonehot._core.frameworks import split
+from jaxonehot._core.trees import is_array
 from jaxonehot._growth.states import Leaves, Path, prepare_states
 from jaxonehot._losses import Sampler
 from jaxonehot._rowsparse import RowSparse
@@ -43,7 +42,8 @@ def grow(old: Any, into: Tree) -> Tree:
     >>> joh.grow({"table": jnp.ones(2)}, {"table": jnp.zeros(3)})["table"].tolist()
     [1.0, 1.0, 0.0]
     """
-    plain_old, plain_into = _without_nnx_objects(old), _without_nnx_objects(into)
+    fresh = split(into)
+    plain_old, plain_into = split(old).state, fresh.state
     _check_positions_mean_the_same(plain_old, plain_into)
     leaves = _paired(plain_old, plain_into)
     prepare_states(leaves)
@@ -51,12 +51,12 @@ def grow(old: Any, into: Tree) -> Tree:
         if _is_numeric(leaf):
             check_fits(leaves.old[path], leaf, leaves.names[path])
 
-    settings = _settings(plain_into)
+    settings = set(map(_names, fresh.settings))
     grown = [
         copied_into(leaves.old[path], leaf) if _is_numeric(leaf) and path not in settings else leaf
         for path, leaf in leaves.into.items()
     ]
-    return _with_nnx_objects(into, jax.tree.unflatten(jax.tree.structure(plain_into), grown))
+    return fresh.merge(jax.tree.unflatten(jax.tree.structure(plain_into), grown))
 
 
 def _is_numeric(leaf: Any) -> bool:
@@ -114,42 +114,3 @@ def _check_positions_mean_the_same(old: Any, into: Any) -> None:
                 f"grow cannot change the layout of {keystr(path) or 'the tree'}, which is a "
                 f"{type(node).__name__}. Build that anew, from arrays that have been grown."
             )
-
-
-def _settings(tree: Any) -> set[Path]:
-    """The Python numbers in an Equinox module, such as a size. Elsewhere one may count steps."""
-    is_module = instance_test("equinox", "Module")
-    return {
-        _names((*path, *inner))
-        for path, node in jax.tree.leaves_with_path(tree, is_module)
-        if is_module(node)
-        for inner, leaf in jax.tree.leaves_with_path(node)
-        if not is_array(leaf)
-    }
-
-
-def _is_nnx_object(node: Any) -> bool:
-    return instance_test("flax.nnx", "Pytree")(node)
-
-
-def _without_nnx_objects(tree: Any) -> Any:
-    """As pytrees, models would lose the ties between their variables, and between one another."""
-    objects, combine = partition(tree, _is_nnx_object, _is_nnx_object)
-    if not objects:
-        return tree
-    states = sys.modules["flax.nnx"].state(objects)
-    return combine(states.get(number, {}) for number in range(len(objects)))
-
-
-def _with_nnx_objects(model: Any, tree: Any) -> Any:
-    """The inverse of `_without_nnx_objects(model)`."""
-    structure: Any
-    nodes, structure = jax.tree.flatten(model, _is_nnx_object)
-    objects = list(filter(_is_nnx_object, nodes))
-    if not objects:
-        return tree
-    nnx = sys.modules["flax.nnx"]
-    pairs = list(zip(nodes, structure.flatten_up_to(tree), strict=True))
-    states = [part for node, part in pairs if _is_nnx_object(node)]
-    merged = iter(nnx.merge(nnx.graphdef(objects), nnx.State(dict(enumerate(states)))))
-    return structure.unflatten(next(merged) if _is_nnx_object(x) else part for x, part in pairs)

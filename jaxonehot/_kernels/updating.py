@@ -5,8 +5,9 @@ each table take the strategy that suits it.
 """
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from jax import Array
+from jax import Array, lax
 
 from jaxonehot._kernels.backend import Backend, Merged
 from jaxonehot._kernels.contribution import all_ids, all_rows
@@ -65,6 +66,39 @@ def update_merged(
 
     each = zip(updates, gradients, rows, strict=True)
     return [store(backend, update, merged.ids, new) for update, merged, new in each]
+
+
+class Chunks(NamedTuple):
+    """How a loop takes a merged gradient. It carries `rows`, into which it stores any results."""
+
+    length: int
+    num_chunks: Array | int
+    ids: Array
+    """Those of the merged gradient, filled up to whole chunks."""
+    rows: Any
+    gradient_at: Callable[[Any, Array], Array]
+    """From `rows` and the first place of a chunk, that chunk's merged rows."""
+    with_results: Callable[[Any, Array, Array], Array]
+    """From `rows`, the first place of a chunk and its results, the new `rows`."""
+
+
+def update_in_chunks(backend: Backend, update: TableUpdate, chunks: Chunks) -> Updated:
+    """Read, step and write the rows of one chunk after another."""
+
+    def update_chunk(number: Array, carry: tuple[list[Array], Any]) -> tuple[list[Array], Any]:
+        written, rows = carry
+        current = update.with_written(written)
+        start = number * chunks.length
+        ids = lax.dynamic_slice_in_dim(chunks.ids, start, chunks.length)
+        new = backend.fence(new_rows(current, ids, chunks.gradient_at(rows, start)))
+        written, _, results = store(backend, current, ids, new)
+        if results is not None:
+            rows = chunks.with_results(rows, start, results)
+        return written, rows
+
+    written = [update.tables[write.table] for write in update.program.writes]
+    written, rows = lax.fori_loop(0, chunks.num_chunks, update_chunk, (written, chunks.rows))
+    return Updated(written, chunks.ids, rows if update.program.has_result else None)
 
 
 def merged_gradients(backend: Backend, updates: list[TableUpdate]) -> list[Merged]:

@@ -21,6 +21,7 @@ from jaxonehot._optimizers.gathered import (
     id_shape,
     layout_of,
     nothing,
+    prepared_to_grow,
     shape_of,
     total_of,
     with_gradient,
@@ -31,7 +32,7 @@ from jaxonehot._optimizers.lazy import optimizer_of
 from jaxonehot._optimizers.precision import float_dtypes, widest
 from jaxonehot._optimizers.rounding import Seed
 from jaxonehot._optimizers.state_fit import state_error
-from jaxonehot._optimizers.transformation import LazyTransformation, Optimizer, Request
+from jaxonehot._optimizers.transformation import Growth, LazyTransformation, Optimizer, Request
 from jaxonehot._optimizers.trees import (
     Tree,
     arrays_by_path,
@@ -59,6 +60,10 @@ class AccumulateState(NamedTuple):
     stack, one more axis holds the place along each of its index axes."""
     rows: Tree
     """The row of each of `ids`."""
+
+    @staticmethod
+    def prepare(growth: Growth) -> tuple[Gathered, Gathered]:
+        return prepared_to_grow(growth)
 
 
 @overload

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxonehot._core.arrays import padded
+from jaxonehot._core.copying import on_devices_of
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import PAD, id_dtype, is_class, past_the_end
 from jaxonehot._core.sharding import partitioned, spec_of
 from jaxonehot._kernels import Contribution, merge
+from jaxonehot._optimizers.transformation import Growth
 from jaxonehot._rowsparse import Layout, RowSparse
 
 Gradient = Array | RowSparse
@@ -81,6 +83,10 @@ def with_room(held: Gathered, grad: Gradient | None, every: int) -> Gathered:
     if not held.has_rows:
         ids = jnp.full((every, room, *id_shape(grad._layout)), PAD, id_dtype(height))
         return held._replace(ids=ids, rows=jnp.zeros((every, room, *row_shape), held.rows.dtype))
+    return _with_places(held, room)
+
+
+def _with_places(held: Gathered, room: int) -> Gathered:
     if room <= held.ids.shape[1]:
         return held
     return held._replace(ids=padded(held.ids, 1, room, PAD), rows=padded(held.rows, 1, room, 0))
@@ -123,18 +129,44 @@ def cleared(held: Gathered, is_due: Array) -> Gathered:
     )
 
 
-def marked_to_grow(total: Array) -> Array:
-    """`grow` may not know a leaf's new shape. One more axis then tells the next step to pad it."""
-    return total[None]
+def prepared_to_grow(growth: Growth) -> tuple[Gathered, Gathered]:
+    """The old and the fresh share of one leaf, such that the first fits into the second."""
+    old, into = Gathered(*growth.old), Gathered(*growth.into)
+    if old.total.ndim:
+        old = old._replace(total=_grown_total(old.total, into.total, growth))
+        if not into.total.ndim:
+            into = into._replace(total=on_devices_of(old.total, into.total))
+    elif into.total.ndim:
+        old = old._replace(total=into.total)
+
+    # The room for sparse gradients follows the batch, so either may have more.
+    if not (old.has_rows and into.has_rows):
+        sized = old if old.has_rows else into
+        ids, rows = on_devices_of(sized.ids, into.ids), on_devices_of(sized.rows, into.rows)
+        return old._replace(ids=ids, rows=rows), into._replace(ids=ids, rows=rows)
+    if len(old.ids) != len(into.ids):
+        raise ValueError(
+            f"grow got {growth.names[1]} from accumulate with every={len(old.ids)}, and a fresh "
+            f"one with every={len(into.ids)}. Make the fresh state with the same optimizer."
+        )
+    return old, _with_places(into, old.ids.shape[1])
+
+
+def _grown_total(total: Array, fresh: Array, growth: Growth) -> Array:
+    """A fresh total is a scalar until it is needed, but the inner state may show the new shape."""
+    shapes = {new for old, new in growth.inner_shapes.values() if old == total.shape}
+    if fresh.ndim or len(shapes) == 1:
+        return _with_shape(total, fresh.shape or shapes.pop())
+    return total[None]  # One more axis tells the next step to pad it.
 
 
 def fitted(total: Array, shape: tuple[int, ...]) -> Array:
-    """`total`, in `shape` if it is `marked_to_grow`."""
+    """`total`, in `shape` if `grow` has marked it with one more axis."""
     is_marked = total.ndim > len(shape) > 0 and total.shape[0] == 1
-    return with_shape(total, shape) if is_marked else total
+    return _with_shape(total, shape) if is_marked else total
 
 
-def with_shape(total: Array, shape: tuple[int, ...]) -> Array:
+def _with_shape(total: Array, shape: tuple[int, ...]) -> Array:
     """`total` without any mark, and padded with zeros. One that does not fit stays as it is."""
     extra = total.ndim - len(shape)
     if extra < 0 or set(total.shape[:extra]) - {1}:

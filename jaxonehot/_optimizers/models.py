@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from jaxonehot._core.dtypes import wide_dtype
-from jaxonehot._core.frameworks import holds_equinox_module
+from jaxonehot._core.frameworks import split
 from jaxonehot._kernels import all_ids, all_rows, scatter_into_zeros
 from jaxonehot._optimizers.trees import Tree, UpdateFunction, is_none_or_row_sparse
 from jaxonehot._rowsparse import RowSparse, is_row_sparse
@@ -22,15 +22,10 @@ def trainable(params: Tree) -> Tree:
     Optax makes state for any number, so a tree of numbers gets the state that it would get there.
     A model that holds more, such as an activation or a random key, gets state for its float arrays.
     """
-    if not holds_equinox_module(params) or all(map(_is_numeric, jax.tree.leaves(params))):
+    model = split(params)
+    if not model.is_equinox or all(map(_is_numeric, jax.tree.leaves(params))):
         return params
-
-    def if_float_array(leaf: object) -> object:
-        if hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact):
-            return leaf
-        return None
-
-    return jax.tree.map(if_float_array, params)
+    return model.parameters
 
 
 def _is_numeric(leaf: object) -> bool:
@@ -59,7 +54,7 @@ def on_trained_state(update: UpdateFunction) -> UpdateFunction:
     """
 
     def wrapped(grads: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
-        trained = _trained_state(grads, state) if holds_equinox_module(grads) else state
+        trained = _trained_state(grads, state) if split(grads).is_equinox else state
         if len(jax.tree.leaves(trained)) == len(jax.tree.leaves(state)):
             return update(grads, state, params, **extra)
         updates, new_state = update(grads, trained, params, **extra)

@@ -17,7 +17,7 @@ from jaxonehot._jaxpr.custom_derivatives import stays_a_call
 from jaxonehot._jaxpr.inlining import inline
 from jaxonehot._jaxpr.interpreter import live_eqns
 from jaxonehot._jaxpr.row_rules import is_map
-from jaxonehot._jaxpr.row_wise import shape_of
+from jaxonehot._jaxpr.row_wise import axes_other_than, shape_of
 from jaxonehot._kernels import RowProgram, Write
 from jaxonehot._optimizers import cache
 from jaxonehot._optimizers.layouts import is_of_cells
@@ -207,9 +207,7 @@ def _read_prelude(owners: Ownership, update: Program) -> tuple[Program, dict[Var
             gradient = owners.owners(reduced.var)[0]
             reader = _ProgramReader(owners, gradient, [reduced], {})
             terms = reader.program([_row_type(reduced, _dtype_of(reduced.var))], [])
-            row_axes = [
-                axis for axis in range(len(shape_of(reduced.var))) if axis not in reduced.axes
-            ]
+            row_axes = axes_other_than(reduced.axes, len(shape_of(reduced.var)))  # type: ignore[arg-type]
             axes = [1 + at for at, axis in enumerate(row_axes) if axis in eqn.params["axes"]]
             statistics[eqn.outvars[0]] = Statistic(gradient, terms, reader.sources, (0, *axes))
             tables = [source.var for source in reader.sources]

@@ -15,7 +15,6 @@ from jax import Array, lax
 from jax.tree_util import GetAttrKey, KeyPath, keystr
 
 from jaxonehot._core.dtypes import wide_dtype
-from jaxonehot._core.frameworks import holds_equinox_module
 from jaxonehot._jaxpr.frames import stacklevel_of_caller
 from jaxonehot._kernels.rounding import mixed, rounded_at_random
 from jaxonehot._optimizers.precision import is_narrow
@@ -84,10 +83,10 @@ def stored_at_random(new: Tree, old: Tree, seed: Seed, layouts: Mapping[KeyPath,
     return replaced(new, rounded)
 
 
-def sealed(updates: Tree, params: Tree) -> Tree:
+def sealed(updates: Tree, params: Tree, as_leaves: bool) -> Tree:
     """`updates`, with those of 16-bit parameters in a form that nothing can scale."""
     tables = arrays_by_path(params)
-    kind = SealedLeaf if holds_equinox_module(updates) else Sealed
+    kind = SealedLeaf if as_leaves else Sealed
 
     def seal(update: Any, dtype: np.dtype) -> SealedLeaf:
         # A `RowSparse` keeps its float32 rows, and with a wider dtype would widen its table.

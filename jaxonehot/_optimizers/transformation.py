@@ -10,13 +10,13 @@ are taken apart once and the key's state lies outermost, whichever part was give
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import optax
 from jax import Array
 
-from jaxonehot._core.frameworks import holds_equinox_module
+from jaxonehot._core.frameworks import split
 from jaxonehot._optimizers import models, rounding
 from jaxonehot._optimizers.precision import Dtypes
 from jaxonehot._optimizers.rounding import RoundingState, Seed
@@ -39,6 +39,21 @@ class Request(NamedTuple):
 
     def with_arguments(self, **changed: Any) -> "Request":
         return self._replace(arguments=self.arguments._replace(**changed))
+
+
+class Growth(NamedTuple):
+    """What a wrapper's state keeps for one parameter that `grow` may have made larger.
+
+    The state's `prepare` gives both lists back such that each old array is to be copied into the
+    leading part of its fresh one.
+    """
+
+    old: Sequence[Any]
+    into: Sequence[Any]
+    names: Sequence[str]
+    """What a message calls each of those arrays."""
+    inner_shapes: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]
+    """The old and the new shape of each array that the inner optimizer keeps for the parameter."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,7 +91,7 @@ class Optimizer:
         self, updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Tree]:
         """The public `update`."""
-        if not holds_equinox_module(updates):
+        if not split(updates).is_equinox:
             return self._run(Arguments(updates, state, params, extra_args), applies=False)
         if params is not None:
             params = models.where_trained(updates, params)
@@ -106,7 +121,7 @@ class Optimizer:
         request = Request(arguments._replace(state=state.inner_state), applies, seed)
         result, inner_state = self.run(request)
         if not applies:
-            result = rounding.sealed(result, arguments.params)
+            result = rounding.sealed(result, arguments.params, as_leaves=split(result).is_equinox)
         return result, RoundingState(inner_state, state.rounding_key, state.rounding_step + 1)
 
 

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxonehot._core.frameworks import split
 from jaxonehot._jaxpr.interpreter import all_built, trace
 from jaxonehot._kernels import fence
 from jaxonehot._rowsparse import is_row_sparse
-from jaxonehot._transforms import nnx_state
 from jaxonehot._transforms.differentiate import differentiate
 from jaxonehot._transforms.forward import onehots
 from jaxonehot._transforms.leaves import Differentiated
@@ -39,9 +39,9 @@ def sparsify(fun: Callable[P, T]) -> Callable[P, T]:
     @_wraps(fun)
     def sparsified(*args: P.args, **kwargs: P.kwargs) -> T:
         call = (fun, args, kwargs)
-        program, combine = trace(lambda: nnx_state.run_on_copy(_call, call))
+        program, combine = trace(lambda: split(call).run_on_copy(_call))
         result, changes = combine(all_built(onehots.rewrite(program, [])))
-        nnx_state.write_back(call, changes)
+        split(call).write_back(changes)
         return result
 
     return sparsified
@@ -123,13 +123,13 @@ def _value_aux_and_gradients(
     sparse: Any,
 ) -> tuple[Array, Any, Any]:
     differentiated = Differentiated(fun, args, argnums)
-    share = nnx_state.sharing_of(differentiated.trees)
+    share = split(differentiated.trees).share
 
     def loss_of_trees(trees: tuple[Any, ...]) -> tuple[Array, Any]:
         new_args = list(args)
         for position, tree in zip(differentiated.positions, share(trees), strict=True):
             new_args[position] = tree
-        result, changes = nnx_state.run_on_copy(_call, (fun, tuple(new_args), kwargs))
+        result, changes = split((fun, tuple(new_args), kwargs)).run_on_copy(_call)
         value, aux = _value_and_aux(result, has_aux)
         return value, (aux, changes)
 
@@ -139,7 +139,7 @@ def _value_aux_and_gradients(
     for warning in outcome.warnings:
         warnings.warn(warning, stacklevel=3)
     aux, changes = outcome.aux
-    nnx_state.write_back((fun, args, kwargs), changes)
+    split((fun, args, kwargs)).write_back(changes)
     gradients = share(differentiated.gradients(outcome.gradients))
     return outcome.value, aux, differentiated.as_result(gradients)
 
@@ -168,4 +168,4 @@ def _real_scalar(value: Any) -> Array:
 def _before_any_write(results: T) -> T:
     """Have everything that reads the tables finish before an optimizer overwrites them."""
     has_table = any(map(is_row_sparse, jax.tree.leaves(results, is_leaf=is_row_sparse)))
-    return nnx_state.sharing_of(results)(fence(results)) if has_table else results
+    return split(results).share(fence(results)) if has_table else results

@@ -14,8 +14,8 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxonehot._components import ComponentArray
-from jaxonehot._core.frameworks import holds_equinox_module
-from jaxonehot._core.trees import is_array, partition
+from jaxonehot._core.frameworks import split
+from jaxonehot._core.trees import partition
 from jaxonehot._encoding.quantized import QuantizedTable, no_gradient
 from jaxonehot._jaxpr.compat import NEEDS_A_VALUE
 
@@ -152,25 +152,15 @@ def _positions(argnums: Sequence[int], count: int) -> list[int]:
     return positions
 
 
-def _is_float_array(leaf: Any) -> bool:
-    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
-
-
 def _is_float_ref(leaf: Any) -> bool:
     return isinstance(leaf, jax.Ref) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def _differentiable(tree: Any) -> list[bool]:
-    """All leaves if `jax.grad` would take the tree, else its float arrays.
-
-    In an Equinox module a Python float is a setting and not a parameter.
-    """
+    """For each leaf, whether it gets a gradient."""
     leaves = jax.tree.leaves(tree)
-    all_are_floats = all(_is_float_array(x) or isinstance(x, float | complex) for x in leaves)
-    if all_are_floats and not holds_equinox_module(tree):
-        return [True] * len(leaves)
-    flags = [_is_float_array(leaf) for leaf in leaves]
-    if not any(flags):
+    flags = split(tree).is_parameter
+    if leaves and not any(flags):
         kinds = sorted({str(getattr(leaf, "dtype", type(leaf).__name__)) for leaf in leaves})
         raise TypeError(
             f"grad needs float or complex arrays to differentiate, got only {', '.join(kinds)}. "

@@ -23,9 +23,6 @@ _FEWEST_CHUNKS = 4
 _NARROWEST_ROW = 8
 """A narrower row takes about as long to reach as one of this many elements."""
 
-Carry = tuple[list[Array], Array]
-"""The tables, and the merged rows, in which the program's result takes the gradient's place."""
-
 
 def chunk_length(num_rows: int, row_shape: tuple[int, ...], tables: Sequence[Array]) -> int:
     """How many of `num_rows` rows to update at a time, or 0 to update them at once."""
@@ -50,31 +47,21 @@ def choose_strategy(update: TableUpdate) -> updating.Strategy:
 
 def update_in_chunks(backend: Backend, updates: list[TableUpdate]) -> list[Updated]:
     each = zip(updates, updating.merged_gradients(backend, updates), strict=True)
-    return [_update_one_in_chunks(backend, update, merged) for update, merged in each]
+    return [
+        updating.update_in_chunks(backend, update, _chunks_of(update, merged))
+        for update, merged in each
+    ]
 
 
-def _update_one_in_chunks(backend: Backend, update: TableUpdate, merged: Merged) -> Updated:
-    program = update.program
-    ids, gradient = merged
-
-    def update_chunk(number: Array, carry: Carry) -> Carry:
-        written, rows = carry
-        current = update.with_written(written)
-        start = number * update.chunk
-        chunk_ids = lax.dynamic_slice_in_dim(ids, start, update.chunk)
-        chunk_gradient = lax.dynamic_slice_in_dim(rows, start, update.chunk)
-
-        new = backend.fence(updating.new_rows(current, chunk_ids, chunk_gradient))
-        written, _, result = updating.store(backend, current, chunk_ids, new)
-        if result is not None:
-            rows = lax.dynamic_update_slice_in_dim(rows, result, start, 0)
-        return written, rows
-
-    num_distinct = jnp.sum(ids < update.height)
-    num_chunks = -(-num_distinct // update.chunk)
-    written = [update.tables[write.table] for write in program.writes]
-    start = written, vary_like(gradient, written)
-    written, rows = lax.fori_loop(0, num_chunks, update_chunk, start)
-    if program.has_result:
-        return Updated(written, ids, rows)
-    return Updated(written, ids, None)
+def _chunks_of(update: TableUpdate, merged: Merged) -> updating.Chunks:
+    """The program's results take the places of the merged rows."""
+    num_distinct = jnp.sum(merged.ids < update.height)
+    written = [update.tables[write.table] for write in update.program.writes]
+    return updating.Chunks(
+        length=update.chunk,
+        num_chunks=-(-num_distinct // update.chunk),
+        ids=merged.ids,
+        rows=vary_like(merged.rows, written),
+        gradient_at=lambda rows, start: lax.dynamic_slice_in_dim(rows, start, update.chunk),
+        with_results=lambda rows, start, new: lax.dynamic_update_slice_in_dim(rows, new, start, 0),
+    )

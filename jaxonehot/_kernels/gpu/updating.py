@@ -21,9 +21,6 @@ from jaxonehot._kernels.joining import in_groups, joinable
 from jaxonehot._kernels.reference import read_rows_clipped
 from jaxonehot._kernels.table_update import TableUpdate, Updated
 
-Carry = tuple[list[Array], Array | None]
-"""The tables that are written, and the program's results so far."""
-
 
 def update_rows(form: Form, backend: Backend, updates: list[TableUpdate]) -> list[Updated]:
     updates = [_never_unmerged(update) for update in updates]
@@ -94,19 +91,7 @@ def _update_in_chunks(
 ) -> Updated:
     """`ids` has one for each place, and `gradient_at` gives the merged rows of some places."""
     length = -(-len(ids) // form.num_chunks)
-    all_chunks = padded(ids, 0, length * form.num_chunks, update.height)
-
-    def update_chunk(number: Array, carry: Carry) -> Carry:
-        written, results = carry
-        current = update.with_written(written)
-        places = (number * length + jnp.arange(length)).astype(jnp.int32)
-        chunk_ids = lax.dynamic_slice_in_dim(all_chunks, number * length, length)
-        chunk = Merged(chunk_ids, gradient_at(places))
-        (updated,) = updating.update_merged(backend, [current], [chunk])
-        if results is not None:
-            assert updated.result is not None
-            results = backend.write_rows(results, places, updated.result)
-        return updated.written, results
+    places = lambda start: (start + jnp.arange(length)).astype(jnp.int32)
 
     results = None
     if update.program.has_result:
@@ -118,6 +103,13 @@ def _update_in_chunks(
     if form.stops_early:
         last_place = jnp.where(ids < update.height, jnp.arange(len(ids)), 0).max()
         num_chunks = last_place // length + 1
-    written = [update.tables[write.table] for write in update.program.writes]
-    written, results = lax.fori_loop(0, num_chunks, update_chunk, (written, results))
-    return Updated(written, ids, results)
+
+    chunks = updating.Chunks(
+        length=length,
+        num_chunks=num_chunks,
+        ids=padded(ids, 0, length * form.num_chunks, update.height),
+        rows=results,
+        gradient_at=lambda _, start: gradient_at(places(start)),
+        with_results=lambda rows, start, new: backend.write_rows(rows, places(start), new),
+    )
+    return updating.update_in_chunks(backend, update, chunks)._replace(ids=ids)

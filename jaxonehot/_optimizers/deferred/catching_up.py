@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import KeyPath, keystr
 
-from jaxonehot._core.frameworks import holds_equinox_module
+from jaxonehot._core.frameworks import split
 from jaxonehot._core.ids import id_dtype
 from jaxonehot._core.sharding import explicit_mesh, partitioned, spec_of
 from jaxonehot._optimizers.deferred import paying
@@ -110,19 +110,8 @@ def _trained(params: Tree, state: DeferredState) -> Tree:
     if missing := [path for path in stamped if path not in leaves]:
         raise state_error(f"it holds state.stamps{keystr(missing[0])}, which the parameters lack")
 
-    is_model = holds_equinox_module(params)
-
-    def if_trained(path: KeyPath, leaf: Any) -> Any:
-        return leaf if path in stamped and _gets_a_gradient(leaf, is_model) else None
-
-    return jax.tree.map_with_path(if_trained, params)
-
-
-def _gets_a_gradient(leaf: Any, is_in_model: bool) -> bool:
-    """As in `grad`, a Python float in an Equinox module is a setting and not a parameter."""
-    if isinstance(leaf, float | complex) and not hasattr(leaf, "dtype"):
-        return not is_in_model
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    if_stamped = lambda path, leaf: leaf if path in stamped else None
+    return jax.tree.map_with_path(if_stamped, split(params).parameters)
 
 
 def _pay(

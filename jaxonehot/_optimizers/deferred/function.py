@@ -9,12 +9,12 @@ import jax
 from jax import Array
 from jax.tree_util import KeyPath
 
+from jaxonehot._core.frameworks import split
 from jaxonehot._jaxpr.compat import Program
 from jaxonehot._jaxpr.frames import stacklevel_of_caller
 from jaxonehot._jaxpr.interpreter import trace
 from jaxonehot._optimizers.deferred.reads import Reads, side_effect
 from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name, replaced
-from jaxonehot._transforms import nnx_state
 from jaxonehot._transforms.direct.choosing import with_direct_reads
 
 
@@ -50,7 +50,7 @@ class Function:
         def on_tables(*tables: Array) -> Any:
             # Random streams and batch statistics advance on a copy, so the loss finds them as is.
             params = replaced(self._params, dict(zip(self._paths, tables, strict=True)))
-            return nnx_state.run_on_copy(run, (params, self._call))
+            return split((params, self._call)).run_on_copy(run)
 
         try:
             return trace(on_tables, *tables_at(self._params, self._paths))[0]

@@ -17,12 +17,58 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxonehot._core.copying import check_fits, on_devices_of
+from jaxonehot._core.ids import id_dtype
 from jaxonehot._core.sharding import partitioned
+from jaxonehot._core.trees import is_tracer
 from jaxonehot._optimizers.deferred import ledger as ledgers
 from jaxonehot._optimizers.deferred.ledger import Clock, Ledger, Level
+from jaxonehot._optimizers.transformation import Growth
 
 
-def grown(old: Ledger, fresh_stamps: Array) -> tuple[Ledger, Array]:
+def prepared_to_grow(growth: Growth) -> tuple[Ledger, Ledger]:
+    """The old and the fresh ledger of one table, such that the first fits into the second."""
+    old, into = Ledger(*growth.old), Ledger(*growth.into)
+    name = growth.names[0]
+    if not old.is_kept:
+        return into, into  # It owes nothing.
+    if old.stamps.ndim != into.stamps.ndim:
+        raise ValueError(
+            f"grow cannot put {name}, of shape {old.stamps.shape}, into one of shape "
+            f"{into.stamps.shape}. If only one state was made by init(params, grads), make both so."
+        )
+    check_fits(old.stamps, into.stamps, name)
+    _check_rows_keep_their_width(growth, old, into)
+    if old.stamps.shape == into.stamps.shape:
+        return old, into
+    if old.clock.ndim > 1:
+        raise ValueError(f"{name} is of several runs. Grow them with jax.vmap(grow)(old, into).")
+    if not ledgers.has_room(old.history, old.height):
+        raise ValueError(f"{name} and its history were made for different heights.")
+    if id_dtype(into.height) != jnp.int32:
+        raise ValueError(
+            f"grow cannot take {name} to {into.height:,} rows: deferred's limit for that is 2**31. "
+            "Call catch_up(params, state), grow only state.inner_state, and put that into a "
+            "fresh state with _replace(inner_state=...)."
+        )
+    ledger, fresh_stamps = _grown(Ledger(*map(on_devices_of, old, into)), into.stamps)
+    return ledger, into._replace(stamps=fresh_stamps)
+
+
+def _check_rows_keep_their_width(growth: Growth, old: Ledger, into: Ledger) -> None:
+    """New columns would pay what their row owes, and that differs from row to row."""
+    if old.clock.ndim > 1 or is_tracer(old.clock) or not old.is_owed:
+        return
+    for name, shapes in growth.inner_shapes.items():
+        before, after = map(math.prod, shapes)
+        if before >= old.height and before * into.height < after * old.height:
+            raise ValueError(
+                f"grow cannot make the rows of {name} wider while they owe steps. "
+                "Call tx.catch_up(params, state) first."
+            )
+
+
+def _grown(old: Ledger, fresh_stamps: Array) -> tuple[Ledger, Array]:
     """The ledger for a table with `fresh_stamps`, and those stamps as new rows must have them.
 
     The stamps in the ledger are those of the old rows alone.

@@ -12,11 +12,13 @@ from jaxonehot._core.sharding import partitioned, spec_of
 from jaxonehot._core.trees import is_array
 from jaxonehot._kernels import fence
 from jaxonehot._optimizers.deferred import ledger as ledgers
+from jaxonehot._optimizers.deferred.growing import prepared_to_grow
 from jaxonehot._optimizers.deferred.idle import IdleStep
 from jaxonehot._optimizers.deferred.ledger import Ledger
 from jaxonehot._optimizers.deferred.paying import Account
 from jaxonehot._optimizers.layouts import as_rows
 from jaxonehot._optimizers.state_fit import state_error
+from jaxonehot._optimizers.transformation import Growth
 from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name, partition_arrays, replaced
 
 
@@ -28,6 +30,10 @@ class DeferredState(NamedTuple):
     stamps: Tree
     clocks: Tree
     histories: Tree
+
+    @staticmethod
+    def prepare(growth: Growth) -> tuple[Ledger, Ledger]:
+        return prepared_to_grow(growth)
 
 
 def ledgers_of(state: DeferredState, leaves: Mapping[KeyPath, Any]) -> dict[KeyPath, Ledger]:
