@@ -38,7 +38,8 @@ def cached(make_key: Callable[[], Hashable], make: Callable[[], T]) -> T:
     """`make()`, or what it gave for an equal key."""
     try:
         key = make_key(), jax.config.jax_enable_x64, jax.sharding.get_abstract_mesh()  # type: ignore[attr-defined]
-    except _HasNoKey:
+        hash(key)
+    except (_HasNoKey, TypeError):  # A parameter of any primitive may refuse to be hashed.
         return make()
     with _lock:
         if key in _entries:
@@ -102,6 +103,6 @@ def _of_parameter(value: Any) -> Hashable:
         return key_of_program(compat.program_of(value))
     if isinstance(value, tuple | list):
         return tuple(map(_of_parameter, value))
-    if callable(value) or not isinstance(value, Hashable):
+    if callable(value) and not isinstance(value, jax.sharding.Mesh):
         raise _HasNoKey
     return value

@@ -104,7 +104,7 @@ def _may_hold_rows(eqn: Eqn, heights: Collection[int]) -> bool:
     shapes = [shape_of(atom) for atom in [*eqn.invars, *eqn.outvars]]
     if eqn.primitive.name in ("cond", "scan"):
         # Inlining these is not free, so a dense leaf whose width is some table's height is spared.
-        shapes = [shape[:1] for shape in shapes]
+        shapes = [tuple(size for size in shape if size != 1)[:1] or shape for shape in shapes]
     return any(size in heights for shape in shapes for size in shape)
 
 

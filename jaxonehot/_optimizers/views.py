@@ -9,7 +9,7 @@ equation is built there, as the update would have built it.
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -57,11 +57,18 @@ def has_views(update: Program, leads: Leads) -> bool:
     """Whether some equation cuts up or flattens what may be a table."""
     for eqn in update.eqns:
         name = eqn.primitive.name
-        if name in ("slice", "concatenate", "reshape", "dot_general"):
+        if name == "concatenate" and _joins_rows(eqn, leads):
+            return True
+        if name in ("slice", "reshape", "dot_general"):
             before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
             if any(_starts_with(before, lead) != _starts_with(after, lead) for lead in leads):
                 return True
     return False
+
+
+def _joins_rows(concatenation: Eqn, leads: Leads) -> bool:
+    size = shape_of(concatenation.outvars[0])[concatenation.params["dimension"]]
+    return size > 1 and any(size in lead for lead in leads)
 
 
 def _starts_with(shape: Shape, lead: Shape) -> bool:
@@ -132,30 +139,31 @@ def _slice(eqn: Eqn, operands: list[Any], leads: Leads) -> _Range | None:
     return _Range(all_rows, starts[0], stops[0])
 
 
-def _in_place(piece: Any, start: int, shape: Sequence[int]) -> Array:
-    """An array of `shape` that has `piece` at row `start`. Its other rows do not matter."""
-    if isinstance(piece, _Range) and (piece.start, piece.table.shape) == (start, tuple(shape)):
+def _in_place(piece: Any, axis: int, start: int, shape: Shape) -> Array:
+    """An array of `shape` that has `piece` at `start` along `axis`. The rest does not matter."""
+    if isinstance(piece, _Range) and (0, piece.start, piece.table.shape) == (axis, start, shape):
         return piece.table
     piece = jnp.asarray(built(piece))
-    return lax.dynamic_update_slice_in_dim(jnp.zeros(shape, piece.dtype), piece, start, 0)
+    return lax.dynamic_update_slice_in_dim(jnp.zeros(shape, piece.dtype), piece, start, axis)
 
 
-def _is_in_range(shape: Sequence[int], start: int, stop: int) -> Array:
-    row_numbers = lax.broadcasted_iota(int, shape, 0)
-    return (row_numbers >= start) & (row_numbers < stop)
+def _is_in_range(shape: Shape, axis: int, start: int, stop: int) -> Array:
+    places = lax.broadcasted_iota(int, shape, axis)
+    return (places >= start) & (places < stop)
 
 
 def _concatenate(eqn: Eqn, operands: list[Any], leads: Leads) -> Array | None:
     shape = shape_of(eqn.outvars[0])
-    if eqn.params["dimension"] != 0 or not _is_tall(shape, leads):
+    axis = eqn.params["dimension"]
+    if not _joins_rows(eqn, leads):
         return None
     result = jnp.zeros(shape, eqn.outvars[0].aval.dtype)
     start = 0
     for piece, atom in zip(operands, eqn.invars, strict=True):
-        stop = start + shape_of(atom)[0]
+        stop = start + shape_of(atom)[axis]
         if stop > start:
-            is_here = _is_in_range(shape, start, stop)
-            result = lax.select(is_here, _in_place(piece, start, shape), result)
+            is_here = _is_in_range(shape, axis, start, stop)
+            result = lax.select(is_here, _in_place(piece, axis, start, shape), result)
         start = stop
     return result
 
@@ -170,7 +178,7 @@ def _pad(eqn: Eqn, operands: list[Any], leads: Leads) -> Array | _Range | None:
     if between or not 0 <= start < stop <= len(view.table):
         return None
     table = lax.pad(view.table, fill, [(0, 0, 0), *of_columns])
-    table = jnp.where(_is_in_range(table.shape, view.start, view.stop), table, fill)
+    table = jnp.where(_is_in_range(table.shape, 0, view.start, view.stop), table, fill)
     if stop - start == len(table):
         return table
     return _Range(table, start, stop)

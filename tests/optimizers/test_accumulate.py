@@ -107,3 +107,8 @@ def test_fresh_state_can_be_donated():
     assert_close(
         jax.jit(tx.step, donate_argnums=(1, 2))(grads, tx.init(params), params)[0], expected
     )
+
+
+def test_one_accumulate_cannot_wrap_another():
+    with pytest.raises(ValueError, match="Multiply the two"):
+        joh.accumulate(joh.accumulate(RULE, 2), 3)

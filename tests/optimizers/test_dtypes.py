@@ -1,4 +1,4 @@
-"""A rule runs in the widest of its gradient, its state and its table."""
+"""A rule runs in float32 or wider, and its results are rounded once."""
 
 import itertools
 
@@ -105,3 +105,36 @@ def test_mixed_step_is_exact_and_keeps_optax_dtypes(grad_dtype, state_dtype, tab
     assert_close(new_params, jax.tree.map(lambda x: jnp.full_like(x, 0.875), params), 1e-4)
     _, plain_state = jax.eval_shape(rule.update, joh.todense(grads), state, params)
     assert dtypes(new_state) == dtypes(plain_state)
+
+
+@pytest.mark.filterwarnings("ignore:On a CPU this version of JAX")
+@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize("convert", [lambda grad: grad, joh.todense], ids=["sparse", "dense"])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda dtype: optax.adamw(0.01, weight_decay=0.5, mu_dtype=dtype),
+        lambda _: optax.apply_if_finite(optax.adamw(0.01, weight_decay=0.5), 1),
+    ],
+    ids=["named dtype", "guarded"],
+)
+def test_16_bit_step_is_the_float32_step_rounded_once(dtype, convert, rule, rng):
+    table, rows = jnp.asarray(rng.normal(size=(2, 200, 4)), dtype)
+    grad = convert(joh.RowSparse(range(200), rows / 64, table.shape))
+    state = jax.tree.map(lambda x: x + 0.01 if x.ndim else x, rule(dtype).init(table))
+    ours = jax.jit(joh.lazy(rule(dtype)).step)(grad, state, table)
+
+    widen = lambda leaf: leaf.astype(F32) if leaf.dtype == dtype else leaf
+    wide = jax.jit(stepper(rule(None)))(*jax.tree.map(widen, (joh.todense(grad), state, table)))
+    assert dtypes(ours) == dtypes((table, state))
+    for actual, exact in zip(*map(jax.tree.leaves, (ours, wide)), strict=True):
+        # A last bit of float32 may tip a rounding.
+        assert (actual != exact.astype(actual.dtype)).mean() < 0.005
+
+
+def test_a_named_dtype_under_a_cond_is_used_as_optax_uses_it():
+    rule = optax.apply_if_finite(optax.adam(0.125, mu_dtype=BF16), 1)
+    table, grad = jnp.ones((2, 1)), gradient(1, F32, [0, 1])
+    state = jax.tree.map(lambda x: x + 1 if x.ndim else x, rule.init(table))
+    expected = jax.jit(stepper(rule))(grad.todense(), state, table)
+    assert_close(jax.jit(joh.lazy(rule).step)(grad, state, table), expected, 1e-3)

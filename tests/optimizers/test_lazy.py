@@ -185,3 +185,17 @@ def test_dense_gradient_of_a_large_table_warns():
     step(joh.grad)
     with pytest.warns(UserWarning, match=r"sweeps all of the table.*jaxonehot\.grad"):
         step(jax.grad)
+
+
+@pytest.mark.parametrize("shape", [(5_000_000,), (16, 2**19, 2), (256, 256, 256)])
+@pytest.mark.parametrize("wrap", [joh.lazy, joh.deferred, lambda tx: joh.accumulate(tx, 2)])
+def test_only_dense_gradients_warn_of_a_large_leaf_of_any_shape(wrap, shape):
+    tx, params = wrap(optax.sgd(0.1)), {"small": spec(2), "large": spec(*shape)}
+
+    def update(convert):
+        run = lambda p: tx.update({**p, "small": convert(one_row(0, 1.0))}, tx.init(p), p)
+        return jax.eval_shape(run, params)
+
+    update(lambda sparse: sparse)
+    with pytest.warns(UserWarning, match=r"sweeps all of \['large'\]"):
+        update(joh.todense)
