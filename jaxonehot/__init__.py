@@ -27,7 +27,7 @@ from jaxonehot._optimizers import (
 )
 from jaxonehot._products import cumprod, prod, segment_prod
 from jaxonehot._rowsparse import RowSparse, global_norm, pmean, todense
-from jaxonehot._transforms import DenseGradientWarning, grad, sparsify, value_and_grad
+from jaxonehot._sparsify import DenseGradientWarning, grad, sparsify, value_and_grad
 
 __all__ = [
     "PAD",

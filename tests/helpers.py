@@ -49,21 +49,30 @@ def largest_value(fun, *args):
 
     Unlike `temp_bytes`, this counts what XLA would fuse away, and misses the copies that XLA adds.
     """
+    return max(aval.size * aval.dtype.itemsize for _, aval in _new_arrays_of(fun, *args))
+
+
+def operations_as_large_as(size, fun, *args):
+    """The names of the primitives by which `fun` computes an array of `size` entries or more."""
+    return {name for name, aval in _new_arrays_of(fun, *args) if aval.size >= size}
+
+
+def _new_arrays_of(fun, *args):
     jaxpr = jax.make_jaxpr(fun)(*args).jaxpr
     live, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return max(_sizes_of_new_arrays(live))
+    return _new_arrays(live)
 
 
-def _sizes_of_new_arrays(jaxpr):
+def _new_arrays(jaxpr):
     for eqn in jaxpr.eqns:
         name, bodies = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
         for body in bodies:
-            yield from _sizes_of_new_arrays(body)
+            yield from _new_arrays(body)
         if name in ("reshape", "optimization_barrier"):
             continue
         # A call or a branch only hands on what its body made. A loop also stacks what it made.
         if not bodies or name == "scan" or name.startswith(("scatter", "reduce")):
-            yield from (var.aval.size * var.aval.dtype.itemsize for var in eqn.outvars)
+            yield from ((name, var.aval) for var in eqn.outvars)
 
 
 def report_of(error):

@@ -82,6 +82,13 @@ def on_every_device(tree: Any) -> Any:
     return jax.tree.map(whole, tree)
 
 
+def unsplit(x: Any) -> Any:
+    """`x`, whole on each device of an Explicit mesh, where no operation on it can then be refused."""
+    if not any(spec_of(x)):
+        return x
+    return jax.sharding.reshard(x, jax.typeof(x).sharding.update(spec=jax.P()))
+
+
 def explicit_mesh(tree: Any) -> jax.sharding.AbstractMesh | None:
     """The mesh of the arrays in `tree`, if it has Explicit axes."""
     for leaf in jax.tree.leaves(tree):

@@ -6,6 +6,7 @@ go round a loop until nothing changes.
 """
 
 import abc
+import collections
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -65,10 +66,12 @@ class Analysis(abc.ABC, Generic[T]):
 
 @dataclasses.dataclass
 class Findings(Generic[T]):
-    """What a forward analysis found in one program."""
+    """What an analysis found in one program."""
 
     program: Program
     of_literal: Callable[[Any], T]
+    enclosing: tuple[Eqn, ...] = ()
+    """The equations in whose bodies the program stands, from the innermost outwards."""
     of_variables: dict[Any, T] = dataclasses.field(default_factory=dict)
     inside: dict[Eqn, dict[int, "Findings[T]"]] = dataclasses.field(default_factory=dict)
     """For each equation with bodies, the findings in each of them."""
@@ -99,23 +102,27 @@ class ForwardAnalysis(Analysis[T]):
     def of_results(self, eqn: Eqn, operands: list[T]) -> list[T]:
         """The rule for an equation without bodies."""
 
-    def walk(self, program: Program, inputs: Sequence[T]) -> Findings[T]:
-        findings = Findings(program, self.of_literal)
+    def walk(
+        self, program: Program, inputs: Sequence[T], enclosing: tuple[Eqn, ...] = ()
+    ) -> Findings[T]:
+        findings = Findings(program, self.of_literal, enclosing)
         known = findings.of_variables
         known.update(zip(program.constvars, map(self.of_constant, program.consts), strict=True))
         known.update(zip(program.invars, inputs, strict=True))
         for eqn in live_eqns(program):
             operands = findings.of(eqn.invars)
             if nest := nest_of(eqn):
-                results = self._of_nest(nest, operands, findings.inside.setdefault(eqn, {}))
+                results = self._of_nest(nest, operands, findings)
             else:
                 results = self.of_results(eqn, operands)
             known.update(zip(eqn.outvars, results, strict=True))
         return findings
 
-    def _of_nest(self, nest: Nest, operands: list[T], inside: dict[int, Findings[T]]) -> list[T]:
+    def _of_nest(self, nest: Nest, operands: list[T], findings: Findings[T]) -> list[T]:
+        inside = findings.inside.setdefault(nest.eqn, {})
+
         def walk_body(number: int, inputs: list[T]) -> list[T]:
-            inside[number] = self.walk(nest.bodies[number], inputs)
+            inside[number] = self.walk(nest.bodies[number], inputs, (nest.eqn, *findings.enclosing))
             return inside[number].results
 
         starts = operands[nest.first_input :]
@@ -136,30 +143,35 @@ class BackwardAnalysis(Analysis[T], Generic[T, Given]):
     def of_operands(self, eqn: Eqn, results: list[T], given: Findings[Given]) -> list[T]:
         """The rule for an equation without bodies."""
 
-    def walk(self, given: Findings[Given], outputs: Sequence[T]) -> list[T]:
-        """The findings for the inputs of the program that `given` describes."""
+    def walk(self, given: Findings[Given], outputs: Sequence[T]) -> Findings[T]:
+        """The findings in the program that `given` describes."""
         program = given.program
-        known: dict[Any, T] = {}
+        known: dict[Any, T] = collections.defaultdict(lambda: self.unused)
+        findings = Findings(program, lambda value: self.unused, given.enclosing, known)
 
-        def record(atoms: Sequence[Any], findings: Sequence[T]) -> None:
-            for atom, finding in zip(atoms, findings, strict=True):
+        def record(atoms: Sequence[Any], uses: Sequence[T]) -> None:
+            for atom, use in zip(atoms, uses, strict=True):
                 if not isinstance(atom, Literal):
-                    known[atom] = self.join(finding, known[atom]) if atom in known else finding
+                    known[atom] = self.join(use, known[atom]) if atom in known else use
 
         record(program.outvars, outputs)
         for eqn in reversed(live_eqns(program)):
-            results = [known.get(var, self.unused) for var in eqn.outvars]
+            results = findings.of(eqn.outvars)
             if nest := nest_of(eqn):
-                record(eqn.invars, self.of_nest(nest, results, given))
+                inside = findings.inside.setdefault(eqn, {})
+                record(eqn.invars, self.of_nest(nest, results, given, inside))
             else:
                 record(eqn.invars, self.of_operands(eqn, results, given))
-        return [known.get(var, self.unused) for var in program.invars]
+        return findings
 
-    def of_nest(self, nest: Nest, results: list[T], given: Findings[Given]) -> list[T]:
+    def of_nest(
+        self, nest: Nest, results: list[T], given: Findings[Given], inside: dict[int, Findings[T]]
+    ) -> list[T]:
         """The findings for the operands of an equation with bodies."""
 
         def walk_body(number: int, outputs: list[T]) -> list[T]:
-            return self.walk(given.inside[nest.eqn][number], outputs)
+            inside[number] = self.walk(given.inside[nest.eqn][number], outputs)
+            return inside[number].of(inside[number].program.invars)
 
         crossings = (nest.outputs, nest.inputs)
         carries = [(output, input_) for input_, output in nest.carries]

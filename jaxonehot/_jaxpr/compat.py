@@ -4,12 +4,15 @@ Each function probes a feature, never a version number.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr
+
+from jaxonehot._core.sharding import vary_like
 
 Eqn = Any
 """A `JaxprEqn`, whose own annotations do not admit that its operands have shapes."""
@@ -24,21 +27,15 @@ HIGH_LEVEL_CALL = "call_hi_primitive"
 
 CHECKPOINTS = ("remat2", "checkpoint")
 
+_HIGH_LEVEL_NAMES = {
+    "RematTraced": "checkpoint",
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+}
+"""Under JAX's upgrade flags, these functions take the place of primitives that we know."""
+
 PLACEMENTS = ("reshard", "mesh_cast", "sharding_constraint", "pvary")
 """Primitives that change where a value lives or how it is typed, and not the value."""
-
-ELEMENTWISE = (
-    *("abs", "neg", "sign", "add", "add_any", "sub", "mul", "div", "rem", "max", "min", "clamp"),
-    *("pow", "integer_pow", "square", "one_minus_square", "sqrt", "rsqrt", "cbrt"),
-    *("exp", "exp2", "expm1", "log", "log1p", "logistic", "erf", "erf_inv", "erfc"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "lgamma", "digamma"),
-    *("polygamma", "igamma", "igammac", "zeta", "bessel_i0e", "bessel_i1e"),
-    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "complex", "conj", "real", "imag"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "and", "or", "xor", "not", "select_n"),
-    *("ceil", "floor", "round", "nextafter", "reduce_precision", "convert_element_type"),
-    *("copy", "name", "stop_gradient"),
-)
-"""Their operands are scalars, or have the result's rank with axes of its size or of size 1."""
 
 ONE_TO_ONE = ("device_put", "optimization_barrier")
 """Primitives with a result for each operand, which depends on that operand alone."""
@@ -73,16 +70,40 @@ def program_of(jaxpr: Any) -> Program:
 
 def operation_name(eqn: Eqn) -> str:
     """The primitive's name. Where one primitive stands for many functions, that of the function."""
+    if eqn.primitive.name != HIGH_LEVEL_CALL:
+        return eqn.primitive.name
+    name = type(eqn.params["_prim"]).__name__
+    return _HIGH_LEVEL_NAMES.get(name, name)
+
+
+def parameters(eqn: Eqn) -> Mapping[str, Any]:
+    """The parameters of the primitive, or of the function that it stands for."""
     if eqn.primitive.name == HIGH_LEVEL_CALL:
-        return type(eqn.params["_prim"]).__name__
-    return eqn.primitive.name
+        return eqn.params["_prim"].params
+    return eqn.params
 
 
 def bodies(eqn: Eqn) -> list[Program]:
     """The branches of a `cond`, or the body of a call, `scan`, `checkpoint` or `shard_map`."""
-    if "branches" in eqn.params:
-        return [program_of(branch) for branch in eqn.params["branches"]]
-    return [program_of(eqn.params[key]) for key in ("jaxpr", "call_jaxpr") if key in eqn.params]
+    params = parameters(eqn)
+    if "branches" in params:
+        return [program_of(branch) for branch in params["branches"]]
+    if eqn.primitive.name == HIGH_LEVEL_CALL and operation_name(eqn) in CUSTOM_CALLS:
+        return [expansion(eqn)]
+    return [program_of(params[key]) for key in ("jaxpr", "call_jaxpr") if key in params]
+
+
+def inner_programs(eqn: Eqn) -> list[Program]:
+    """All the programs that any primitive holds, such as a solver's. Their roles are not known.
+
+    Their constants, which the primitive may keep among its operands, are given as inputs.
+    """
+    if eqn.primitive.name == HIGH_LEVEL_CALL:
+        is_of_arrays = all(isinstance(atom.aval, jax.core.ShapedArray) for atom in eqn.invars)
+        return [expansion(eqn)] if is_of_arrays else []
+    values = jax.tree.leaves(dict(eqn.params))
+    programs = [program_of(value) for value in values if isinstance(value, Jaxpr | ClosedJaxpr)]
+    return [Program([], [], [*x.constvars, *x.invars], x.eqns, x.outvars) for x in programs]
 
 
 def expansion(eqn: Eqn) -> Program:
@@ -95,6 +116,12 @@ def bind(eqn: Eqn, args: Sequence[Any], **changed: Any) -> list[Any]:
     """Apply the primitive of `eqn` to `args`, with the `changed` parameters."""
     out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params({**eqn.params, **changed}))
     return list(out) if eqn.primitive.multiple_results else [out]
+
+
+def bind_on_part(eqn: Eqn, args: Sequence[Any], **changed: Any) -> list[Any]:
+    """`bind`, for some rows of the operands. A sharding among the parameters is that of all."""
+    shardings = dict.fromkeys(eqn.params.keys() & {"sharding", "out_sharding"})
+    return bind(eqn, vary_like(list(args), list(args)), **shardings, **changed)
 
 
 def scan_counts(eqn: Eqn) -> tuple[int, int]:

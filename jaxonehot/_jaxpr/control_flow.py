@@ -62,12 +62,12 @@ def nest_of(eqn: Eqn) -> Nest | None:
 
     A `while` has none here. JAX cannot take its gradient, so it is an operation like any other.
     """
-    describe = _DESCRIBE.get(eqn.primitive.name)
+    describe = _DESCRIBE.get(compat.operation_name(eqn))
     return describe(eqn) if describe else None
 
 
 def has_bodies(eqn: Eqn) -> bool:
-    return eqn.primitive.name in _DESCRIBE
+    return compat.operation_name(eqn) in _DESCRIBE
 
 
 def _carried(crossings: list[Crossing]) -> list[int]:

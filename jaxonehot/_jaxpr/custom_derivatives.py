@@ -9,12 +9,14 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Literal, Var
 
+from jaxonehot._core.sharding import vary_like
 from jaxonehot._core.trees import partition
-from jaxonehot._jaxpr import compat, row_rules
+from jaxonehot._jaxpr import compat, primitives
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.inlining import inline
 from jaxonehot._jaxpr.interpreter import live_eqns, plain_step
@@ -24,18 +26,31 @@ _LINEAR_SOLVE = "custom_linear_solve"
 
 
 def has_own_derivative(eqn: Eqn) -> bool:
-    return eqn.primitive.name in (*compat.CUSTOM_CALLS, _LINEAR_SOLVE)
+    return compat.operation_name(eqn) in (*compat.CUSTOM_CALLS, _LINEAR_SOLVE)
 
 
 def row_wise(eqn: Eqn, axis: int) -> RowWise | None:
-    """`row_rules.row_wise`, also for the calls that have a derivative rule of their own."""
+    """`primitives.row_wise`, also for the calls that have a derivative rule of their own."""
     if not has_own_derivative(eqn):
-        return row_rules.row_wise(eqn, axis)
+        return primitives.row_wise(eqn, axis)
     if any(atom.aval.manual_axis_type.varying for atom in eqn.invars):
         return None  # Inside `shard_map`, only a flat program can be fitted to its devices.
     if eqn.primitive.name == _LINEAR_SOLVE:
         return _linear_solve(eqn, axis)
     return _custom_call(eqn, axis)
+
+
+def row_wise_with_derivative(eqn: Eqn, axis: int) -> RowWise | None:
+    """`row_wise` for a loss, where a checkpoint counts too and the derivative is sure to be taken."""
+    if compat.operation_name(eqn) not in (*compat.CUSTOM_CALLS, *compat.CHECKPOINTS):
+        return row_wise(eqn, axis)
+    rule = _custom_call(eqn, axis)
+    is_float = [jnp.issubdtype(atom.aval.dtype, jnp.inexact) for atom in eqn.invars]
+    try:
+        return rule if rule and _read_derivative(eqn, axis, is_float, rule.operand_axes) else None
+    except Exception:
+        # The rule is someone's own code, and JAX has no one error for what it cannot transpose.
+        return None
 
 
 def stays_a_call(eqn: Eqn, heights: Collection[int]) -> bool:
@@ -93,6 +108,12 @@ def _custom_call(eqn: Eqn, axis: int) -> RowWise | None:
         is_perturbed = [not isinstance(tangent, SymbolicZero) for tangent in tangents[1]]
         perturbations, _ = partition(tangents[1], is_perturbed)
         derivative = _read_derivative(eqn, axis, is_perturbed, body.operand_axes)
+        if derivative is None:
+            raise ValueError(
+                "jaxonehot cannot differentiate this step: a function of the table has a "
+                f"derivative rule (`{compat.operation_name(eqn)}`) that does not treat each row "
+                "alone. Ask grad for a dense gradient, with sparse=False."
+            )
         changes = derivative.on_one_row(row_id, [*operands, *perturbations])
         return on_one_row(row_id, operands), changes
 
@@ -102,7 +123,7 @@ def _custom_call(eqn: Eqn, axis: int) -> RowWise | None:
 
 def _read_derivative(
     eqn: Eqn, axis: int, is_perturbed: list[bool], operand_axes: OperandAxes
-) -> RowWise:
+) -> RowWise | None:
     """The change in the results of `eqn`, from its operands and the changes in those perturbed."""
     types = [atom.aval for atom in eqn.invars]
     height = shape_of(eqn.outvars[0])[axis]
@@ -110,7 +131,7 @@ def _read_derivative(
     def changes(operands: list[Array], perturbations: list[Array]) -> list[Array]:
         perturbed, combine = partition(operands, is_perturbed)
         call = lambda perturbed: plain_step(eqn, combine(perturbed))
-        if "vjp" not in eqn.primitive.name:
+        if "vjp" not in compat.operation_name(eqn):
             return jax.jvp(call, (perturbed,), (perturbations,))[1]
         results, pull_back = jax.vjp(call, perturbed)
         return jax.linear_transpose(pull_back, results)((perturbations,))[0]
@@ -119,14 +140,7 @@ def _read_derivative(
     traced = jax.make_jaxpr(changes)(types, [types[position] for position in positions])
     program = inline(compat.program_of(traced), lambda inner: not stays_a_call(inner, [height]))
     given_axes = [*operand_axes, *(operand_axes[position] for position in positions)]
-    derivative = _read_rows(program, axis, height, given_axes)
-    if derivative is None:
-        raise ValueError(
-            "jaxonehot cannot differentiate this step: a function of the table has a derivative "
-            f"rule (`{eqn.primitive.name}`) that does not treat each row alone. Ask grad for a "
-            "dense gradient, with sparse=False."
-        )
-    return derivative
+    return _read_rows(program, axis, height, given_axes)
 
 
 def _read_rows(
@@ -184,4 +198,4 @@ def _read_rows(
 
 def _shared(eqn: Eqn) -> RowWise:
     """An equation that makes no rows runs as it is."""
-    return RowWise([None] * len(eqn.invars), lambda row_id, operands: plain_step(eqn, operands))
+    return RowWise([None] * len(eqn.invars), lambda row_id, xs: plain_step(eqn, vary_like(xs, xs)))

@@ -10,7 +10,6 @@ from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.row_wise import (
     RowWise,
-    Rule,
     axes_other_than,
     keeps_size,
     on_table_of_one_row,
@@ -24,21 +23,21 @@ LONGEST_LIST = 1024
 """The most indices in `x.at[rows]`. Each touched row searches all of them."""
 
 
-def _slice(eqn: Eqn, axis: int) -> RowWise | None:
+def static_slice(eqn: Eqn, axis: int) -> RowWise | None:
     if not keeps_size(eqn, axis):
         return None
     limits = with_one_at(eqn.params["limit_indices"], axis)
     return on_table_of_one_row(eqn, axis, [axis], limit_indices=limits)
 
 
-def _dynamic_slice(eqn: Eqn, axis: int) -> RowWise | None:
+def dynamic_slice(eqn: Eqn, axis: int) -> RowWise | None:
     if not keeps_size(eqn, axis):
         return None
     sizes = with_one_at(eqn.params["slice_sizes"], axis)
     return on_table_of_one_row(eqn, axis, same_axis(eqn, axis), slice_sizes=sizes)
 
 
-def _dynamic_update_slice(eqn: Eqn, axis: int) -> RowWise | None:
+def dynamic_update_slice(eqn: Eqn, axis: int) -> RowWise | None:
     operand_axes = same_axis(eqn, axis)
     if operand_axes[1] is not None:
         return on_table_of_one_row(eqn, axis, operand_axes)
@@ -52,13 +51,13 @@ def _dynamic_update_slice(eqn: Eqn, axis: int) -> RowWise | None:
         row, updates, *starts = operands
         offset = row_id - _clamped(starts[axis], height - length)
         update = lax.dynamic_slice_in_dim(updates, offset, 1, axis)
-        (new,) = compat.bind(eqn, [with_axis(row, axis), update, *starts])
+        (new,) = compat.bind_on_part(eqn, [with_axis(row, axis), update, *starts])
         return [lax.select((offset >= 0) & (offset < length), lax.squeeze(new, [axis]), row)]
 
     return RowWise([axis, *operand_axes[1:]], on_one_row, needs_id=True)
 
 
-def _gather(eqn: Eqn, axis: int) -> RowWise | None:
+def gather(eqn: Eqn, axis: int) -> RowWise | None:
     numbers = eqn.params["dimension_numbers"]
     sizes = eqn.params["slice_sizes"]
 
@@ -78,7 +77,7 @@ def _gather(eqn: Eqn, axis: int) -> RowWise | None:
     return on_table_of_one_row(eqn, axis, [dict(paired).get(index_axis), index_axis])
 
 
-def _scatter(eqn: Eqn, axis: int) -> RowWise | None:
+def scatter(eqn: Eqn, axis: int) -> RowWise | None:
     numbers = eqn.params["dimension_numbers"]
     operand, _, updates = map(shape_of, eqn.invars)
 
@@ -120,7 +119,9 @@ def _scatter_at_some_rows(eqn: Eqn, axis: int, updates_axis: int | None) -> RowW
         is_hit = (offset >= 0) & (offset < length) & (start >= 0) & (start <= last_start)
         if updates_axis is not None:
             updates = lax.dynamic_slice_in_dim(updates, offset, 1, updates_axis)
-        (new,) = compat.bind(eqn, [with_axis(row, axis), index.at[position].set(0), updates])
+        (new,) = compat.bind_on_part(
+            eqn, [with_axis(row, axis), index.at[position].set(0), updates]
+        )
         return [lax.select(is_hit, lax.squeeze(new, [axis]), row)]
 
     return RowWise([axis, None, None], on_one_row, needs_id=True)
@@ -148,15 +149,15 @@ def _scatter_at_listed_rows(eqn: Eqn, axis: int) -> RowWise | None:
         places = jnp.argmax(listed[:, None] == listed, axis=1).astype(index.dtype)
         index = index.at[..., position].set(places.reshape(indices[:-1]))
 
-        def scattered(scatter: Callable[..., Array], start: float, updates: Array) -> Array:
+        def scattered(operation: Callable[..., Array], start: float, updates: Array) -> Array:
             # The cast takes an infinite start to the end of an integer dtype's range.
             small = jnp.full(small_shape, start, jnp.float32).astype(updates.dtype)
-            small = scatter(small, index, updates, numbers, mode=mode)
+            small = operation(small, index, updates, numbers, mode=mode)
             own = lax.dynamic_slice_in_dim(small, jnp.argmax(listed == row_id), 1, axis)
             return lax.squeeze(own, [axis])
 
-        scatter, start, combine = _SCATTERS[eqn.primitive.name]
-        change = scattered(scatter, start, updates)
+        operation, start, combine = SCATTERS[eqn.primitive.name]
+        change = scattered(operation, start, updates)
         is_hit = scattered(lax.scatter, 0, jnp.ones(updates.shape, bool))
         return [lax.select(is_hit & (listed == row_id).any(), combine(row, change), row)]
 
@@ -167,7 +168,7 @@ def _clamped(index: Array, last: int) -> Array:
     return lax.clamp(jnp.zeros_like(index), index, jnp.full_like(index, last))
 
 
-_SCATTERS: dict[str, tuple[Callable[..., Array], float, Callable[..., Array]]] = {
+SCATTERS: dict[str, tuple[Callable[..., Array], float, Callable[..., Array]]] = {
     "scatter": (lax.scatter, 0, lambda row, change: change),
     "scatter-add": (lax.scatter_add, 0, jnp.add),
     "scatter-sub": (lax.scatter_add, 0, jnp.subtract),
@@ -176,11 +177,3 @@ _SCATTERS: dict[str, tuple[Callable[..., Array], float, Callable[..., Array]]] =
     "scatter-max": (lax.scatter_max, -math.inf, jnp.maximum),
 }
 """How each scatter gathers a row's updates, from which start, and how it then changes the row."""
-
-INDEXING_RULES: dict[str, Rule] = {
-    **dict.fromkeys(_SCATTERS, _scatter),
-    "dynamic_slice": _dynamic_slice,
-    "dynamic_update_slice": _dynamic_update_slice,
-    "gather": _gather,
-    "slice": _slice,
-}

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +22,6 @@ Step = Callable[[Eqn, list[Any]], Sequence[Any]]
 
 class Symbolic(abc.ABC):
     """An array that is known by its structure. Building it is always right, only slower."""
-
-    is_sum: ClassVar[bool] = False
-    """Whether it is a sum of terms, which can leave a body without being built."""
 
     slicer: Callable[[Array], Any] | None = None
     """If it is set, it gives one entry of axis 0, and a `scan` over the array need not build it."""

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxonehot._core.trees import partition
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import Crossing, Nest, has_bodies, nest_of
@@ -32,8 +33,8 @@ class Sums(abc.ABC):
     """How a pass represents the results that it keeps as sums. `aval` is a result's type."""
 
     @abc.abstractmethod
-    def terms(self, value: Any) -> Terms:
-        """The terms of a kept value."""
+    def terms(self, value: Any) -> Terms | None:
+        """The terms of a value, or None if it cannot leave its body as a sum after all."""
 
     @abc.abstractmethod
     def value(self, terms: Terms, aval: Any) -> Any:
@@ -44,8 +45,12 @@ class Sums(abc.ABC):
         """Terms that add up to zero. `layout` gives the type of each of their arrays."""
 
     @abc.abstractmethod
-    def of_stack(self, stacked: Terms) -> Terms:
-        """The terms of all turns of a loop, from arrays with one more leading axis."""
+    def of_turns(self, stacked: Terms) -> Terms:
+        """The terms of the sum of a loop's turns, from arrays with one more leading axis."""
+
+    @abc.abstractmethod
+    def of_stack(self, stacked: Terms, aval: Any) -> Terms:
+        """The same, if the values of the turns are stacked and not added."""
 
     @abc.abstractmethod
     def of_block(self, value: Any, axes: Any) -> Terms:
@@ -58,19 +63,38 @@ class Sums(abc.ABC):
 
 def can_rebuild(eqn: Eqn) -> bool:
     """Whether `eqn` has bodies that may be rewritten. A custom derivative rule would be lost."""
-    return has_bodies(eqn) and eqn.primitive.name not in compat.CUSTOM_CALLS
+    return has_bodies(eqn) and compat.operation_name(eqn) not in compat.CUSTOM_CALLS
 
 
 def rebuild(eqn: Eqn, args: list[Any], run: Run, sums: dict[int, Sums] | None = None) -> list[Any]:
     """The results of `eqn`. `sums` has an entry for the position of each that is kept as a sum."""
     nest = nest_of(eqn)
     assert nest is not None
-    return _REBUILD[eqn.primitive.name](nest, args, run, sums or {})
+    sums = dict(sums or {})
+    try:
+        return _REBUILD[compat.operation_name(eqn)](nest, args, run, sums)
+    except _NotASum as found:
+        del sums[found.position]
+    return rebuild(eqn, args, run, sums)
+
+
+class _NotASum(Exception):
+    """A result came out as an array. That shows only when its body is traced, which is too late."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+def _terms(value: Any, position: int, sums: dict[int, Sums]) -> Terms:
+    terms = sums[position].terms(value)
+    if terms is None:
+        raise _NotASum(position)
+    return terms
 
 
 def _leaving(results: list[Any], sums: dict[int, Sums]) -> list[Any]:
     """The results of a body as pytrees of arrays."""
-    return [sums[i].terms(x) if i in sums else built(x) for i, x in enumerate(results)]
+    return [_terms(x, i, sums) if i in sums else built(x) for i, x in enumerate(results)]
 
 
 def _arrived(nest: Nest, results: Sequence[Any], sums: dict[int, Sums]) -> list[Any]:
@@ -86,21 +110,18 @@ def _call(nest: Nest, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[
 
 
 def _checkpoint(nest: Nest, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
-    params = nest.eqn.params
-    prevent_cse = any(jax.tree.leaves(params["prevent_cse"]))
-    if not sums:
+    params = compat.parameters(nest.eqn)
+    prevent_cse = any(jax.tree.leaves(params.get("prevent_cse", True)))
+    is_differentiated = params.get("differentiated", False)
+    if not (sums or is_differentiated):
         body = lambda: all_built(_call(nest, args, run, sums))
         return jax.checkpoint(body, policy=params["policy"], prevent_cse=prevent_cse)()
 
-    # Sums arise in a backward pass, where all that is left of a checkpoint is its barrier. That
-    # keeps XLA from sharing the recomputation with the forward pass.
-    if params["differentiated"] and prevent_cse:
-        held = [i for i, x in enumerate(args) if not (isinstance(x, Symbolic) and x.is_sum)]
-        args = list(args)
-        for i, x in zip(
-            held, lax.optimization_barrier([built(args[i]) for i in held]), strict=True
-        ):
-            args[i] = x
+    # In a backward pass, all that is left of a checkpoint is its barrier. That keeps XLA from
+    # sharing the recomputation with the forward pass.
+    if is_differentiated and prevent_cse:
+        arrays, combine = partition(args, lambda x: not isinstance(x, Symbolic))
+        args = combine(lax.optimization_barrier(arrays))
     return _call(nest, args, run, sums)
 
 
@@ -163,8 +184,10 @@ def _scan(nest: Nest, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[
     carry, stacked = compat.scan_like(eqn, turn, start, xs)
     results = carry | stacked
     for output, position in summed.items():
-        kind = sums[output]
-        results[output] = kind.terms(args[position]) + kind.of_stack(stacked[output])
+        turns = sums[output].of_turns(stacked[output])
+        results[output] = _terms(args[position], output, sums) + turns
+    for output in sums.keys() - summed.keys():
+        results[output] = sums[output].of_stack(stacked[output], eqn.outvars[output].aval)
     return _arrived(nest, [results[output] for output in range(len(eqn.outvars))], sums)
 
 

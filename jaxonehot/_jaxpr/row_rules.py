@@ -8,8 +8,7 @@ axis 0, since an optimizer may transpose. It answers as if the equation had come
 is row-wise along axis 0. The rows of `b` lie along its axis 0 too, and one row takes a sum of 4
 numbers. A rule gives None for an axis along which rows are mixed.
 
-To teach `lazy` another primitive, add a rule to `_RULES`, and a use of it to `ROW_WISE` in
-`tests/optimizers/test_row_rules.py`.
+`primitives.py` says which primitive has which rule.
 """
 
 import math
@@ -22,12 +21,11 @@ from jax import Array, lax
 
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn
-from jaxonehot._jaxpr.indexing_rules import INDEXING_RULES
 from jaxonehot._jaxpr.interpreter import interpret
 from jaxonehot._jaxpr.row_wise import (
     OperandAxes,
+    RowRule,
     RowWise,
-    Rule,
     axes_other_than,
     on_table_of_one_row,
     same_axis,
@@ -36,25 +34,8 @@ from jaxonehot._jaxpr.row_wise import (
 )
 
 
-def row_wise(eqn: Eqn, axis: int) -> RowWise | None:
-    """How `eqn` treats each row alone, if its results have their rows along `axis`."""
-    rule = _RULES.get(compat.operation_name(eqn))
-    if rule is None:
-        return None
-    return rule(eqn, axis)
-
-
-def is_known(eqn: Eqn) -> bool:
-    """Whether a rule can judge `eqn`. If not, it may treat each row alone all the same."""
-    if eqn.primitive.name == "scan":
-        return is_map(eqn)
-    return compat.operation_name(eqn) in _RULES
-
-
-def _elementwise(eqn: Eqn, axis: int) -> RowWise:
+def elementwise(eqn: Eqn, axis: int) -> RowWise:
     operand_axes = same_axis(eqn, axis)
-    # A sharding would still name the row axis.
-    changed_params = {name: None for name in eqn.params if name == "sharding"}
 
     def without_axis(operand: Array, operand_axis: int | None) -> Array:
         if operand_axis is None and jnp.ndim(operand) > 0:
@@ -63,12 +44,12 @@ def _elementwise(eqn: Eqn, axis: int) -> RowWise:
 
     def on_one_row(row_id: Array, operands: list[Array]) -> list[Array]:
         rows = [without_axis(*pair) for pair in zip(operands, operand_axes, strict=True)]
-        return compat.bind(eqn, rows, **changed_params)
+        return compat.bind_on_part(eqn, rows)
 
     return RowWise(operand_axes, on_one_row)
 
 
-def _elementwise_function(function: Callable[..., Any]) -> Rule:
+def elementwise_function(function: Callable[..., Any]) -> RowRule:
     """For a function whose equation fixes the shapes of its operands, which are all alike."""
 
     def rule(eqn: Eqn, axis: int) -> RowWise:
@@ -77,12 +58,12 @@ def _elementwise_function(function: Callable[..., Any]) -> Rule:
     return rule
 
 
-def _placement(eqn: Eqn, axis: int) -> RowWise:
+def placement(eqn: Eqn, axis: int) -> RowWise:
     """Where the touched rows live is for the kernel to say."""
     return RowWise([axis], lambda row_id, operands: operands)
 
 
-def _iota(eqn: Eqn, axis: int) -> RowWise:
+def iota(eqn: Eqn, axis: int) -> RowWise:
     shape = eqn.params["shape"]
     if eqn.params["dimension"] != axis:
         return on_table_of_one_row(eqn, axis, [], shape=with_one_at(shape, axis))
@@ -94,7 +75,7 @@ def _iota(eqn: Eqn, axis: int) -> RowWise:
     return RowWise([], on_one_row, needs_id=True)
 
 
-def _works_along(param: str) -> Rule:
+def works_along(param: str) -> RowRule:
     """For a primitive that keeps every axis in its place, and mixes those that `param` names."""
 
     def rule(eqn: Eqn, axis: int) -> RowWise | None:
@@ -105,7 +86,7 @@ def _works_along(param: str) -> Rule:
     return rule
 
 
-def _removes(param: str) -> Rule:
+def removes(param: str) -> RowRule:
     """For a primitive whose results lack the axes that `param` names."""
 
     def rule(eqn: Eqn, axis: int) -> RowWise:
@@ -116,10 +97,15 @@ def _removes(param: str) -> Rule:
     return rule
 
 
-def _barrier(eqn: Eqn, axis: int) -> RowWise | None:
-    if len(eqn.invars) > 1:
+def one_to_one(eqn: Eqn, axis: int) -> RowWise | None:
+    if len(eqn.invars) > 1 or is_move(eqn):
         return None
-    return _placement(eqn, axis)
+    return placement(eqn, axis)
+
+
+def is_move(eqn: Eqn) -> bool:
+    """Whether `eqn` is a `device_put` that names a place. Without one it does nothing."""
+    return any(place is not None for place in eqn.params.get("devices", ()))
 
 
 def is_map(eqn: Eqn) -> bool:
@@ -127,7 +113,7 @@ def is_map(eqn: Eqn) -> bool:
     return eqn.primitive.name == "scan" and compat.scan_counts(eqn)[1] == 0 and not eqn.effects
 
 
-def _map(eqn: Eqn, axis: int) -> RowWise | None:
+def map_over_rows(eqn: Eqn, axis: int) -> RowWise | None:
     """The body of a map over the rows is already a function of one row."""
     if not is_map(eqn) or axis != 0:
         return None
@@ -137,18 +123,18 @@ def _map(eqn: Eqn, axis: int) -> RowWise | None:
     return RowWise(operand_axes, lambda row_id, rows: list(map(jnp.asarray, interpret(body, rows))))
 
 
-def _stack(eqn: Eqn, axis: int) -> RowWise | None:
+def stack(eqn: Eqn, axis: int) -> RowWise | None:
     kept = axes_other_than([eqn.params["axis"]], len(shape_of(eqn.outvars[0])))
     if axis not in kept:
         return None
     return on_table_of_one_row(eqn, axis, [kept.index(axis)] * len(eqn.invars))
 
 
-def _transpose(eqn: Eqn, axis: int) -> RowWise:
+def transpose(eqn: Eqn, axis: int) -> RowWise:
     return on_table_of_one_row(eqn, axis, [eqn.params["permutation"][axis]])
 
 
-def _broadcast(eqn: Eqn, axis: int) -> RowWise:
+def broadcast(eqn: Eqn, axis: int) -> RowWise:
     shape = eqn.params["shape"]
     targets = list(eqn.params["broadcast_dimensions"])
     operand_axis = None
@@ -157,7 +143,7 @@ def _broadcast(eqn: Eqn, axis: int) -> RowWise:
     return on_table_of_one_row(eqn, axis, [operand_axis], shape=with_one_at(shape, axis))
 
 
-def _reshape(eqn: Eqn, axis: int) -> RowWise | None:
+def reshape(eqn: Eqn, axis: int) -> RowWise | None:
     """Rows survive along an axis of the same size that has as many elements before it."""
     new_shape = eqn.params["new_sizes"]
     wanted = math.prod(new_shape[:axis]), new_shape[axis]
@@ -173,25 +159,25 @@ def _reshape(eqn: Eqn, axis: int) -> RowWise | None:
     return on_table_of_one_row(eqn, axis, [operand_axes[axis]], new_sizes=new_sizes)
 
 
-def _bitcast(eqn: Eqn, axis: int) -> RowWise | None:
+def bitcast(eqn: Eqn, axis: int) -> RowWise | None:
     if axis >= len(shape_of(eqn.invars[0])):
         return None  # A narrower dtype adds this axis.
     return on_table_of_one_row(eqn, axis, [axis])
 
 
-def _tile(eqn: Eqn, axis: int) -> RowWise | None:
+def tile(eqn: Eqn, axis: int) -> RowWise | None:
     if eqn.params["reps"][axis] != 1:
         return None
     return on_table_of_one_row(eqn, axis, [axis])
 
 
-def _pad(eqn: Eqn, axis: int) -> RowWise | None:
+def pad(eqn: Eqn, axis: int) -> RowWise | None:
     if any(eqn.params["padding_config"][axis]):
         return None
     return on_table_of_one_row(eqn, axis, [axis, None])
 
 
-def _dot(eqn: Eqn, axis: int) -> RowWise:
+def dot(eqn: Eqn, axis: int) -> RowWise:
     """The result has the batch axes, then the other axes of the left operand, then the right's."""
     (left_summed, right_summed), (left_batch, right_batch) = eqn.params["dimension_numbers"]
     left, right = map(shape_of, eqn.invars)
@@ -201,7 +187,7 @@ def _dot(eqn: Eqn, axis: int) -> RowWise:
     return on_table_of_one_row(eqn, axis, sources[axis])
 
 
-def _window(eqn: Eqn, axis: int) -> RowWise | None:
+def window(eqn: Eqn, axis: int) -> RowWise | None:
     """A sliding window, which must be one row high and visit every row."""
     names = "window_dimensions", "window_strides", "base_dilation"
     if any(eqn.params[name][axis] != 1 for name in names) or any(eqn.params["padding"][axis]):
@@ -209,74 +195,31 @@ def _window(eqn: Eqn, axis: int) -> RowWise | None:
     return on_table_of_one_row(eqn, axis, [axis])
 
 
-def _convolution(eqn: Eqn, axis: int) -> RowWise | None:
+def convolution(eqn: Eqn, axis: int) -> RowWise | None:
     numbers = eqn.params["dimension_numbers"]
-    if axis != numbers.out_spec[0] or eqn.params["batch_group_count"] != 1:
+    if eqn.params["batch_group_count"] != 1:
         return None
-    return on_table_of_one_row(eqn, axis, [numbers.lhs_spec[0], None])
+    if axis == numbers.out_spec[0]:
+        return on_table_of_one_row(eqn, axis, [numbers.lhs_spec[0], None])
+    if axis == numbers.out_spec[1] and eqn.params["feature_group_count"] == 1:
+        return on_table_of_one_row(eqn, axis, [None, numbers.rhs_spec[0]])
+    return None
 
 
-def _fft(eqn: Eqn, axis: int) -> RowWise | None:
+def fft(eqn: Eqn, axis: int) -> RowWise | None:
     if axis >= len(shape_of(eqn.outvars[0])) - len(eqn.params["fft_lengths"]):
         return None
     return on_table_of_one_row(eqn, axis, [axis])
 
 
-def _on_each_matrix(eqn: Eqn, axis: int) -> RowWise | None:
+def on_each_matrix(eqn: Eqn, axis: int) -> RowWise | None:
     """Linear algebra works on the last two axes of its operands."""
     if axis >= len(shape_of(eqn.invars[0])) - 2:
         return None
     return on_table_of_one_row(eqn, axis, [axis] * len(eqn.invars))
 
 
-def _pivots(eqn: Eqn, axis: int) -> RowWise | None:
+def pivots(eqn: Eqn, axis: int) -> RowWise | None:
     if axis == len(shape_of(eqn.invars[0])) - 1:
         return None
     return on_table_of_one_row(eqn, axis, [axis])
-
-
-REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or")
-"""The reductions that may also run over the rows of a gradient, as a statistic."""
-
-_RARE_ELEMENTWISE = (
-    "jaxonehot_round",
-    *("shift_left", "shift_right_arithmetic", "shift_right_logical", "clz", "population_count"),
-    *("eq_to", "le_to", "lt_to", "mulhi", "fma", "fmuladd", "stage"),
-    *("log2", "log2p1", "exp2m1", "sinpi", "cospi", "tanpi", "asinpi", "acospi", "atanpi"),
-    *("atan2pi", "regularized_incomplete_beta"),
-)
-_CUMULATIVE = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
-_WINDOWS = ("reduce_window_sum", "reduce_window_max", "reduce_window_min")
-_LINEAR_ALGEBRA = ("cholesky", "triangular_solve", "eigh", "svd", "qr", "lu")
-
-_RULES: dict[str, Rule] = {
-    **dict.fromkeys([*compat.ELEMENTWISE, *_RARE_ELEMENTWISE], _elementwise),
-    **dict.fromkeys(compat.PLACEMENTS, _placement),
-    **dict.fromkeys([*REDUCTIONS, "reduce_prod", "reduce_xor"], _removes("axes")),
-    **dict.fromkeys(["argmax", "argmin"], _removes("axes")),
-    **dict.fromkeys([*_CUMULATIVE, "split", "top_k"], _works_along("axis")),
-    **dict.fromkeys(["concatenate", "sort"], _works_along("dimension")),
-    **INDEXING_RULES,
-    **dict.fromkeys(_WINDOWS, _window),
-    **dict.fromkeys(_LINEAR_ALGEBRA, _on_each_matrix),
-    "Frexp": _elementwise_function(jnp.frexp),
-    "Ldexp": _elementwise_function(jnp.ldexp),
-    "approx_top_k": _works_along("reduction_dimension"),
-    "bitcast_convert_type": _bitcast,
-    "broadcast_in_dim": _broadcast,
-    "conv_general_dilated": _convolution,
-    "dot_general": _dot,
-    "fft": _fft,
-    "iota": _iota,
-    "lu_pivots_to_permutation": _pivots,
-    "optimization_barrier": _barrier,
-    "pad": _pad,
-    "reshape": _reshape,
-    "rev": _works_along("dimensions"),
-    "scan": _map,
-    "squeeze": _removes("dimensions"),
-    "stack": _stack,
-    "tile": _tile,
-    "transpose": _transpose,
-    "unstack": _removes("axis"),
-}

@@ -1,5 +1,6 @@
 """What a rule of `row_rules.py` answers, and the pieces from which most answers are made."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ class RowWise(NamedTuple):
     """Whether two rows with equal operands may still differ."""
 
 
-Rule = Callable[[Eqn, int], RowWise | None]
+RowRule = Callable[[Eqn, int], RowWise | None]
 
 
 def on_table_of_one_row(
@@ -32,7 +33,7 @@ def on_table_of_one_row(
 
     def on_one_row(row_id: Array, operands: list[Array]) -> list[Array]:
         tables = [with_axis(*pair) for pair in zip(operands, operand_axes, strict=True)]
-        results = compat.bind(eqn, tables, **changed_params)
+        results = compat.bind_on_part(eqn, tables, **changed_params)
         return [lax.squeeze(result, [axis]) for result in results]
 
     return RowWise(operand_axes, on_one_row)
@@ -55,6 +56,11 @@ def axes_other_than(axes: Collection[int], ndim: int) -> list[int]:
 def shape_of(atom: Any) -> tuple[int, ...]:
     """The shape of a variable or a literal. A token has none."""
     return getattr(atom.aval, "shape", ())
+
+
+def size_of(atom: Any) -> int:
+    """Its number of entries, for a comparison of costs. A symbolic dimension counts as 1."""
+    return math.prod(size for size in shape_of(atom) if isinstance(size, int))
 
 
 def keeps_size(eqn: Eqn, axis: int) -> bool:

@@ -7,9 +7,19 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxonehot._jaxpr.compat import Eqn, Program, callers, operation_name
+from jaxonehot._jaxpr.compat import Eqn, callers, operation_name
 
-_FRAMEWORKS = ("jax", "jaxonehot", "optax", "flax", "equinox", "haiku", "keras")
+_FRAMEWORKS = (
+    "jax",
+    "jaxonehot",
+    "optax",
+    "flax",
+    "equinox",
+    "haiku",
+    "keras",
+    "diffrax",
+    "lineax",
+)
 
 
 def _directories(packages: Sequence[str]) -> tuple[str, ...]:
@@ -19,34 +29,10 @@ def _directories(packages: Sequence[str]) -> tuple[str, ...]:
 
 
 class Site(NamedTuple):
-    """An operation, and the equation whose traceback leads to the user's line."""
+    """An operation, and the equations in whose bodies it stands, from the innermost outwards."""
 
     operation: Eqn
-    located_by: Eqn
-    calls_entered: int = 0
-    """How many calls an analysis has carried it into. It is not in their bodies."""
-
-    @classmethod
-    def of(cls, eqn: Eqn) -> "Site":
-        return cls(eqn, eqn)
-
-    def carried_into_call(self) -> "Site":
-        return self._replace(calls_entered=self.calls_entered + 1)
-
-    def seen_from(self, call: Eqn) -> "Site":
-        """This site, as it comes out of the body of `call`.
-
-        A jitted function is traced once. So the tracebacks inside one of JAX's own lead to its
-        first caller, who may be someone else. A framework's `jit` may hold the user's own code.
-        """
-        if self.calls_entered:
-            return self._replace(calls_entered=self.calls_entered - 1)
-        if call.primitive.name != "jit":
-            return self
-        file_name = call.params["jaxpr"].jaxpr.debug_info.func_filename or ""
-        if file_name.startswith(_directories(["jax", "jaxonehot"])) or not self._users_frame():
-            return self._replace(located_by=call)
-        return self
+    enclosing: tuple[Eqn, ...] = ()
 
     def __str__(self) -> str:
         text = f"`{operation_name(self.operation)}`"
@@ -58,17 +44,29 @@ class Site(NamedTuple):
         return f"{text} (`{line}`)" if line else text
 
     def _users_frame(self) -> Any:
-        """The innermost frame that is no framework's, or None."""
-        frameworks = _directories(_FRAMEWORKS)
-        frames = callers(self.located_by)
-        return next((frame for frame in frames if not frame.file_name.startswith(frameworks)), None)
+        """The innermost frame that is no framework's, or None.
+
+        A jitted function is traced once. So the tracebacks inside one of JAX's own lead to its
+        first caller, who may be someone else. A framework's `jit` may hold the user's own code.
+        """
+        frame = _users_frame(self.operation)
+        for call in self.enclosing:
+            if frame is None or (call.primitive.name == "jit" and is_library_call(call)):
+                frame = _users_frame(call)
+        return frame
 
 
-def body_as_called(call: Eqn, body: Program) -> Program:
-    """`body`, for inlining: each equation leads to the line that `Site.seen_from` would give."""
-    sources = [Site.of(eqn).seen_from(call).located_by.source_info for eqn in body.eqns]
-    pairs = zip(body.eqns, sources, strict=True)
-    return body._replace(eqns=[eqn.replace(source_info=source) for eqn, source in pairs])
+def _users_frame(eqn: Eqn) -> Any:
+    frameworks = _directories(_FRAMEWORKS)
+    frames = (frame for frame in callers(eqn) if not frame.file_name.startswith(frameworks))
+    return next(frames, None)
+
+
+def is_library_call(eqn: Eqn) -> bool:
+    """Whether `eqn` is a `jit` or a custom call of a function of JAX's or of ours."""
+    body = eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr")
+    file_name = (body and body.jaxpr.debug_info.func_filename) or ""
+    return file_name.startswith(_directories(["jax", "jaxonehot"]))
 
 
 def is_raised_by_us(error: BaseException) -> bool:

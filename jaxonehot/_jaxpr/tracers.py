@@ -25,6 +25,11 @@ def in_trace(trace: Any) -> AbstractContextManager[Any]:
     return set_current_trace(trace)
 
 
+def belongs_to(value: Any, trace: Any) -> bool:
+    """Whether `value` is a tracer of `trace`."""
+    return isinstance(value, jax.core.Tracer) and value._trace is trace
+
+
 def concrete_value(value: Any) -> Any:
     """`value` itself, or the array behind it as under a bare `jax.grad`. None if it has none."""
     if isinstance(value, jax.core.Tracer):

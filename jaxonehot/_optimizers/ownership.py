@@ -24,7 +24,7 @@ from jaxonehot._jaxpr.authors import functions_that_made
 from jaxonehot._jaxpr.compat import Eqn, Program, operation_name
 from jaxonehot._jaxpr.custom_derivatives import row_wise
 from jaxonehot._jaxpr.interpreter import variables
-from jaxonehot._jaxpr.row_rules import REDUCTIONS, is_known
+from jaxonehot._jaxpr.primitives import REDUCTIONS, is_known
 from jaxonehot._jaxpr.row_wise import RowWise, shape_of
 from jaxonehot._optimizers.row_steps import Refusal, Rows, RowStep
 from jaxonehot._optimizers.zeros import zero_with

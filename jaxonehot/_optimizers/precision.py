@@ -19,6 +19,7 @@ from jax.tree_util import KeyPath
 
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._jaxpr import compat
+from jaxonehot._jaxpr.primitives import ELEMENTWISE
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.inlining import inline
 from jaxonehot._jaxpr.interpreter import interpret, plain_step, trace
@@ -158,7 +159,7 @@ def _wide_step(eqn: Eqn, operands: list[Any]) -> list[Any]:
     if not _has_narrow_values(eqn):
         return plain_step(eqn, operands)
     pairs = list(zip(operands, eqn.invars, strict=True))
-    if eqn.primitive.name not in compat.ELEMENTWISE:
+    if eqn.primitive.name not in ELEMENTWISE:
         as_typed = [jnp.asarray(x, at.aval.dtype) if is_narrow(at.aval) else x for x, at in pairs]
         return plain_step(eqn, as_typed)
     wide = [jnp.asarray(x, jnp.float32) if is_narrow(at.aval) else x for x, at in pairs]

@@ -18,6 +18,7 @@ from jax import Array, lax
 from jax.extend.core import Literal, Var
 
 from jaxonehot._jaxpr import compat
+from jaxonehot._jaxpr.primitives import ELEMENTWISE
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.custom_derivatives import has_own_derivative, row_wise
 from jaxonehot._jaxpr.inlining import inline
@@ -99,7 +100,7 @@ class RowStep(NamedTuple):
             aligned = [sizes.get(axis, 1) for axis in range(len(eqn.params["shape"]))]
             row = lax.reshape(operands[0], _without(aligned, self.axes))
             return [lax.broadcast_in_dim(row, row_shape, range(len(row_shape)))]
-        if name in compat.ELEMENTWISE:
+        if name in ELEMENTWISE:
             shapes = [_without(shape_of(atom), self.axes) for atom in eqn.invars]
             rows = list(map(lax.reshape, operands, shapes))
             # A sharding would still name the index axes.

@@ -15,9 +15,9 @@ from jax.extend.core import Literal, Var
 
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
-from jaxonehot._jaxpr.row_rules import REDUCTIONS
-from jaxonehot._transforms.direct.known import fill_of_result, known_fill
-from jaxonehot._transforms.forward.constants import read_if_cheap
+from jaxonehot._jaxpr.constants import fill_of_result, read_if_cheap
+from jaxonehot._jaxpr.primitives import REDUCTIONS
+from jaxonehot._sparsify.constants import known_fill
 
 Fill = np.ndarray | None
 """The one number that a value holds in all those rows, if that is known."""

@@ -14,7 +14,7 @@ def last_eqn(fun):
 
 
 def test_site_gives_the_operation_the_file_and_the_line():
-    text = str(Site.of(last_eqn(lambda x: jnp.sin(x))))
+    text = str(Site(last_eqn(lambda x: jnp.sin(x))))
     assert text.startswith(f"`sin` at {__file__}:") and "lambda x: jnp.sin(x)" in text
 
 
@@ -26,7 +26,7 @@ def test_site_in_a_function_of_jax_is_that_of_the_call_and_in_a_users_its_own():
     for fun, line in (jnp.linalg.norm, "call = "), (theirs, "return jnp.tanh"):
         call = last_eqn(lambda x, fun=fun: fun(x))
         (body,) = compat.bodies(call)
-        assert f"(`{line}" in str(Site.of(body.eqns[-1]).seen_from(call))
+        assert f"(`{line}" in str(Site(body.eqns[-1], (call,)))
 
 
 def test_error_is_ours_only_if_our_code_was_the_last_outside_jax():

@@ -151,6 +151,8 @@ SPARSE = {
         lambda W, i: joh.OneHot(i, len(W)) @ W, W / 4, ids
     ),
     "scaled by a row of itself": lambda W, ids: (W * W[ids[0, 0]])[ids],
+    "widened and reshaped": lambda W, ids: (W * W.sum(1, keepdims=True)).reshape(-1, 2, 2)[ids],
+    "placed": lambda W, ids: jax.device_put(2 * W)[ids],
     "cast": lambda W, ids: W.astype(jnp.float16).astype(jnp.float32)[ids],
     "reshaped rows": lambda W, ids: W.reshape(len(W), 2, -1)[ids],
     "softplus, reshaped": lambda W, ids: jax.nn.softplus(W).reshape(len(W), 2, -1)[ids],
@@ -160,15 +162,11 @@ SPARSE = {
     "jax.nn.one_hot": lambda W, ids: jax.nn.one_hot(ids, len(W)) @ W,
     "dot": lambda W, ids: jnp.dot(joh.MultiHot(ids, len(W), ids / 3), W),
     "einsum": lambda W, ids: jnp.einsum("vd,abv->dba", W, joh.OneHot(ids, len(W))),
-}
-
-SPARSE_ON_REQUEST = {
     "flipped rows": lambda W, ids: jnp.flip(W, 1)[ids],
     "flipped, in scan": lambda W, ids: scanned(index, jnp.tanh(W[:, ::-1]), ids),
     "flipped, pooled": lambda W, ids: ragged(ids, len(W)) @ jnp.flip(W, 1),
     "flipped, custom lookup": lambda W, ids: _their_lookup(jnp.flip(W, 1), ids),
 }
-"""With `sparse=None` these give an array, a type on which programs rely."""
 
 DENSE = {
     "L2 term": lambda W, ids: W[ids].sum() + (W**2).sum(),

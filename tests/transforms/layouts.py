@@ -1,4 +1,4 @@
-"""Forms that only `sparse=True` keeps sparse, for a table of any height `n`.
+"""Stacks, columns, grids and one-hots in any spelling, for a table of any height `n`.
 
 Each is the table's shape, with `N` for the height, the index axes of its gradient, and a function
 of the table and of ids of shape (4, 3), which are below 11.
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import sparse as jsparse
+from jax.scipy.ndimage import map_coordinates
 
 import jaxonehot as joh
 from tests.transforms.forms import index, ragged, scanned
@@ -98,7 +99,9 @@ BEFORE_THE_LOOKUP = {
     "tiled": lambda W, ids: jnp.tile(W, (2, 2))[2 * ids],
     "rolled": lambda W, ids: jnp.roll(W, 2, 0)[ids],
     "flipped": lambda W, ids: jnp.flip(W)[ids],
-    "raveled": lambda W, ids: W.ravel()[3 * ids],
+    "a column beside the rest": lambda W, ids: W[ids, 1:] + W[ids, 0][..., None],
+    "halves": lambda W, ids: W[ids, :2] * jax.vmap(lambda i: W[i, 2:])(ids[0]),
+    "columns reordered": lambda W, ids: W[ids][..., np.array([2, 0, 3, 1])],
     "norms": lambda W, ids: jnp.linalg.norm(W, axis=1)[ids],
     "unit rows": lambda W, ids: unit_rows(W)[ids],
     "a custom derivative of rows": lambda W, ids: centred(W)[ids],
@@ -174,6 +177,57 @@ ONE_HOTS = {
 }
 
 
+def interpolated(grid, ids):
+    """A grid of three axes, read between its points."""
+    return map_coordinates(grid, list(ids.T / 3.7), order=1, mode="nearest")
+
+
+def tri_planes(planes, ids):
+    x, y, z = ids.T
+    return planes[0][x, y % 4] * planes[1, x, z % 4] * jax.nn.softplus(planes)[2, y, z % 4]
+
+
+def patches(image, ids):
+    patch = lambda corner: lax.dynamic_slice(image, (corner[0], corner[1], 0), (2, 3, 2))
+    return jax.vmap(patch)(ids)
+
+
+def cell(ids):
+    return ids[:, 0], ids[:, 1] % 5, ids[:, 2] % 4
+
+
+VOXELS = (N, 5, 4)
+CELLS = (0, 1, 2)
+
+GRIDS = {
+    "cells": (VOXELS, CELLS, lambda g, ids: g[cell(ids)]),
+    "cells with channels": ((*VOXELS, 2), CELLS, lambda g, ids: g[cell(ids)]),
+    "one cell": ((*VOXELS, 2), CELLS, lambda g, ids: g[ids[0, 0], ids[0, 1], ids[0, 2]]),
+    "a fixed cell": ((*VOXELS, 2), CELLS, lambda g, ids: g[1, 2, 3]),
+    "axis by axis": (VOXELS, CELLS, jax.vmap(lambda g, i: g[i[0]][i[1] % 5][i[2] % 4], (None, 0))),
+    "more tables than rows": ((N, 3, 2), (0, 1), lambda S, ids: S[ids, ids % 3]),
+    "entries": (TABLE, (0, 1), lambda W, ids: W[ids, ids % 4]),
+    "raveled": (TABLE, (0, 1), lambda W, ids: W.ravel()[3 * ids]),
+    "flattened": ((*VOXELS, 2), CELLS, lambda g, ids: g.reshape(-1, 2)[19 * ids]),
+    "map_coordinates": (VOXELS, CELLS, interpolated),
+    "channels last": ((*VOXELS, 2), CELLS, jax.vmap(interpolated, (3, None), 1)),
+    "channels first": ((2, *VOXELS), (1, 2, 3), jax.vmap(interpolated, (0, None))),
+    "channel by channel": (
+        (*VOXELS, 2),
+        (0, 1, 2, 3),
+        lambda g, ids: jnp.stack([interpolated(g[..., channel], ids) for channel in range(2)]),
+    ),
+    "point by point": (VOXELS, CELLS, jax.vmap(interpolated, (None, 0))),
+    "softplus": (VOXELS, CELLS, lambda g, ids: interpolated(jax.nn.softplus(g), ids)),
+    "decoded": ((*VOXELS, 4), CELLS, lambda g, ids: unit_rows(g @ MIXER)[cell(ids)]),
+    "padded": (VOXELS, CELLS, lambda g, ids: jnp.pad(g, 1, constant_values=0.5)[cell(ids)]),
+    "tri-planes": ((3, N, 4, 2), CELLS, tri_planes),
+    "hash grid": ((3, N, 2), (0, 1), jax.vmap(lambda W, i: W[i * 7919 % len(W)].sum(0), (0, 1))),
+    "patches": ((N, 6, 2), (0, 1), patches),
+    "in scan": (VOXELS, CELLS, lambda g, ids: lax.map(lambda i: interpolated(g, i), ids)),
+}
+
+
 def _times_table(spell):
     return lambda W, ids: spell(len(W), ids) @ W
 
@@ -188,6 +242,7 @@ LAYOUTS = {
     "columns, BCOO": (COLUMNS, (1,), lambda W, ids: W @ coo(ids, W.shape[1]).T),
     **{name: (TABLE, (0,), form) for name, form in BEFORE_THE_LOOKUP.items()},
     **{f"one-hot, {name}": (TABLE, (0,), _times_table(spell)) for name, spell in ONE_HOTS.items()},
+    **{f"grid, {name}": layout for name, layout in GRIDS.items()},
     "one-hot, recurrent": (TABLE, (0,), recurrent),
     "one-hot, summed": (TABLE, (0,), lambda W, ids: (hot(ids, len(W))[..., None] * W).sum(2)),
 }

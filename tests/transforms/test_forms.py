@@ -5,7 +5,7 @@ import pytest
 
 import jaxonehot as joh
 from tests.helpers import MB, assert_close, largest_value, spec, temp_bytes
-from tests.transforms.forms import DENSE, SPARSE, SPARSE_ON_REQUEST, loss_of
+from tests.transforms.forms import DENSE, SPARSE, loss_of
 
 IDS = jnp.array([[3, 0, 3], [8, 1, 1], [5, 10, 0], [2, 3, 7]])
 
@@ -28,40 +28,6 @@ def test_lookup_gives_the_right_sparse_gradient(name, W):
     ours, expected = both_gradients(loss_of(SPARSE[name]), W, IDS, sparse=True)
     assert isinstance(ours[1], joh.RowSparse)
     assert_close(joh.todense(ours), expected, atol=2e-3 if name == "cast" else 1e-5)
-
-
-@pytest.mark.parametrize("name", SPARSE_ON_REQUEST)
-def test_opt_in_form_is_sparse_only_on_request(name, W):
-    loss = loss_of(SPARSE_ON_REQUEST[name])
-    ours, expected = both_gradients(loss, W, IDS, sparse=True)
-    assert isinstance(ours[1], joh.RowSparse)
-    assert_close(joh.todense(ours), expected, atol=1e-5)
-    assert_close(jax.jit(joh.value_and_grad(loss))(W, IDS), expected, atol=1e-5)
-
-
-@pytest.mark.parametrize("name", SPARSE_ON_REQUEST)
-def test_requested_gradient_builds_no_table(name):
-    gradient = joh.grad(loss_of(SPARSE_ON_REQUEST[name]), sparse=True)
-    assert temp_bytes(gradient, spec(1_000_000, 16), IDS) < MB
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        lambda W, scales: (W * scales[:, None]).reshape(11, 2, 2),
-        lambda W, scales: jnp.where(W > 0, W, scales[:, None]).reshape(11, 2, 2),
-        lambda W, scales: scales.reshape(11, 1) * jnp.arange(3),
-    ],
-)
-def test_table_that_is_widened_and_reshaped_keeps_its_array(form, W):
-    gradient = joh.grad(lambda W, scales: form(W, scales)[IDS].sum(), (0, 1))
-    assert jax.eval_shape(gradient, W, W[:, 0])[1] == spec(11)
-
-
-def test_large_table_is_told_of_the_opt_in():
-    gradient = joh.grad(loss_of(SPARSE_ON_REQUEST["flipped rows"]))
-    with pytest.warns(joh.DenseGradientWarning, match="`rev` at .*forms.py.*With sparse=True"):
-        jax.eval_shape(gradient, spec(2**16, 16), IDS)
 
 
 @pytest.mark.parametrize("name", DENSE)

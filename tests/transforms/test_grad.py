@@ -78,9 +78,18 @@ def test_frozen_table_touches_no_row():
     np.testing.assert_array_equal(tx.step(grads, tx.init(W), W)[0], W)
 
 
-def test_frozen_table_behind_a_custom_rule_gets_an_array_of_zeros():
-    grads = joh.grad(lambda W: lax.stop_gradient(jax.nn.softplus(W))[IDS].sum())(W)
-    assert_close(grads, np.zeros_like(W))
+def test_frozen_table_touches_no_row_whatever_stands_before_its_lookup():
+    loss = lambda W: lax.stop_gradient(jax.nn.softplus(W)).T[:, IDS].sum()
+    grads = joh.grad(loss)(W)
+    assert (grads.indices.size, grads.index_axes) == (0, (0,))
+
+
+@pytest.mark.parametrize(
+    "unpack", [lambda p: p.T[0] * p.T[1], lambda p: p[:, 0] * p[:, 1], lambda p: p.reshape(2, -1)[0]]
+)
+def test_to_unpack_an_array_is_not_to_look_it_up(unpack):
+    loss = lambda p: jnp.sin(unpack(p)).sum()
+    assert_close(joh.grad(loss, sparse=True)(W), jax.grad(loss)(W))
 
 
 @pytest.mark.parametrize("function", [jax.nn.softplus, jax.nn.relu])
@@ -233,10 +242,10 @@ def test_bad_id_that_is_computed_outside_jit_raises():
 
 
 @pytest.mark.parametrize("lookup", [lambda T: T[jnp.arange(2), IDS], lambda T: T[1][IDS]])
-def test_stacked_tables_are_sparse_only_on_request(lookup):
+def test_stacked_tables_are_sparse_unless_declined(lookup):
     f, stack = lambda T: jnp.sin(lookup(T)).sum(), jnp.stack([W, -W])
-    assert_close(joh.grad(f)(stack), jax.grad(f)(stack))
-    gradient = joh.grad(f, sparse=True)(stack)
+    assert_close(joh.grad(f, sparse=False)(stack), jax.grad(f)(stack))
+    gradient = joh.grad(f)(stack)
     assert gradient.index_axes == (0, 1)
     assert_close(gradient.todense(), jax.grad(f)(stack))
 

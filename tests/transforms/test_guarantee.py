@@ -12,7 +12,8 @@ from jax import lax
 from jax.experimental import sparse as jsparse
 
 import jaxonehot as joh
-from jaxonehot._transforms.forward import onehots, postponing
+from jaxonehot._jaxpr import interpreter
+from jaxonehot._sparsify import kernel_lookups, one_hots
 from tests.helpers import assert_close, spec
 from tests.transforms.forms import loss_of
 from tests.transforms.test_forms import both_gradients
@@ -21,6 +22,7 @@ N = 11
 IDS = np.int32([3, 0, 3, 8, 1])
 ROWS = np.arange(len(IDS))
 W = np.random.default_rng(0).normal(size=(N, 4)).astype(np.float32)
+WIDE = spec(N, 2**13)
 MIXER = W[:4]
 MATRIX = np.eye(N, dtype=np.float32)[IDS]
 BCOO = jsparse.BCOO.fromdense(MATRIX)
@@ -48,7 +50,13 @@ def with_dense_rule(W, ids):
     return W[ids]
 
 
-with_dense_rule.defvjp(lambda W, ids: (W[ids], ids), lambda ids, g: (hot(ids).T @ g, None))
+def dense_pullback(ids, g):
+    return jax.pure_callback(lambda ids, g: np.eye(N, dtype=g.dtype)[ids].T @ g, W, ids, g), None
+
+
+with_dense_rule.defvjp(lambda W, ids: (W[ids], ids), dense_pullback)
+densely_on_the_host = jax.custom_vjp(on_the_host.fun)
+densely_on_the_host.defvjp(lambda W, ids: (on_the_host(W, ids), ids), dense_pullback)
 
 
 def set_in_a_while_loop(ids):
@@ -82,13 +90,18 @@ KEPT_SPARSE = {
     "BCSR": lambda W, ids: BCSR @ W,
     "one row of eye": lambda W, ids: jnp.eye(N)[ids[0]] @ W,
     "one id compared to labels": lambda W, ids: (ids[0] == np.arange(N)) @ W,
+    "sliced by a branch": lambda W, ids: lax.cond(ids[0] > 2, lambda: W[1:], lambda: W[:-1])[ids],
+    "callback with a one-hot in its rule": on_the_host,
+    "eye, and a map": lambda W, ids: jnp.eye(N)[ids] @ lax.map(jnp.sin, W),
+    "placed, as in a vector quantizer": lambda W, ids: jax.device_put(W.T)[ids % 4],
+    "noise added first": lambda W, ids: (W * jax.random.normal(jax.random.key(0), W.shape))[ids],
     "set, classes first": lambda W, ids: jnp.zeros((N, 5)).at[ids, ROWS].set(1).T @ W,
 }
 
 WARNED_OF = {
-    "sliced by a branch": (
-        lambda W, ids: lax.cond(ids[0] > 2, lambda: W[1:], lambda: W[:-1])[ids],
-        "slice",
+    "mixed by a branch": (
+        lambda W, ids: lax.cond(ids[0] > 2, lambda: W[1:].cumsum(0), lambda: W[:-1])[ids],
+        "cumsum",
     ),
     "vmap of cond, and L2": (
         lambda W, ids: jax.vmap(either_way, (None, 0))(W, ids) + (W**2).sum(),
@@ -100,7 +113,7 @@ WARNED_OF = {
     "densified MultiHot": (lambda W, ids: joh.MultiHot(ids, N).todense() @ W, "dot_general"),
     "convolved": (
         lambda W, ids: lax.conv(hot(ids).T[None], W.T[..., None], (1,), "SAME"),
-        "transpose",
+        "conv_general_dilated",
     ),
     "densified BCOO": (lambda W, ids: BCOO.todense() @ W, "dot_general"),
     "NumPy's eye": (lambda W, ids: jnp.asarray(np.eye(N))[ids] @ W, "dot_general"),
@@ -123,12 +136,12 @@ WARNED_OF = {
     "counts of a OneHot": (lambda W, ids: joh.OneHot(ids, N).sum(0) @ W, "dot_general"),
     "ragged_dot": (
         lambda W, ids: lax.ragged_dot(hot(ids), W[None], jnp.array([5])),
-        "broadcast_in_dim",
+        "ragged_dot_general",
     ),
     "BCOO mask": (lambda W, ids: (BCOO.T[:, :4] * W).data, "bcoo_extract"),
     "through a Ref": (lambda W, ids: jax.new_ref(W)[ids], r"\w+"),
     "custom rule that is dense": (lambda W, ids: with_dense_rule(W, ids), "custom_vjp_call"),
-    "callback": (lambda W, ids: on_the_host(W, ids), "custom_vjp_call"),
+    "callback with a dense rule": (lambda W, ids: densely_on_the_host(W, ids), "custom_vjp_call"),
 }
 
 
@@ -155,7 +168,7 @@ def test_lookup_that_goes_dense_is_reported_with_its_line(name):
     assert not warnings_of(joh.grad(loss_of(form)), W, IDS)
 
 
-@pytest.mark.parametrize("name", ["sliced by a branch", "smoothed", "hat function"])
+@pytest.mark.parametrize("name", ["mixed by a branch", "smoothed", "hat function"])
 def test_reported_gradient_is_still_the_right_array(name):
     loss = loss_of(WARNED_OF[name][0])
     with pytest.warns(joh.DenseGradientWarning) as caught:
@@ -167,34 +180,30 @@ def test_reported_gradient_is_still_the_right_array(name):
 @pytest.mark.parametrize(
     "form, count",
     [
-        (lambda W, ids: W[ids].mean(0) @ W[1:].T, 10),
-        (lambda W, ids: W[ids].sum() + W[:5].sum() + W[4:].sum(), 11),
-        (lambda W, ids: W[ids].sum() + W.reshape(N, 2, 2)[2:].sum(), 9),
-        (lambda W, ids: lax.dynamic_slice_in_dim(W, ids[0], 9), 9),
+        (lambda W, ids: W[ids].mean(0) @ W[1:].T, 15),
+        (lambda W, ids: W[ids].sum() + W[:5].sum() + W[4:].sum(), 17),
+        (lambda W, ids: W[ids].sum() + W.reshape(N, 2, -1)[2:].sum(), 14),
+        (lambda W, ids: lax.dynamic_slice_in_dim(W, ids[0], 10), 10),
         (lambda W, ids: W[jnp.arange(N)], 11),
-        (lambda W, ids: W[jnp.arange(1, N)], 10),
+        (lambda W, ids: W[np.arange(1, N)], 10),
         (lambda W, ids: joh.OneHot(jnp.arange(N), N) @ W, 11),
+        (lambda W, ids: jnp.tanh(W).T[:, jnp.tile(ids, 9)], 45),
+        (lambda W, ids: lax.map(lambda i: W[i], jnp.tile(ids, 9)), 45),
     ],
 )
-def test_row_sparse_that_holds_most_rows_is_reported(form, count):
-    with pytest.warns(
-        joh.DenseGradientWarning, match=f"holds {count} of its 11 rows.*guarantee.py"
-    ):
-        gradient = jax.eval_shape(joh.grad(loss_of(form), sparse=True), W, IDS)
+def test_row_sparse_as_large_as_its_table_is_reported_unless_that_is_small(form, count):
+    message = f"holds {count} ids for its 11 rows.*guarantee.py"
+    with pytest.warns(joh.DenseGradientWarning, match=message):
+        gradient = jax.eval_shape(joh.grad(loss_of(form), sparse=True), WIDE, IDS)
     assert isinstance(gradient, joh.RowSparse)
+    with pytest.warns(joh.DenseGradientWarning, match=message):
+        jax.eval_shape(joh.grad(loss_of(form)), spec(N, 2**17), IDS)
+    assert not warnings_of(joh.grad(loss_of(form), sparse=True), W, IDS)
 
 
-def test_count_that_numpy_made_is_reported_when_it_reads_every_row():
-    with pytest.warns(joh.DenseGradientWarning, match="holds 20 of its 20 rows"):
-        jax.eval_shape(joh.grad(lambda W: W[np.arange(20)].sum(), sparse=True), spec(20, 2))
-
-
-def test_frozen_table_that_gets_an_array_of_zeros_is_reported():
+def test_frozen_table_is_not_reported():
     loss = lambda W: jax.nn.softplus(lax.stop_gradient(W))[IDS].sum()
-    with pytest.warns(joh.DenseGradientWarning, match="array of zeros"):
-        joh.grad(loss, sparse=True)(W)
-    (gradient,) = joh.grad(loss, (0,), sparse=(True,))(W)
-    assert gradient.indices.size == 0
+    assert joh.grad(loss, sparse=True)(W).indices.size == 0
 
 
 def test_determinant_is_not_taken_for_a_lookup():
@@ -215,7 +224,7 @@ def test_line_is_not_that_of_an_earlier_function_of_jax():
         table = jnp.clip(W, -1, 1)
         return table[IDS].sum() + table[1:].sum()
 
-    (warning,) = warnings_of(joh.grad(loss, sparse=True), W)
+    (warning,) = warnings_of(joh.grad(loss, sparse=True), WIDE)
     assert "(`return table[IDS]" in str(warning.message)
 
 
@@ -239,7 +248,7 @@ def test_table_in_a_named_vector_is_reported():
 def test_by_default_each_large_leaf_is_reported_once_also_beside_a_sparse_one():
     def loss(p, ids):
         tied = p["tied"][ids] @ p["tied"].T + p["tied"][ids + 1].sum()
-        others = p["sliced"][1:][ids] + p["sparse"][ids] + p["small"][1:][ids]
+        others = p["sliced"][1:].cumsum(0)[ids] + p["sparse"][ids] + p["small"][1:].cumsum(0)[ids]
         return tied.sum() + others.sum() + p["never looked up"].sum()
 
     params = dict.fromkeys(["tied", "sliced", "sparse", "never looked up"], spec(2**16, 16))
@@ -255,7 +264,7 @@ def absolute(x):
     return x if x > 0 else -x
 
 
-@pytest.mark.parametrize("form", [lambda W: hot(IDS) @ W, lambda W: W[1:][IDS]])
+@pytest.mark.parametrize("form", [lambda W: hot(IDS) @ W, lambda W: W[1:].cumsum(0)[IDS]])
 def test_function_that_branches_on_values_is_reported_too(form):
     loss = lambda W: absolute(form(W).sum())
     with pytest.warns(joh.DenseGradientWarning, match="test_guarantee.py"):
@@ -282,18 +291,18 @@ def test_function_may_take_a_shape_from_values_outside_jit(loss):
     assert_close(joh.grad(loss, sparse=True)(W).todense(), jax.grad(loss)(W))
 
 
-@pytest.mark.parametrize("module", [onehots, postponing])
-def test_fault_in_a_pass_is_not_taken_for_a_function_that_branches(module, monkeypatch):
+@pytest.mark.parametrize("module, name", [(one_hots, "step"), (kernel_lookups, "run")])
+def test_fault_in_a_pass_is_not_taken_for_a_function_that_branches(module, name, monkeypatch):
     def broken(*_):
         raise TypeError("a fault of ours")
 
-    monkeypatch.setattr(module, "rewrite", broken)
+    monkeypatch.setattr(module, name, broken)
     with pytest.raises(TypeError, match="a fault of ours"):
         joh.grad(lambda W: (hot(IDS) @ (2 * W)).sum())(W)
 
 
 def test_pass_that_asks_a_tracer_for_its_value_is_not_hidden_either(monkeypatch):
-    monkeypatch.setattr(postponing, "_holds_table", bool)
+    monkeypatch.setattr(interpreter, "built", bool)
     with pytest.raises(jax.errors.TracerBoolConversionError):
         jax.eval_shape(joh.grad(lambda W, id: W[id] * 2 + (W * W)[id]), W[:, 0], IDS[0])
 

@@ -58,7 +58,8 @@ COMPILED = [
     *("stack, indexed at once", "stack, mapped ragged bags", "stack, flattened", "stack, scanned"),
     *("stack, shared ids as well", "stack of vectors", "stack of stacks", "ensemble"),
     *("ensemble of columns", "columns, indexed", "columns, OneHot", "columns, window"),
-    *("columns, in scan", "sliced and plain", "raveled", "one-hot, joined to numbers"),
+    *("columns, in scan", "sliced and plain", "one-hot, joined to numbers"),
+    *("grid, raveled", "grid, map_coordinates", "grid, channels last", "grid, flattened"),
 ]
 
 
@@ -74,23 +75,25 @@ def test_donated_step_builds_nothing_as_tall_as_the_table(name):
     assert temp_bytes(*donated_step(name), donate_argnums=(0, 1)) < MB / 2
 
 
-@pytest.mark.parametrize("name", [name for name in LAYOUTS if name != "stack of vectors"])
-def test_default_keeps_its_array_or_its_plain_rows(name):
-    shape, _, form = LAYOUTS[name]
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_default_finds_what_true_finds(name):
+    shape, axes, form = LAYOUTS[name]
     gradient = jax.eval_shape(joh.grad(loss_of(form)), spec(*shape_with(shape, 12)), IDS)
-    assert axes_of(gradient) == [(0,) if name in SPARSE_BY_DEFAULT else None]
+    assert gradient.index_axes == axes
 
 
-SPARSE_BY_DEFAULT = ["sliced and plain", "one-hot, counts of unit norm"]
+def test_rows_and_transposed_columns_train_one_model():
+    tx = joh.lazy(optax.adamw(0.1, weight_decay=0.1))
 
+    @jax.jit(static_argnums=0)
+    def trained(lookup):
+        W = jnp.ones((12, 4))
+        state = tx.init(W)
+        for ids in IDS:
+            W, state = tx.step(joh.grad(loss_of(lookup))(W, ids), state, W)
+        return W
 
-@pytest.mark.parametrize(
-    "name", ["stack, mapped", "columns, indexed", "low rank", "one-hot, added"]
-)
-def test_default_names_the_opt_in_for_a_large_table(name):
-    shape, _, form = LAYOUTS[name]
-    with pytest.warns(joh.DenseGradientWarning, match="made dense by.*sparse=True"):
-        jax.eval_shape(joh.grad(loss_of(form)), spec(*shape_with(shape, TALL)), IDS)
+    assert_close(trained(lambda W, ids: W.T[:, ids]), trained(lambda W, ids: W[ids]))
 
 
 def lora(p, ids):
@@ -110,13 +113,13 @@ def test_only_the_factor_with_the_rows_is_sparse(jit, lora_params):
     assert_close(joh.todense(gradients), jax.grad(lora)(lora_params, IDS), atol=1e-5)
 
 
-def test_opting_in_for_one_leaf_changes_no_other():
+def test_opting_out_for_one_leaf_changes_no_other():
     def loss(p, ids):
         return (
             (p["a"] @ MIXER + p["b"] @ MIXER)[ids] + (hot(ids, 12) + hot(ids, 12)) @ p["c"]
         ).sum()
 
-    gradient = joh.grad(loss, sparse={"a": True, "b": None, "c": None})
+    gradient = joh.grad(loss, sparse={"a": None, "b": False, "c": False})
     params = dict.fromkeys("abc", spec(12, 4))
     assert axes_of(jax.eval_shape(gradient, params, IDS)) == [(0,), None, None]
 

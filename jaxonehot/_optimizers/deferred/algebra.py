@@ -19,10 +19,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import has_bodies
 from jaxonehot._jaxpr.inlining import inline
+from jaxonehot._jaxpr.primitives import ELEMENTWISE
 from jaxonehot._optimizers.deferred import scalars
 from jaxonehot._optimizers.deferred.scalars import MINUS_ONE, ONE, ZERO, Scalar
 
@@ -152,7 +152,7 @@ def _result(eqn: Eqn, operands: list[Value]) -> Value:
         sums.append(operand)
 
     numbers = [number for number in map(_as_scalar, sums) if number is not None]
-    if len(numbers) == len(sums) and name in compat.ELEMENTWISE:
+    if len(numbers) == len(sums) and name in ELEMENTWISE:
         return constant(scalars.applied(eqn, numbers))
     result = _RULES[name](eqn, *sums) if name in _RULES else None
     if result is None:

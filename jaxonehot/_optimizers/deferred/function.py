@@ -15,7 +15,7 @@ from jaxonehot._jaxpr.frames import stacklevel_of_caller
 from jaxonehot._jaxpr.interpreter import trace
 from jaxonehot._optimizers.deferred.reads import Reads, side_effect
 from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name, replaced
-from jaxonehot._transforms.direct.choosing import with_direct_reads
+from jaxonehot._sparsify.rewrite import normal_form
 
 
 class Call(NamedTuple):
@@ -66,7 +66,7 @@ class Function:
             consts=[*program.consts, *tables_at(params, others)],
             invars=[inputs[path] for path in paths],
         )
-        return Reads(with_direct_reads(program, tables_at(params, paths)))
+        return Reads(normal_form(program, tables_at(params, paths)))
 
     def looked_up(self, params: Tree, paths: Sequence[KeyPath]) -> list[KeyPath]:
         """Those of `paths` whose leaves it may pick rows from."""

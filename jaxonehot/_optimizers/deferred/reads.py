@@ -26,11 +26,11 @@ from jaxonehot._jaxpr.analysis import Findings, ForwardAnalysis
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import Crossing, Nest, nest_of
 from jaxonehot._jaxpr.interpreter import interpret, plain_step, trace
-from jaxonehot._jaxpr.row_rules import row_wise
+from jaxonehot._jaxpr.primitives import row_wise
 from jaxonehot._jaxpr.row_wise import shape_of
 from jaxonehot._jaxpr.sources import Site
+from jaxonehot._jaxpr.windows import READS, indices_of, windows_of
 from jaxonehot._kernels import native_p, pool_p
-from jaxonehot._transforms.windows import READS, indices_of, row_windows
 
 Ids = dict[int, list[Array]]
 """For each table, by its position among the inputs, arrays of ids. `PAD` stands for no row."""
@@ -82,7 +82,7 @@ class Reads:
             tables = lookup.tables - self.whole
             sources = lookup.ids_depend_on - self.whole
             if tables and sources:
-                return Site.of(eqn), min(tables), min(sources)
+                return Site(eqn), min(tables), min(sources)
         return None
 
     def ids(self, tables: Sequence[Array]) -> Ids:
@@ -97,7 +97,7 @@ def side_effect(program: Program) -> Site | None:
     for eqn in program.eqns:
         name = eqn.primitive.name
         if name in ("io_callback", "swap", "addupdate"):
-            return Site.of(eqn)
+            return Site(eqn)
         if not eqn.effects:
             continue
         bodies = [compat.while_body(eqn)[0]] if name == "while" else compat.bodies(eqn)
@@ -110,10 +110,13 @@ def _row_axis(eqn: Eqn) -> int | None:
     """The axis of its first operand along which `eqn` looks rows up, if it does."""
     if eqn.primitive is pool_p:
         return eqn.params["mapped"]
-    windows = row_windows(eqn) if eqn.primitive.name in READS else None
-    if windows is None or windows.sizes[windows.row_axis] == windows.shape[windows.row_axis]:
+    windows = windows_of(eqn) if eqn.primitive.name in READS else None
+    if windows is None or 0 in windows.shape:
         return None
-    return windows.row_axis
+    batching_axes = tuple(windows.numbers.operand_batching_dims)
+    axis = len(batching_axes)
+    is_picked = axis in windows.cut_axes and axis in windows.numbers.start_index_map
+    return axis if is_picked and batching_axes == tuple(range(axis)) else None
 
 
 class _Views(ForwardAnalysis[_Finding]):
@@ -158,14 +161,14 @@ class _Views(ForwardAnalysis[_Finding]):
         sources = known.ids_depend_on.union(*(index.tables for index in indices))
         self.lookups[eqn] = _Lookup(known.tables | {view.table}, sources)
 
-    def _of_nest(self, nest: Nest, operands: list[_Finding], inside: Any) -> list[_Finding]:
+    def _of_nest(self, nest: Nest, operands: list[_Finding], findings: Any) -> list[_Finding]:
         if Crossing.SHARDED in nest.inputs:
             splits = _splits(nest, operands)
             self.whole.update(table for table, ways in splits.items() if len(ways) > 1)
         # The results of a `cond` also depend on what chose the branch.
         choosers = operands[: nest.first_input]
         chosen_by = _Finding(looked_up=frozenset().union(*(x.looked_up for x in choosers)))
-        return [self.join(x, chosen_by) for x in super()._of_nest(nest, operands, inside)]
+        return [self.join(x, chosen_by) for x in super()._of_nest(nest, operands, findings)]
 
     def inward(self, finding: _Finding, crossing: Crossing, nest: Nest, position: int) -> _Finding:
         if crossing is not Crossing.STACKED:
@@ -243,11 +246,11 @@ class _Walk(NamedTuple):
         if eqn.primitive is pool_p:
             ids = jnp.where(operands[1] < shape_of(eqn.invars[0])[axis], operands[1], PAD)
         else:
-            windows = row_windows(eqn)
+            windows = windows_of(eqn)
             assert windows is not None
             # An index out of bounds is clipped, and then may be read although it has no gradient.
-            columns, _ = windows.starts(indices_of(eqn, operands))
-            ids = windows.ids(columns)
+            first = windows.starts(indices_of(eqn, operands))[0][axis][..., None]
+            ids = first + lax.broadcast_to_rank(jnp.arange(windows.sizes[axis]), first.ndim)
         return {table: [ids] for table in sorted(tables)}
 
     def _through(

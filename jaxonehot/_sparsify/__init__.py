@@ -1,0 +1,32 @@
+"""`grad` and `sparsify`: one rewrite of a function's jaxpr, which keeps tables out of its cost.
+
+    (one_hot(a) + one_hot(b)) @ (A @ B)[1:]     the function as it is written
+    pool([a, b], (A @ B)[1:])                   with its one-hots matched
+    (A[[a, b] + 1] @ B).sum(-2)                 with the lookup pushed down to its table
+
+The last is the *normal form*: each use of an array is a lookup of it, or needs all of it. The same
+rewrite keeps the transpose of a lookup, a scatter into zeros, as a sum of rows. So `grad` rewrites
+the loss, lets JAX differentiate that, and rewrites the backward program too.
+
+Two analyses say what the rewrite is to do:
+
+- `origins.py` goes forwards, and finds what is made from a one-hot or is a sum of rows.
+- `uses.py` goes backwards, and finds what is only looked up, or else the line that needs all of it.
+  `lookups.py` tells it which operations look rows up.
+
+`rewrite.py` then runs the program, with these rules:
+
+- `thunks.py` holds an operation back, and `pushdown.py` computes just the entries that are read.
+- `one_hots/` turns a product with a one-hot into a lookup, however that is spelled.
+- `sums.py` is a sum of rows, and `sum_rules.py` takes one through a linear operation.
+
+`kernel_lookups.py` hands the lookups of the normal form to the kernels. `differentiate.py` runs all
+this for `grad`, and `diagnostics.py` chooses the type of each gradient and reports the dense ones.
+
+A primitive with no rule gets its operands built and runs as it is, which can only lose speed.
+"""
+
+from jaxonehot._sparsify.api import grad, sparsify, value_and_grad
+from jaxonehot._sparsify.diagnostics import DenseGradientWarning
+
+__all__ = ["DenseGradientWarning", "grad", "sparsify", "value_and_grad"]

@@ -1,0 +1,143 @@
+"""The equations that make a `Hot` from ids. Each rule gives None if its equation is no such one."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxonehot._core.ids import PAD, id_dtype, is_bad, is_class
+from jaxonehot._core.sharding import unsplit
+from jaxonehot._encoding.bags import Padded
+from jaxonehot._encoding.base import Encoding
+from jaxonehot._encoding.tag import tag_p
+from jaxonehot._jaxpr.compat import Eqn
+from jaxonehot._jaxpr.interpreter import all_built, built
+from jaxonehot._jaxpr.row_wise import axes_other_than
+from jaxonehot._sparsify.constants import Inspected, counting, known_fill, unrepeated
+from jaxonehot._sparsify.one_hots.hot import BAD, MOST_COMPARED, Hot, without_repeats
+
+
+def _compared(eqn: Eqn, args: list[Any]) -> Hot | None:
+    """`ids[..., None] == jnp.arange(n)`, along any axis. `jnp.eye` is made so too."""
+    shape = eqn.outvars[0].aval.shape
+    options = []
+    for side in (0, 1):
+        if count := counting(args[side]):
+            axis, first = count
+            options.append((shape[axis], axis, first, 1 - side))
+
+    # If both sides count, the classes are taken to be the longer one.
+    for size, axis, first, side in sorted(options, reverse=True):
+        ids = unsplit(unrepeated(args[side]))
+        ids = ids.reshape(ids.shape or (1,) * len(shape))
+        if ids.shape[axis] != 1:
+            continue
+        ids = jnp.moveaxis(ids, axis, -1)
+        scalar = ids.dtype.type
+        is_inside = (ids >= scalar(first)) & (ids <= scalar(first + size - 1))
+        dtype = id_dtype(size)
+        ids = jnp.where(is_inside, ids.astype(dtype) - np.asarray(first).astype(dtype), PAD)
+        at_ids = eqn.primitive.name == "eq"
+        return Hot(ids, jnp.full(ids.shape, at_ids), axis, np.asarray(not at_ids), is_unit=at_ids)
+    return None
+
+
+def _tagged(eqn: Eqn, args: list[Any]) -> Hot:
+    """The dense form of a `OneHot` or a `MultiHot`, inside the `vmap`s that it was made in."""
+    aval = eqn.outvars[0].aval
+    leaves = list(map(jnp.asarray, all_built(args[1:])))
+    zero = np.zeros((), aval.dtype)
+
+    def for_each(fun: Callable[[Encoding], Any]) -> Any:
+        mapped_fun = lambda *leaves: fun(eqn.params["treedef"].unflatten(leaves))
+        for has_axis in reversed(eqn.params["mapped"]):
+            mapped_fun = jax.vmap(mapped_fun, tuple(0 if flag else None for flag in has_axis))
+        return mapped_fun(*leaves)
+
+    def entries(x: Encoding) -> tuple[Array, Array | None] | None:
+        bags = x._bags()
+        if not isinstance(bags, Padded):
+            return None
+        ids = jnp.where(is_bad(bags.ids, x.num_classes), BAD, bags.ids)
+        if bags.weights is None:
+            return ids, None
+        return ids, jnp.where(is_class(ids, x.num_classes), bags.weights, 0).astype(aval.dtype)
+
+    if found := for_each(entries):
+        ids, weights = jax.tree.map(unsplit, found)
+        values = jnp.ones(ids.shape, aval.dtype) if weights is None else weights
+        return Hot(ids, values, aval.ndim - 1, zero, ids.shape[-1] == 1, is_unit=weights is None)
+
+    def products(table: Array) -> Array:
+        return lax.collapse(unsplit(for_each(lambda x: x @ table)), 0, aval.ndim - 1)
+
+    bags = jnp.arange(math.prod(aval.shape[:-1])).reshape(*aval.shape[:-1], 1)
+    ones = jnp.ones(bags.shape, aval.dtype)
+    return Hot(bags, ones, aval.ndim - 1, zero, is_distinct=False, is_unit=True, ragged=products)
+
+
+def _scattered(eqn: Eqn, args: list[Any]) -> Hot | None:
+    """`jnp.zeros((n, classes)).at[jnp.arange(n), ids].set(1)`, or `.add`, and `jnp.bincount`."""
+    target, indices, updates = args
+    shape = eqn.outvars[0].aval.shape
+    index_shape = eqn.invars[1].aval.shape[:-1]
+    numbers = eqn.params["dimension_numbers"]
+    background = known_fill(target)
+    adds = eqn.primitive.name == "scatter-add"
+    is_apply = not adds and eqn.params["update_jaxpr"] is not None
+    if background is None or background or numbers.update_window_dims or is_apply:
+        return None
+
+    # Each axis but that of the classes must be indexed by a count along an axis of the indices.
+    batching = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
+    counted_along = dict(zip(*batching, strict=True))
+    columns = dict(zip(numbers.scatter_dims_to_operand_dims, _columns(indices), strict=False))
+    for axis, column in columns.items():
+        count = counting(column)
+        if count and count[1] == 0 and index_shape[count[0]] == shape[axis]:
+            counted_along[axis] = count[0]
+    others = axes_other_than(counted_along, len(shape))
+    order = [counted_along[axis] for axis in sorted(counted_along)]
+    if len(others) != 1 or len(set(order)) < len(order) or 0 in index_shape:
+        return None
+    (class_axis,) = others
+    if class_axis not in numbers.scatter_dims_to_operand_dims:
+        return None
+
+    def in_bags(per_index: Array) -> Array:
+        per_index = jnp.moveaxis(per_index, order, range(len(order)))
+        return per_index.reshape(*per_index.shape[: len(order)], -1)
+
+    column = numbers.scatter_dims_to_operand_dims.index(class_axis)
+    ids = in_bags(unsplit(jnp.asarray(built(indices)))[..., column]).astype(int)
+    if eqn.params["mode"] == lax.GatherScatterMode.CLIP:
+        ids = jnp.clip(ids, 0, shape[class_axis] - 1)
+    ids = jnp.where(is_class(ids, shape[class_axis]), ids, PAD).astype(id_dtype(shape[class_axis]))
+    hot = Hot(ids, in_bags(unsplit(jnp.asarray(built(updates)))), class_axis, background)
+    if hot.width == 1:
+        return hot
+    if adds:
+        return hot._replace(is_distinct=False)
+    if known_fill(updates) is None or hot.width > MOST_COMPARED:
+        return None  # JAX does not say which of several values for one place is kept.
+    return hot._replace(ids=without_repeats(ids))
+
+
+def _columns(indices: Any) -> list[Any]:
+    """What was joined into the `indices` of a scatter, if that was one column for each axis."""
+    if isinstance(indices, Inspected) and indices.eqn.primitive.name == "concatenate":
+        is_along_last_axis = indices.eqn.params["dimension"] == indices.aval.ndim - 1
+        if is_along_last_axis and all(var.aval.shape[-1] == 1 for var in indices.eqn.invars):
+            return indices.args
+    return []
+
+
+PATTERNS: dict[str, Callable[[Eqn, list[Any]], Hot | None]] = {
+    **dict.fromkeys(["eq", "ne"], _compared),
+    **dict.fromkeys(["scatter", "scatter-add"], _scattered),
+    tag_p.name: _tagged,
+}

@@ -1,0 +1,301 @@
+"""Finding which values of a program are mostly zeros: one-hots, and sums of rows.
+
+    classes = jnp.arange(n)                 # It counts along axis 0, and depends on no data.
+    x = ids[:, None] == classes             # Its class axis is 1.
+    y = jnp.concatenate([x, numbers], 1)    # So is this one's.
+    z = jnp.zeros(shape).at[ids].add(rows)  # It is a sum of rows, along axis 0.
+
+This is a taint analysis, which follows a class axis through any operation. Whether the value really
+is a one-hot shows when `one_hots/` tries to match it. If it is not, the user is told.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxonehot._encoding.tag import tag_p
+from jaxonehot._jaxpr import compat
+from jaxonehot._jaxpr.analysis import Findings, ForwardAnalysis
+from jaxonehot._jaxpr.compat import Eqn, Program
+from jaxonehot._jaxpr.constants import is_key, read_if_cheap
+from jaxonehot._jaxpr.control_flow import Crossing, Nest
+from jaxonehot._jaxpr.interpreter import plain_step, trace
+from jaxonehot._jaxpr.primitives import axis_pairs
+from jaxonehot._jaxpr.row_wise import shape_of
+from jaxonehot._kernels import unpool_p
+from jaxonehot._sparsify import constants, sparsity
+from jaxonehot._sparsify.sparsity import Sparsity
+
+Axes = frozenset[int]
+
+
+class Origin(NamedTuple):
+    """What one value is made from. The default is ordinary data."""
+
+    is_fixed: bool = False
+    """Whether it depends on no input, as `jnp.arange` and `jnp.zeros` do not."""
+    counting_axes: Axes = frozenset()
+    """If it is fixed, the axes along which it counts."""
+    is_identity: bool = False
+    """Whether it is made from `jnp.eye` alone."""
+    class_axes: Axes = frozenset()
+    """The axes that come from the classes of a one-hot."""
+    measuring_axes: Axes = frozenset()
+    """The axes along which it sets data against a count, as `ids[:, None] - classes` does."""
+    fixed_columns: Axes = frozenset()
+    """If it is the joined indices of a gather, those of its columns that are fixed."""
+    sparsity: Sparsity | None = None
+    """If it is zero or a sum of rows, which."""
+
+    @property
+    def is_zero(self) -> bool:
+        return self.sparsity == sparsity.ZERO
+
+
+_DATA = Origin()
+_FIXED = Origin(is_fixed=True)
+_ZERO = Origin(is_fixed=True, sparsity=sparsity.ZERO)
+
+_MEASURING = ("sub", "lt", "le", "gt", "ge", "not", "convert_element_type", "broadcast_in_dim")
+"""The primitives that set data against a count, or hand such a result on."""
+
+
+def of_known_array(value: Any) -> Origin:
+    """An array that was made outside the function, as `np.eye` makes one, is known by its values."""
+    array = read_if_cheap(value)
+    if array is None:
+        return _DATA
+    if constants.is_count(array):
+        return Origin(is_fixed=True, counting_axes=frozenset([0]))
+    if constants.is_identity(array):
+        return Origin(is_fixed=True, is_identity=True)
+    if constants.is_one_hot(array):
+        return Origin(class_axes=frozenset([array.ndim - 1]))
+    return _FIXED if constants.is_blank(array) else _DATA
+
+
+def of_computed_array(value: Any) -> Origin:
+    """A loss that cannot be traced makes its one-hots before its program, as constants."""
+    if constants.may_be_made_from_one_hot(value):
+        return Origin(class_axes=frozenset(range(value.ndim)))
+    return of_known_array(value)
+
+
+def origins_in(
+    program: Program,
+    of_constant: Callable[[Any], Origin] = lambda value: _DATA,
+    enclosing: tuple[Eqn, ...] = (),
+) -> Findings[Origin]:
+    """The origin of each value of `program`. By default its constants are not read."""
+    return _Origins(of_constant).walk(program, [_DATA] * len(program.invars), enclosing)
+
+
+def gives_zeros(program: Program, first_zero_input: int) -> bool:
+    """Whether the results are zero if the last inputs are, by linear operations alone."""
+    inputs = [_DATA] * first_zero_input + [_ZERO] * (len(program.invars) - first_zero_input)
+    return all(x.is_zero for x in _Origins(lambda value: _DATA).walk(program, inputs).results)
+
+
+class _Origins(ForwardAnalysis[Origin]):
+    def __init__(self, of_constant: Callable[[Any], Origin]) -> None:
+        self._of_constant = of_constant
+
+    def of_literal(self, value: Any) -> Origin:
+        if np.ndim(value):
+            return self.of_constant(value)
+        return _ZERO if value == 0 else _FIXED
+
+    def of_constant(self, value: Any) -> Origin:
+        return self._of_constant(value)
+
+    def of_results(self, eqn: Eqn, operands: list[Origin]) -> list[Origin]:
+        name = eqn.primitive.name
+        if name in compat.ONE_TO_ONE:
+            return operands
+        if name == "while":
+            return self._of_while(eqn, operands)
+        results = [_inherited(eqn, operands, result) for result in range(len(eqn.outvars))]
+        if source := _SOURCES.get(name):
+            results = [source(eqn, operands, results[0])]
+        sparsities = [operand.sparsity for operand in operands]
+        return [
+            result._replace(sparsity=sparsity.of_result(eqn, sparsities, number, result.class_axes))
+            for number, result in enumerate(results)
+        ]
+
+    def _of_while(self, eqn: Eqn, operands: list[Origin]) -> list[Origin]:
+        """A `while` has no `Nest`, but may build a one-hot. Its first turn shows that."""
+        body, first_input = compat.while_body(eqn)
+        results = self.walk(body, operands[first_input:]).results
+        return [Origin(class_axes=result.class_axes) for result in results]
+
+    def join(self, one: Origin, other: Origin) -> Origin:
+        if one == other:
+            return one
+        either = sparsity.of_sum([one.sparsity, other.sparsity])
+        return Origin(class_axes=one.class_axes | other.class_axes, sparsity=either)
+
+    def inward(self, finding: Origin, crossing: Crossing, nest: Nest, position: int) -> Origin:
+        inside = sparsity.inward(finding.sparsity, crossing)
+        if crossing is Crossing.STACKED:
+            finding = Origin(class_axes=frozenset(axis - 1 for axis in finding.class_axes if axis))
+        return finding._replace(sparsity=inside)
+
+    def outward(self, finding: Origin, crossing: Crossing, nest: Nest, position: int) -> Origin:
+        outside = sparsity.outward(finding.sparsity, crossing, nest, position)
+        if crossing is Crossing.STACKED:
+            finding = Origin(class_axes=frozenset(axis + 1 for axis in finding.class_axes))
+        if crossing is Crossing.CARRIED:
+            finding = Origin(class_axes=finding.class_axes)
+        return finding._replace(sparsity=outside)
+
+
+def _inherited(eqn: Eqn, operands: list[Origin], result: int) -> Origin:
+    """What a result takes over from the operands, along the axes that lead to it."""
+
+    def carried(axes_of: Callable[[Origin], Axes]) -> Axes:
+        targets: set[int] = set()
+        for position, axes in enumerate(map(axes_of, operands)):
+            if axes:
+                pairs = axis_pairs(eqn, position, result)
+                targets.update(target for source, target in pairs if source in axes)
+        return frozenset(targets)
+
+    if operands and all(x in (_DATA, _FIXED, _ZERO) for x in operands):
+        is_fixed = all(x.is_fixed for x in operands) and not is_key(eqn.outvars[result].aval)
+        return _FIXED if is_fixed else _DATA
+    class_axes = carried(lambda operand: operand.class_axes)
+    counting_axes = carried(lambda operand: operand.counting_axes)
+
+    # Random numbers are data, even if their seed is written in the loss.
+    is_random = is_key(eqn.outvars[result].aval)
+    if all(operand.is_fixed for operand in operands) and not is_random:
+        is_identity = any(operand.is_identity for operand in operands)
+        return Origin(True, counting_axes, is_identity, class_axes)
+    if eqn.primitive.name not in _MEASURING:
+        return Origin(class_axes=class_axes)
+    measuring_axes = counting_axes | carried(lambda operand: operand.measuring_axes)
+    return Origin(class_axes=class_axes, measuring_axes=measuring_axes)
+
+
+def _with_classes(origin: Origin, axes: Iterable[int]) -> Origin:
+    return origin._replace(class_axes=origin.class_axes | frozenset(axes))
+
+
+def _iota(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    return result._replace(counting_axes=frozenset([eqn.params["dimension"]]))
+
+
+def _equal(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`ids[:, None] == classes` or its negation, and the comparison of counts in `jnp.eye`."""
+    for count, other in (operands, operands[::-1]):
+        if count.counting_axes and not other.is_fixed:
+            return _with_classes(result, count.counting_axes)
+        if count.measuring_axes:
+            return _with_classes(result, count.measuring_axes)
+
+    # The classes vary where the ids are repeated. If both sides do that, either could be them.
+    rank = eqn.outvars[0].aval.ndim
+    left, right = (var.aval.shape or (1,) * rank for var in eqn.invars)
+    only_left = [axis for axis in range(rank) if left[axis] > right[axis]]
+    only_right = [axis for axis in range(rank) if right[axis] > left[axis]]
+    both_are_data = not any(operand.is_fixed for operand in operands)
+    if (only_left and only_right) or both_are_data:
+        return _with_classes(result, only_left + only_right)
+    return result._replace(is_identity=result.is_fixed and len(result.counting_axes) > 1)
+
+
+def _distance(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`abs(x[:, None] - classes)`, which is then compared or made into a hat function."""
+    return _with_classes(result, operands[0].measuring_axes)
+
+
+def _between(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`(lower <= x[:, None]) & (x[:, None] < upper)`, which sorts `x` into bins."""
+    left, right = operands
+    return _with_classes(result, left.measuring_axes & right.measuring_axes)
+
+
+def _gather(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`jnp.eye(n)[ids]`, and `x[:, order]` for a one-hot `x`."""
+    numbers = eqn.params["dimension_numbers"]
+    if operands[0].is_identity:
+        return _with_classes(result, numbers.offset_dims)
+    if numbers.offset_dims and operands[0].class_axes.intersection(numbers.collapsed_slice_dims):
+        all_axes = frozenset(range(eqn.outvars[0].aval.ndim))
+        return _with_classes(result, all_axes.difference(numbers.offset_dims))
+    return result
+
+
+def _dynamic_slice(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`jnp.eye(n)[id]`."""
+    if not operands[0].is_identity:
+        return result
+    sizes = zip(eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape, strict=True)
+    return _with_classes(result, (axis for axis, (old, new) in enumerate(sizes) if old == new))
+
+
+def _writes_marks(target: Origin, updates: Origin, window_sizes: Iterable[int]) -> bool:
+    """Whether a write puts single numbers, or fixed ones, into an array that holds no data."""
+    return target.is_fixed and (updates.is_fixed or all(size == 1 for size in window_sizes))
+
+
+def _scatter(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`jnp.zeros(shape).at[rows, ids].set(1)`."""
+    numbers = eqn.params["dimension_numbers"]
+    window_sizes = [eqn.invars[2].aval.shape[axis] for axis in numbers.update_window_dims]
+    if not _writes_marks(operands[0], operands[2], window_sizes):
+        return result
+    return _with_classes(result, numbers.scatter_dims_to_operand_dims)
+
+
+def _update_slice(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`lax.dynamic_update_index_in_dim(jnp.zeros(n), 1, id, 0)`."""
+    window_sizes = eqn.invars[1].aval.shape
+    if result.is_fixed or not _writes_marks(operands[0], operands[1], window_sizes):
+        return result
+    sizes = zip(eqn.invars[0].aval.shape, window_sizes, strict=True)
+    return _with_classes(result, (axis for axis, (old, new) in enumerate(sizes) if new < old))
+
+
+def _unpool(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`x.sum(0)` and `x.T @ y`, for an encoding `x`."""
+    return _with_classes(result, [eqn.params["mapped"]])
+
+
+def _tagged(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    return Origin(class_axes=frozenset([eqn.outvars[0].aval.ndim - 1]))
+
+
+def _joined(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """JAX joins one column for each indexed axis into the indices of a gather."""
+    if any(shape_of(var)[-1] != 1 for var in eqn.invars):
+        return result
+    return result._replace(fixed_columns=frozenset(i for i, x in enumerate(operands) if x.is_fixed))
+
+
+def _sparse_to_dense(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    return _with_classes(result, range(eqn.outvars[0].aval.ndim))
+
+
+_SOURCES: dict[str, Callable[[Eqn, list[Origin], Origin], Origin]] = {
+    "iota": _iota,
+    tag_p.name: _tagged,
+    "concatenate": _joined,
+    **dict.fromkeys(["eq", "ne"], _equal),
+    "abs": _distance,
+    "and": _between,
+    "gather": _gather,
+    "dynamic_slice": _dynamic_slice,
+    "dynamic_update_slice": _update_slice,
+    unpool_p.name: _unpool,
+    **dict.fromkeys(["scatter", "scatter-add", "scatter-max"], _scatter),
+    **dict.fromkeys(
+        ["bcoo_todense", "bcsr_todense", "coo_todense", "csr_todense"], _sparse_to_dense
+    ),
+}
+"""The primitives that can give their result more than it inherits."""

@@ -1,0 +1,271 @@
+"""Gather pushdown: computing what a lookup reads of a thunk, from as little as that needs.
+
+    (A @ B)[1:][ids]    becomes    A[ids + 1] @ B
+    stack[3].T[:, ids]  becomes    stack[3, ids].T
+
+`Entries().at(x, {0: i, 2: j})` is `x[i, :, j]`, for scalars `i` and `j`. The record of each
+primitive says which entries of its operands that takes. Many ids are a `jax.vmap` of this.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxonehot._core.ids import id_dtype
+from jaxonehot._core.sharding import partitioned, unsplit, vary_like
+from jaxonehot._core.trees import partition
+from jaxonehot._jaxpr import compat
+from jaxonehot._jaxpr.compat import Eqn
+from jaxonehot._jaxpr.custom_derivatives import row_wise_with_derivative
+from jaxonehot._jaxpr.interpreter import (
+    Step,
+    all_built,
+    as_part_of,
+    built,
+    conform,
+    interpret,
+    plain_step,
+    trace,
+)
+from jaxonehot._jaxpr.move_rules import Picks, Request
+from jaxonehot._jaxpr.primitives import record_of
+from jaxonehot._jaxpr.row_wise import axes_other_than, size_of
+from jaxonehot._jaxpr.windows import READS, can_number, windows_of
+from jaxonehot._kernels import pool, pool_p, split_operands
+from jaxonehot._sparsify.custom_rules import has_linear_pullback
+from jaxonehot._sparsify.thunks import (
+    Application,
+    Lazy,
+    Table,
+    Thunk,
+    can_wait,
+    holds_table,
+    is_empty,
+    thunks_of,
+    type_of,
+)
+
+# One entry.
+
+
+class Entries:
+    """Computes entries, each of them once."""
+
+    def __init__(self) -> None:
+        self._done: dict[Any, tuple[Array, Any]] = {}
+
+    def at(self, value: Any, picks: Picks, is_read: Array | None) -> Array:
+        """`value`, indexed by `picks`, which are in bounds. No mesh axis splits the result."""
+        if not picks:
+            return unsplit(built(value))
+        key = id(value), id(is_read), *((axis, id(picks[axis])) for axis in sorted(picks))
+        if key not in self._done:
+            # The arguments are kept too, so that no other object can take their `id`.
+            self._done[key] = self._compute(value, picks, is_read), (value, picks, is_read)
+        return self._done[key][0]
+
+    def _compute(self, value: Any, picks: Picks, is_read: Array | None) -> Array:
+        entry = None
+        if isinstance(value, Thunk):
+            fixed_axes = value.application.fixed_axes
+            request = Request(value.eqn, value.args, value.number, picks, is_read, self, fixed_axes)
+            move = record_of(value.eqn).move
+            with as_part_of(value.eqn):
+                entry = move(request) if move else None
+                if entry is None:
+                    entry = _of_row_wise(request)
+        return _indexed(jnp.asarray(built(value)), picks, is_read) if entry is None else entry
+
+
+def _indexed(array: Array, picks: Picks, is_read: Array | None) -> Array:
+    """`Entries.at` for an array. Its gradient is one scatter, with an index for each long axis."""
+    shape = [size for axis, size in enumerate(array.shape) if axis not in picks]
+    axes = tuple(sorted(int(axis) for axis in picks if array.shape[axis] != 1))
+    if not axes and (0 not in picks or not array.size):
+        return unsplit(array).reshape(shape)
+    axes = axes or (0,)
+    if not can_number([array.shape[axis] for axis in axes]):
+        outer = {axis: place for axis, place in picks.items() if axis != axes[-1]}
+        last = axes_other_than(outer, array.ndim).index(axes[-1])
+        return _indexed(_indexed(array, outer, is_read), {last: picks[axes[-1]]}, None)
+
+    sizes = [1 if axis in axes else size for axis, size in enumerate(array.shape)]
+    longest = functools.reduce(jax.core.max_dim, [array.shape[axis] for axis in axes])
+    dtype = id_dtype(longest) if isinstance(longest, int) else int
+    index = jnp.stack([jnp.asarray(picks[axis]).astype(dtype) for axis in axes])
+    numbers = lax.GatherDimensionNumbers(tuple(range(array.ndim - len(axes))), axes, axes)
+
+    def read(array: Array, index: Array) -> Array:
+        return lax.gather(array, index, numbers, sizes, mode="promise_in_bounds").reshape(shape)
+
+    def entry(array: Array, index: Array, is_read: Array | None) -> Array:
+        if is_read is None:
+            return read(array, index)
+        # The gradient leaves out an index that is out of bounds, but XLA reads the edge for it. The
+        # loss may have cut that row off, and a NaN made of it would reach other leaves' gradients.
+        counted = read(array, jnp.where(is_read, index, longest))
+        return jnp.where(is_read, counted, lax.stop_gradient(read(array, index)))
+
+    return partitioned(entry, array, index, is_read, out_specs=jax.P)
+
+
+def _of_row_wise(request: Request) -> Array | None:
+    """Run the equation on one row, along the first picked axis on which it treats rows alone."""
+    eqn = request.eqn
+    for axis in sorted(request.picks):
+        if rule := row_wise_with_derivative(eqn, axis):
+            break
+    else:
+        return None
+    if compat.operation_name(eqn) == "custom_vjp_call" and not has_linear_pullback(eqn):
+        return None  # Such a rule must see the sum of a repeated id's cotangents, not each alone.
+
+    def on_row(place: Array, operands: list[Array]) -> Array:
+        return rule.on_one_row(place, vary_like(operands, operands))[request.number]
+
+    place = jnp.asarray(request.picks[axis])
+    others = {each - (each > axis): at for each, at in request.picks.items() if each != axis}
+    if not others:
+        picks = [
+            {} if source is None else {source: request.picks[axis]} for source in rule.operand_axes
+        ]
+        return on_row(place, [request.operand(each, i) for i, each in enumerate(picks)])
+
+    # The operations on that row wait in their turn, for the picks along the other axes.
+    def of_operands(place: Array, operands: list[Array]) -> Array:
+        pairs = zip(operands, rule.operand_axes, strict=True)
+        return on_row(
+            place, [x if source is None else _row(x, place, source) for x, source in pairs]
+        )
+
+    return request.entries.at(
+        lazily(of_operands, place, list(request.args)), others, request.is_read
+    )
+
+
+def _row(array: Array, place: Array, axis: int) -> Array:
+    return _indexed(array, {axis: place}, None)
+
+
+# Many entries.
+
+
+def entries_at(value: Any, places: Mapping[int, Array], is_read: Array) -> Array:
+    """`Entries.at` for arrays of places, which broadcast. Their axes come first in the result."""
+    is_read, *arrays = jnp.broadcast_arrays(is_read, *places.values())
+
+    def entry(is_read: Array, *picks: Array) -> Array:
+        return Entries().at(value, dict(zip(places, picks, strict=True)), is_read)
+
+    entries = jax.vmap(entry)(*(array.ravel() for array in (is_read, *arrays)))
+    return entries.reshape(*is_read.shape, *entries.shape[1:])
+
+
+def is_slice(eqn: Eqn) -> bool:
+    """Whether `eqn` takes a fixed part of its operand."""
+    if eqn.primitive.name != "pad":
+        return eqn.primitive.name == "slice"
+    widths = [width for widths in eqn.params["padding_config"] for width in widths]
+    return any(widths) and all(width <= 0 for width in widths)
+
+
+def is_plain_lookup(eqn: Eqn) -> bool:
+    """Whether a read takes whole rows of its table, so that its transpose is a term of a sum."""
+    if eqn.primitive is pool_p:
+        return not eqn.params["mapped"]
+    windows = windows_of(eqn)
+    return windows is not None and (windows.are_rows or not windows.cut_axes)
+
+
+def run(eqn: Eqn, args: list[Any], fixed_axes: frozenset[int] = frozenset()) -> Sequence[Any]:
+    """The results of `eqn`. A lookup computes only the rows that it reads."""
+    name = eqn.primitive.name
+    if name in (*compat.PLACEMENTS, *compat.ONE_TO_ONE):
+        pairs = zip(args, plain_step(eqn, args), strict=True)
+        return [Table(result) if isinstance(arg, Table) else result for arg, result in pairs]
+    if not (name in (*READS, pool_p.name) or is_slice(eqn)) or not holds_table(args[0]):
+        return plain_step(eqn, args)
+    table = args[0]
+    if is_empty(eqn) or not size_of(table) or (isinstance(table, Table) and is_plain_lookup(eqn)):
+        return plain_step(eqn, args)
+
+    if eqn.primitive is pool_p:
+        return [conform(_pool(eqn, args), eqn.outvars[0].aval)]
+    windows = windows_of(eqn)
+    if windows and table.is_costly and size_of(eqn.outvars[0]) > size_of(table):
+        axes = sorted([*windows.cut_axes])
+        return plain_step(eqn, [_rows_that_are_read(eqn, args, axes), *args[1:]])
+    move = record_of(eqn).move
+    result = move(Request(eqn, args, 0, {}, None, Entries(), fixed_axes)) if move else None
+    assert result is not None
+    return [conform(result, eqn.outvars[0].aval)]
+
+
+def _pool(eqn: Eqn, args: list[Any]) -> Array:
+    """Compute the row of each id, and then pool those."""
+    table, bags = split_operands([args[0], *map(jnp.asarray, all_built(args[1:]))], eqn.params)
+    mapped = eqn.params["mapped"]
+    height = table.aval.shape[mapped]
+    count = math.prod(bags.ids.shape[mapped:])
+    if table.is_costly and isinstance(count, int) and count > height:
+        # A weight of zero touches its row too.
+        ones = bags._replace(weights=jax.tree.map(jnp.ones_like, bags.weights))
+        rows = _rows_that_are_read(eqn, [table, *jax.tree.leaves(ones)], range(mapped + 1))
+        return pool(rows, bags, eqn.params["num_bags"], mapped)
+
+    is_row = bags.ids < height
+    places = {axis: lax.broadcasted_iota(int, bags.ids.shape, axis) for axis in range(mapped)}
+    rows = entries_at(table, places | {mapped: jnp.minimum(bags.ids, height - 1)}, is_row)
+    numbers = jnp.arange(count, dtype=bags.ids.dtype).reshape((1,) * mapped + is_row.shape[mapped:])
+    bags = bags._replace(ids=jnp.where(is_row, numbers, count))
+    return pool(lax.collapse(rows, mapped, is_row.ndim), bags, eqn.params["num_bags"], mapped)
+
+
+def _rows_that_are_read(eqn: Eqn, args: list[Any], axes: Sequence[int]) -> Array:
+    """All of the table of a lookup, with a gradient only for the rows that it reads.
+
+    Where the ids outnumber the rows, as a graph's edges do its nodes, each row is computed once.
+    """
+    table, *others = args
+    if not axes or not jnp.issubdtype(table.aval.dtype, jnp.inexact):
+        return built(table)
+    result = eqn.outvars[0].aval
+    read = lambda array: plain_step(eqn, [array, *others])[0]
+    (counts,) = jax.linear_transpose(read, table.aval)(conform(jnp.ones(result.shape), result))
+    is_read = (unsplit(counts) != 0).any(axes_other_than(axes, counts.ndim))
+    places = dict(zip(axes, jnp.indices(is_read.shape, sparse=True), strict=True))
+    return conform(
+        jnp.moveaxis(entries_at(table, places, is_read), range(len(axes)), axes), table.aval
+    )
+
+
+# Functions of our own, on lazy values.
+
+
+def hold(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
+    """A rule by which all that is made from a lazy value waits, for a lookup that may come."""
+    name = eqn.primitive.name
+    lazy = [arg for arg in args if isinstance(arg, Lazy)]
+    if lazy and name in compat.CALLS:
+        return interpret(compat.bodies(eqn)[0], args, hold)
+    is_placed_table = name in compat.PLACEMENTS and isinstance(args[0], Table)
+    if not lazy or is_placed_table or not can_wait(eqn, args) or is_empty(eqn):
+        return run(eqn, args)
+    return thunks_of(Application(eqn, args, run))
+
+
+def lazily(fun: Callable[..., Any], *args: Any, step: Step = hold) -> Any:
+    """`fun(*args)`, where some leaves of `args` are lazy, and so may some of the result be."""
+    leaves, with_leaves = partition(args, lambda leaf: isinstance(leaf, Lazy | jax.Array))
+    program, combine = trace(lambda *leaves: fun(*with_leaves(leaves)), *map(type_of, leaves))
+    return combine(interpret(program, leaves, step))
+
+
+def entry_of_stack(stack: Lazy, number: Array) -> Any:
+    """`stack[number]`, which waits. A `scan` then need not build the stack to run over it."""
+    return lazily(lambda stack, number: _row(stack, number, 0), stack, number)

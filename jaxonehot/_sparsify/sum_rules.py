@@ -1,0 +1,305 @@
+"""Where a sum of rows comes from, and what a linear operation makes of one.
+
+A few operations keep the rows as they are. Any other is transposed, which makes it a lookup:
+
+    scatter(ids, rows) @ B.T      is the transpose of      (table @ B)[ids]
+
+`pushdown.py` makes that `table[ids] @ B`, whose transpose is `scatter(ids, rows @ B.T)`. So each
+primitive that a lookup can move up through also lets a sum of rows move down.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxonehot._core.arrays import expand
+from jaxonehot._core.sharding import vary_over
+from jaxonehot._core.trees import partition
+from jaxonehot._jaxpr import compat
+from jaxonehot._jaxpr.compat import Eqn
+from jaxonehot._jaxpr.constants import is_known_zero
+from jaxonehot._jaxpr.interpreter import all_built, built, conform, interpret, plain_step, trace
+from jaxonehot._jaxpr.row_wise import axes_other_than
+from jaxonehot._jaxpr.windows import Windows, indices_of, windows_of
+from jaxonehot._kernels import Contribution, split_operands, unpool_p
+from jaxonehot._rowsparse import Layout
+from jaxonehot._sparsify import one_hots
+from jaxonehot._sparsify.constants import Inspected, unrepeated
+from jaxonehot._sparsify.pushdown import entries_at, hold, lazily
+from jaxonehot._sparsify.sparsity import PSUMS, WRITES, linear_groups
+from jaxonehot._sparsify.sums import SumOfRows, Term, Terms, each_part, in_rows, replicated
+from jaxonehot._sparsify.thunks import Application, Table, Thunk, can_wait
+
+Results = Sequence[Any] | None
+
+
+def step(eqn: Eqn, args: list[Any], is_zero: Sequence[bool], as_rows: bool) -> Results:
+    """The results of `eqn`, or None if it has no rule. `as_rows` asks for a sum to be started."""
+    if not (as_rows or any(isinstance(arg, SumOfRows) for arg in args)):
+        return None
+    name = eqn.primitive.name
+    if name in compat.ONE_TO_ONE:
+        return _each_alone(eqn, args)
+    linear = {position for group in linear_groups(eqn) for position in group}
+    sums = [
+        SumOfRows((), var.aval) if is_zero[position] and position in linear else args[position]
+        for position, var in enumerate(eqn.invars)
+    ]
+    results = _keeping_rows(eqn, sums)
+    if results is None and can_wait(eqn) and all(var.aval.size for var in eqn.outvars):
+        results = _transposing(eqn, sums, as_rows)
+
+    is_new = not any(isinstance(arg, SumOfRows) and arg.terms for arg in args)
+    if results and is_new and name in WRITES and isinstance(results[0], SumOfRows):
+        return [SumOfRows(results[0].terms, results[0].aval, Thunk(Application(eqn, args)))]
+    return results
+
+
+# Operations that keep the rows as they are.
+
+
+def _keeping_rows(eqn: Eqn, args: list[Any]) -> Results:
+    rule = _RULES.get(eqn.primitive.name)
+    terms = rule(eqn, args) if rule else None
+    return None if terms is None else [SumOfRows(terms, eqn.outvars[0].aval)]
+
+
+def _same(eqn: Eqn, args: list[Any]) -> Terms | None:
+    """A cast, or a change of where the value lives."""
+    before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+    is_complex = lambda aval: jnp.issubdtype(aval.dtype, jnp.complexfloating)
+    if not (isinstance(args[0], SumOfRows) and linear_groups(eqn)):
+        return None
+    if is_complex(before) and not is_complex(after):
+        return None
+    mesh = after.sharding.mesh
+    if mesh != before.sharding.mesh and not mesh.empty:
+        return jax.sharding.reshard(args[0].terms, jax.NamedSharding(mesh, jax.P()))
+    return args[0].terms
+
+
+def _add(eqn: Eqn, args: list[Any]) -> Terms | None:
+    shape = eqn.outvars[0].aval.shape
+    if all(isinstance(x, SumOfRows) and (x.aval.shape == shape or not x.terms) for x in args):
+        return args[0].terms + args[1].terms
+    return None
+
+
+def _psum(eqn: Eqn, args: list[Any]) -> Terms | None:
+    """A sum over devices joins their ids and rows."""
+    if not (isinstance(args[0], SumOfRows) and linear_groups(eqn)):
+        return None
+    axes = tuple(eqn.params["axes"])
+    blocks = each_part(lambda part: part.as_block(lax.axis_index(axes)), args[0].terms)
+    if eqn.primitive.name == "psum":
+        return lax.all_gather(blocks, axes, tiled=True)
+    return lax.all_gather(vary_over(blocks, frozenset(axes)), axes, tiled=True, to="invarying")
+
+
+def _each_alone(eqn: Eqn, args: list[Any]) -> list[Any]:
+    """Of a sum only the ids and rows pass a barrier, or move, and then to all a table's devices."""
+    trees = [x.terms if isinstance(x, SumOfRows) else built(x) for x in args]
+    if eqn.primitive.name != "device_put":
+        results = lax.optimization_barrier(trees)
+    else:
+        results = []
+        for x, tree, place in zip(args, trees, eqn.params["devices"], strict=True):
+            if isinstance(x, SumOfRows) and isinstance(place, jax.NamedSharding):
+                place = place.update(spec=jax.P())
+            results.append(jax.device_put(tree, place))
+    triples = zip(args, results, eqn.outvars, strict=True)
+    return [SumOfRows(y, var.aval) if isinstance(x, SumOfRows) else y for x, y, var in triples]
+
+
+# The transposes of plain lookups, which are where rows come from.
+
+
+def _unpool(eqn: Eqn, args: list[Any]) -> Terms | None:
+    if eqn.params["mapped"] or 0 in eqn.outvars[0].aval.shape:
+        return None
+    rows, entries = split_operands(list(map(jnp.asarray, all_built(args))), eqn.params)
+    return (Term(replicated(Contribution.of_bags, entries, rows), (0,)),)
+
+
+def _write(eqn: Eqn, args: list[Any]) -> Terms | None:
+    positions = WRITES[eqn.primitive.name]
+    target, updates = (args[position] for position in positions)
+    windows = windows_of(eqn)
+    if not (_adds(eqn, target) and windows and windows.are_rows):
+        return None
+    if isinstance(updates, SumOfRows) and updates.terms:
+        return None
+    indices = indices_of(eqn, [x if i in positions else built(x) for i, x in enumerate(args)])
+    of_rows = functools.partial(_of_rows, windows, eqn.invars[positions[1]].aval.shape)
+    part = replicated(of_rows, indices, *_factors(windows, updates))
+    return (*target.terms, Term(part, windows.index_axes))
+
+
+def _adds(write: Eqn, target: Any) -> bool:
+    """To write over `target` is to add to it only if it is zero."""
+    if not isinstance(target, SumOfRows):
+        return False
+    return write.primitive.name == "scatter-add" or not target.terms
+
+
+def _factors(windows: Windows, updates: Any) -> tuple[Array, Array | None]:
+    """`updates` as rows, which may have axes of size 1, times one weight for each window.
+
+    The gradient of `table[ids].sum(1)` repeats one row for all the ids of a bag. Kept like this,
+    that row is stored once.
+    """
+    is_a = lambda x, name: isinstance(x, Inspected) and x.eqn.primitive.name == name
+    if (
+        is_a(updates, "mul")
+        and len({var.aval.dtype for var in (*updates.eqn.invars, updates)}) == 1
+    ):
+        for rows, weights in (updates.args, updates.args[::-1]):
+            if is_a(rows, "broadcast_in_dim") and rows.aval.shape == updates.aval.shape:
+                weights = expand(jnp.asarray(built(weights)), updates.aval.ndim)
+                if all(weights.shape[axis] == 1 for axis in windows.numbers.offset_dims):
+                    return unrepeated(rows), weights
+    return unrepeated(updates), None
+
+
+def _of_rows(
+    windows: Windows, shape: tuple[int, ...], indices: Array, base: Array, scale: Array | None
+) -> Contribution:
+    """The updates, of `shape`, are `base * scale`. Ids that share a row of `base` form a bag."""
+    layout = Layout(windows.shape, windows.index_axes)
+    window_axes = list(windows.numbers.offset_dims)
+    index_axes = axes_other_than(window_axes, len(shape))
+    within_bags = [axis for axis in index_axes if base.shape[axis] != shape[axis]]
+    across_bags = [axis for axis in index_axes if axis not in within_bags]
+    num_bags = math.prod(shape[axis] for axis in across_bags)
+    bag_size = math.prod(shape[axis] for axis in within_bags)
+
+    def in_bags(per_id: Array) -> Array:
+        order = [index_axes.index(axis) for axis in across_bags + within_bags]
+        return per_id.transpose(order).reshape(num_bags, bag_size)
+
+    starts, counts = windows.starts(indices)
+    ids = layout.ids([starts[axis] for axis in layout.axes], counts)
+    weights = None
+    if scale is not None:
+        weights = in_bags(jnp.broadcast_to(lax.squeeze(scale, window_axes), ids.shape))
+
+    one_row_per_bag = [1 if axis in within_bags else size for axis, size in enumerate(shape)]
+    rows = jnp.broadcast_to(base, one_row_per_bag).transpose(
+        across_bags + within_bags + window_axes
+    )
+    return Contribution(in_bags(ids), rows.reshape(num_bags, *layout.row_shape), weights)
+
+
+_RULES: dict[str, Callable[[Eqn, list[Any]], Terms | None]] = {
+    **dict.fromkeys([*compat.PLACEMENTS, "copy", "name", "convert_element_type"], _same),
+    **dict.fromkeys(["add_any", "add"], _add),
+    **dict.fromkeys(PSUMS, _psum),
+    **dict.fromkeys(WRITES, _write),
+    unpool_p.name: _unpool,
+}
+
+
+# All other linear operations.
+
+
+def _transposing(eqn: Eqn, args: list[Any], as_rows: bool) -> Results:
+    """Choose the operands that `eqn` is to be transposed in."""
+    name = eqn.primitive.name
+    if name in WRITES and _adds(eqn, target := args[WRITES[name][0]]):
+        args = [SumOfRows((), target.aval) if arg is target else arg for arg in args]
+        (result,) = _by_transposition(eqn, args, sorted(WRITES[name]))
+        return (
+            [SumOfRows(target.terms + result.terms, result.aval)]
+            if isinstance(result, SumOfRows)
+            else None
+        )
+    if as_rows and eqn.primitive is unpool_p:
+        return _by_transposition(eqn, args, [0])
+    for group in linear_groups(eqn):
+        is_sum = all(isinstance(args[position], SumOfRows) for position in group)
+        if is_sum or (
+            as_rows and name == "dot_general" and one_hots.is_one_hot(args[1 - group[0]])
+        ):
+            return _by_transposition(eqn, args, group)
+    return None
+
+
+def _by_transposition(eqn: Eqn, args: list[Any], group: Sequence[int]) -> list[Any]:
+    """The results of `eqn`, which is linear in the operands at `group`."""
+    is_linear = [position in group for position in range(len(args))]
+    operands = [_at_most_its_table(args[position]) for position in group]
+    others = [None if flag else arg for flag, arg in zip(is_linear, args, strict=True)]
+    types = [eqn.invars[position].aval for position in group]
+
+    def transposed(tables: list[Array], others: list[Any]) -> Sequence[Array]:
+        _, with_operands = partition(others, is_linear, lambda x: x is None)
+        return jax.linear_transpose(lambda *xs: plain_step(eqn, with_operands(xs)), *types)(tables)
+
+    def step(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
+        return one_hots.step(eqn, args, is_inspected=False) or hold(eqn, args)
+
+    def read(*tables: Array) -> list[Any]:
+        wholes = lazily(transposed, list(map(Table, tables)), others, step=step)
+        return [_read_like(x, whole) for x, whole in zip(operands, wholes, strict=True)]
+
+    def scatter(*tables: Array) -> Sequence[Array]:
+        rows, pull_back = jax.vjp(read, *tables)
+        like = lambda cotangent, primal: conform(cotangent, jax.typeof(primal))
+        return pull_back(jax.tree.map(like, list(map(_rows_of, operands)), rows))
+
+    # The function `read` is linear, so its pullback needs no values for the tables.
+    program, _ = trace(scatter, *(var.aval for var in eqn.outvars))
+    return interpret(program, [SumOfRows((), var.aval) for var in eqn.outvars], _plain_rules)
+
+
+def _at_most_its_table(value: Any) -> Any:
+    """`value`, with any term that has more ids than its table has rows added up in those rows."""
+    if not isinstance(value, SumOfRows):
+        return value
+    terms = []
+    for term in value.terms:
+        layout = Layout(value.aval.shape, term.axes)
+        if isinstance(term.part.ids.size, int) and term.part.ids.size > layout.height:
+            merged = replicated(functools.partial(in_rows, fine=layout, coarse=layout), term.part)
+            term = Term(merged, term.axes)
+        terms.append(term)
+    return SumOfRows(tuple(terms), value.aval)
+
+
+def _read_like(operand: Any, whole: Any) -> Any:
+    """What `operand` is the cotangent of: the rows of `whole` that it names, or all of it."""
+    if not isinstance(operand, SumOfRows):
+        return built(whole)
+    rows = []
+    for term in operand.terms:
+        layout = Layout(operand.aval.shape, term.axes)
+        places = layout.places(jnp.minimum(term.part.ids, layout.height - 1))
+        picks = dict(zip(term.axes, places, strict=True))
+        rows.append(entries_at(whole, picks, term.part.ids < layout.height))
+    return rows
+
+
+def _rows_of(operand: Any) -> Any:
+    """The cotangents of `_read_like`. The row of an id that stands for nothing may hold NaN."""
+    if not isinstance(operand, SumOfRows):
+        return built(operand)
+    rows = []
+    for term in operand.terms:
+        each = term.part.row_per_id()
+        is_row = term.part.ids < Layout(operand.aval.shape, term.axes).height
+        rows.append(jnp.where(expand(is_row, each.ndim), each, 0))
+    return rows
+
+
+def _plain_rules(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
+    """The rules for the pullback of a normal form, in which each scatter is of whole rows."""
+    if eqn.primitive.name in compat.CALLS:
+        return interpret(compat.bodies(eqn)[0], args, _plain_rules)
+    if eqn.primitive.name == "broadcast_in_dim" and linear_groups(eqn) and is_known_zero(args[0]):
+        return [SumOfRows((), eqn.outvars[0].aval)]
+    return _keeping_rows(eqn, args) or plain_step(eqn, args)

@@ -1,1 +1,0 @@
-"""The passes over the program that JAX derives for the gradient."""

@@ -1,1 +1,0 @@
-"""The passes over the program of the loss itself."""
