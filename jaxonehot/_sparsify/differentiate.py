@@ -19,7 +19,8 @@ from jaxonehot._sparsify.leaves import Leaf
 from jaxonehot._sparsify.origins import of_computed_array, origins_in
 from jaxonehot._sparsify.rewrite import Rewrite
 from jaxonehot._sparsify.sums import SumOfRows
-from jaxonehot._sparsify.uses import LOSS, RESULT, Use, uses_in
+from jaxonehot._sparsify.use_analysis import uses_in
+from jaxonehot._sparsify.uses import LOSS, RESULT, Use
 
 Loss = Callable[..., tuple[Array, Any]]
 """From the differentiated arrays, a scalar and anything else."""

@@ -101,9 +101,10 @@ def followed(lookup: Lookup, eqn: Eqn, operand: int, result: int, is_swept: bool
     mixes_in_data = name in (*ELEMENTWISE, "dot_general", "conv_general_dilated")
     loses_an_axis = mixes_in_data and not all(sources)
     picks_scores = name == "dot_general" and len(lookup.axes) == len(shape_of(after))
-    if lookup.kind is not Kind.IDS or not axes or (is_swept and (loses_an_axis or picks_scores)):
+    if not axes or (is_swept and (loses_an_axis or picks_scores)):
         return None
-    return lookup._replace(axes=axes, is_direct=False)
+    kind = Kind.IDS if lookup.kind is Kind.IDS else Kind.SLICE
+    return lookup._replace(axes=axes, kind=kind, is_direct=False)
 
 
 def _long_axes(shape: tuple[int, ...], axes: Iterable[int]) -> Axes:

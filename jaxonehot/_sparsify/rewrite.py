@@ -21,7 +21,8 @@ from jaxonehot._sparsify.lookups import fixed_axes_of
 from jaxonehot._sparsify.origins import Origin, of_known_array, origins_in
 from jaxonehot._sparsify.sums import RowSums, SumOfRows
 from jaxonehot._sparsify.thunks import Application, Lazy, Table, can_wait, holds_table, thunks_of
-from jaxonehot._sparsify.uses import RESULT, Use, is_dead, uses_in, waits
+from jaxonehot._sparsify.use_analysis import uses_in
+from jaxonehot._sparsify.uses import RESULT, Use, is_dead, waits
 
 
 class Rewrite:

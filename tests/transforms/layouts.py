@@ -87,6 +87,7 @@ ALONG_COLUMNS = {
 BEFORE_THE_LOOKUP = {
     "rows sliced": lambda W, ids: W[1:][ids],
     "sliced and plain": lambda W, ids: W[1:][ids] * W[ids],
+    "low rank, and fixed rows": lambda W, ids: (T := W @ MIXER)[ids] * T[0] + T[1:4],
     "columns sliced": lambda W, ids: W[:, :2][ids],
     "bias column": lambda W, ids: W[:, 1:][ids] + W[:, 0][ids][..., None],
     "strided": lambda W, ids: W[1::2][ids // 2],

@@ -51,7 +51,9 @@ def donated_step(form, tx):
 @pytest.mark.parametrize("name", SPARSE)
 def test_gradient_builds_no_table(name):
     gradient = joh.value_and_grad(loss_of(SPARSE[name]))
-    assert largest_value(gradient, spec(1_000_000, 16), IDS) < MB / 10
+    # A custom rule is given the whole table. XLA then fuses the flip into its lookup.
+    size_of = temp_bytes if name == "flipped, custom lookup" else largest_value
+    assert size_of(gradient, spec(1_000_000, 16), IDS) < MB / 10
 
 
 # XLA copies a table if it cannot order all the reads before the write. That depends on how the

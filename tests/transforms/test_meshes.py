@@ -134,3 +134,56 @@ def test_no_device_gathers_a_sharded_table(bags, dtype):
 
     table = jax.ShapeDtypeStruct((10**7, 64), dtype, sharding=rows)
     assert temp_bytes(step, table, spec(*bags, dtype=jnp.int32), donate_argnums=0) < 32 * MB
+
+
+def on_explicit_mesh(lookup):
+    """`lookup`, with the layout of its result stated, as an Explicit mesh demands."""
+    return lambda W, ids: lookup(W).at[ids].get(out_sharding=jax.P(*jax.typeof(ids).sharding.spec))
+
+
+MIXER = RNG.normal(size=(3, 3)).astype(np.float32)
+hot = lambda ids: jax.nn.one_hot(ids, 16)
+dot = lambda x, W, ids: jnp.dot(x, W, out_sharding=jax.P(jax.typeof(ids).sharding.spec[0]))
+
+EXPLICIT = {
+    "softplus": on_explicit_mesh(jax.nn.softplus),
+    "a network": on_explicit_mesh(lambda W: jnp.tanh(W @ MIXER + 1) @ MIXER),
+    "unit rows": on_explicit_mesh(lambda W: W / jnp.linalg.norm(W, axis=1, keepdims=True)),
+    "columns": lambda W, ids: W.T.at[:, ids].get(out_sharding=jax.P()),
+    "cells": lambda W, ids: W.at[ids, ids % 3].get(out_sharding=jax.P()),
+    "part of each row": lambda W, ids: W.at[ids, 1:].get(out_sharding=jax.P()),
+    "low rank, pooled": lambda W, ids: joh.MultiHot(ids, 16, ids / 5) @ jax.nn.softplus(W @ MIXER),
+    "one-hots added": lambda W, ids: dot(hot(ids[:, 0]) + 2 * hot(ids[:, 1]), W, ids),
+    "greatest of a bag": lambda W, ids: dot(hot(ids).max(1), 2 * W, ids),
+    "an encoding, averaged": lambda W, ids: dot(jnp.asarray(joh.OneHot(ids, 16)).mean(1), W, ids),
+    "in scan": lambda W, ids: lax.map(lambda i: joh.OneHot(i, 16) @ jnp.tanh(W), ids.T),
+}
+
+
+@pytest.mark.parametrize("name", EXPLICIT)
+@pytest.mark.parametrize("table, batch", [("x", "x"), (None, "x"), ("x", None)])
+def test_every_kind_of_rewrite_works_on_an_explicit_mesh(name, table, batch):
+    mesh, loss = mesh_of(AxisType.Explicit), lambda W, ids: jnp.sin(EXPLICIT[name](W, ids)).sum()
+    args = place(TABLE, mesh, table), place(IDS, mesh, batch)
+    with jax.set_mesh(mesh):
+        gradient = jax.jit(joh.grad(loss, sparse=True))(*args)
+        assert_close(gradient.todense(), jax.jit(jax.grad(loss))(*args), atol=1e-5)
+        assert_close(jax.jit(joh.sparsify(loss))(*args), jax.jit(loss)(*args), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["softplus", "a network", "low rank, pooled"])
+def test_no_device_computes_its_whole_block_of_an_explicit_table(name):
+    mesh = mesh_of(AxisType.Explicit)
+    lookup = EXPLICIT[name] if "pooled" not in name else lambda W, ids: joh.OneHot(ids, len(W)) @ (W @ MIXER)
+    table = jax.ShapeDtypeStruct((10**6, 3), jnp.float32, sharding=jax.NamedSharding(mesh, jax.P("x")))
+    with jax.set_mesh(mesh):
+        gradient = joh.grad(lambda W, ids: jnp.sin(lookup(W, ids)).sum())
+        assert temp_bytes(gradient, table, place(IDS, mesh, "x")) < MB / 10
+
+
+def test_rewrite_on_an_explicit_mesh_works_outside_jit():
+    mesh, loss = mesh_of(AxisType.Explicit), lambda W, ids: (joh.OneHot(ids, 16) @ jnp.tanh(W)).sum()
+    args = place(TABLE, mesh, "x"), place(IDS, mesh, "x")
+    with jax.set_mesh(mesh):
+        gradient = joh.grad(loss)(*args).todense()
+    assert_close(gradient, jax.grad(loss)(TABLE, IDS))

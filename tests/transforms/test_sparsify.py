@@ -9,10 +9,19 @@ from tests.helpers import MB, assert_close, spec, temp_bytes
 
 IDS = np.array([[4, 1, -1], [1, 1, 0]], np.int32)
 
+
+def ragged_bags(ids, n):
+    """A bag for each of `ids`, of which one is long and some are empty."""
+    offsets = jnp.minimum(jnp.arange(ids.size) ** 2 // 3, ids.size)
+    bags = joh.MultiHot.from_offsets(ids.ravel(), offsets, n, ids.ravel() / 2)
+    return bags.reshape(*ids.shape, n)
+
+
 SOURCES = {
     "OneHot": lambda ids, n: jnp.asarray(joh.OneHot(ids, n)),
     "MultiHot": lambda ids, n: jnp.asarray(joh.MultiHot(jnp.stack([ids, ids // 2], -1), n)),
     "mapped": lambda ids, n: jax.vmap(lambda i: jnp.asarray(joh.OneHot(i, n)), 1, 1)(ids),
+    "ragged": lambda ids, n: jnp.asarray(ragged_bags(ids, n)),
     "jax.nn.one_hot": lambda ids, n: jax.nn.one_hot(3 * ids - 2, n),
 }
 

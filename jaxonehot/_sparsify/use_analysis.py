@@ -1,0 +1,243 @@
+"""Finding the `Use` of each value of a program, from its results back to its inputs. For
+
+    (2 * table)[ids].sum() + (weights @ table).sum()
+
+it finds that `2 * table` is only looked up, so that the rewrite can hold it back, and that
+`dot_general` needs all of `table`. That is the operation which a user is told about.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxonehot._encoding.tag import tag_p
+from jaxonehot._jaxpr import compat
+from jaxonehot._jaxpr.analysis import BackwardAnalysis, Findings
+from jaxonehot._jaxpr.compat import Eqn
+from jaxonehot._jaxpr.control_flow import Crossing, Nest, has_bodies
+from jaxonehot._jaxpr.primitives import is_known
+from jaxonehot._jaxpr.row_rules import is_map, is_move
+from jaxonehot._jaxpr.row_wise import shape_of, size_of
+from jaxonehot._jaxpr.sources import Site
+from jaxonehot._kernels import pool_p
+from jaxonehot._sparsify.lookups import Kind, Lookup, followed, lookup_made_by, suspected_lookups
+from jaxonehot._sparsify.origins import Origin, origins_in
+from jaxonehot._sparsify.pushdown import is_plain_lookup
+from jaxonehot._sparsify.sparsity import WRITES, linear_groups
+from jaxonehot._sparsify.uses import LOSS, UNUSED, Blame, Read, Use, is_dead, joined, mixes, most_blame, waits
+
+_WITHOUT_DERIVATIVE = ("stop_gradient", "sign", "floor", "ceil", "round")
+
+
+def uses_in(origins: Findings[Origin], results: Sequence[Use]) -> Findings[Use]:
+    """The use of each value of the program that `origins` describes, from those of its results."""
+    return _Uses().walk(origins, results)
+
+
+def _is_float(var: Any) -> bool:
+    return jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.inexact)
+
+
+class _Uses(BackwardAnalysis[Use, Origin]):
+    unused = UNUSED
+
+    def join(self, one: Use, other: Use) -> Use:
+        return one.join(other)
+
+    def of_operands(self, eqn: Eqn, results: list[Use], given: Findings[Origin]) -> list[Use]:
+        if is_dead(eqn, results):
+            return [UNUSED] * len(eqn.invars)
+        if eqn.primitive.name in compat.ONE_TO_ONE:
+            return [use._replace(is_whole=use.is_whole or is_move(eqn)) for use in results]
+        return list(map(_Equation(eqn, results, given).use_of, range(len(eqn.invars))))
+
+    def of_nest(
+        self, nest: Nest, results: list[Use], given: Findings[Origin], inside: dict[int, Findings[Use]]
+    ) -> list[Use]:
+        eqn = nest.eqn
+        uses = super().of_nest(nest, results, given, inside)
+        result = joined(results)
+        blame = Blame(Site(eqn, given.enclosing), is_certain=False)
+        for position, crossing in enumerate(nest.inputs, nest.first_input):
+            use = uses[position]
+            if crossing is Crossing.CUSTOM and result.has_gradient and _is_float(eqn.invars[position]):
+                uses[position] = _behind_custom_rule(use, blame)
+            elif crossing is Crossing.CARRIED and use.lookups and use.has_gradient:
+                uses[position] = use._replace(blame=use.blame or blame)
+            elif crossing is Crossing.STACKED and is_map(eqn) and not use.is_looked_up:
+                # The body of a map is a function of one row, which a lookup can be pushed through.
+                if any(0 in lookup.axes for lookup in result.lookups):
+                    uses[position] = _Equation(eqn, results, given).use_of(position)
+        return uses
+
+    def inward(self, finding: Use, crossing: Crossing, nest: Nest, position: int) -> Use:
+        if crossing is Crossing.INLINE:
+            return finding
+        finding = finding._replace(is_inspected=False)
+        # A custom call or a checkpoint may be held back. Any other body builds its results.
+        if compat.operation_name(nest.eqn) not in (*compat.CUSTOM_CALLS, *compat.CHECKPOINTS):
+            finding = finding._replace(is_whole=True)
+        return _of_one_entry(finding) if crossing is Crossing.STACKED else finding
+
+    def outward(self, finding: Use, crossing: Crossing, nest: Nest, position: int) -> Use:
+        if crossing is Crossing.STACKED:
+            return _of_stack(finding)
+        if crossing in (Crossing.CARRIED, Crossing.ACCUMULATED):
+            return finding._replace(is_whole=True, is_inspected=False)
+        if crossing is Crossing.CUSTOM:
+            return finding._replace(is_inspected=False, as_rows=False)
+        return finding
+
+
+def _behind_custom_rule(use: Use, of_call: Blame) -> Use:
+    """The rule decides, and not the body. It may pass a gradient where that has none."""
+    lookups = frozenset(lookup._replace(has_gradient=True) for lookup in use.lookups)
+    is_beyond_the_call = use.blame and of_call.site.operation not in use.blame.site.enclosing
+    blame = use.blame if use.is_looked_up and is_beyond_the_call else of_call
+    return use._replace(lookups=lookups, is_swept=use.is_swept or not lookups, blame=blame)
+
+
+def _of_one_entry(stack: Use) -> Use:
+    """The use of one entry along axis 0. To pick among the entries is to use each."""
+    within = {lookup for lookup in stack.lookups if 0 not in lookup.axes}
+    shifted = (x._replace(axes=frozenset(a - 1 for a in x.axes), is_direct=False) for x in within)
+    is_swept = stack.is_swept or any(lookup.has_gradient for lookup in stack.lookups - within)
+    return stack._replace(lookups=frozenset(shifted), is_swept=is_swept)
+
+
+def _of_stack(entry: Use) -> Use:
+    """The use of a stack of such entries. Only ids make a table of each."""
+    by_ids = {lookup for lookup in entry.lookups if lookup.kind is Kind.IDS}
+    axes_of = lambda lookup: frozenset([0, *(axis + 1 for axis in lookup.axes)])
+    shifted = (lookup._replace(axes=axes_of(lookup), is_plain=False) for lookup in by_ids)
+    is_swept = entry.is_swept or any(lookup.has_gradient for lookup in entry.lookups - by_ids)
+    return entry._replace(lookups=frozenset(shifted), is_swept=is_swept)
+
+
+class _Equation:
+    """An equation without bodies, and the use that it makes of each operand."""
+
+    def __init__(self, eqn: Eqn, results: list[Use], given: Findings[Origin]) -> None:
+        self.eqn = eqn
+        self.name = eqn.primitive.name
+        self.results = results
+        self.result = joined(results)
+        self.site = Site(eqn, given.enclosing)
+        self.origins = given.of(eqn.invars)
+        self.made = given.of(eqn.outvars)
+        self.waits = waits(eqn, results)
+        self.has_gradient = self.result.has_gradient and self.name not in _WITHOUT_DERIVATIVE
+        self.lookup = lookup_made_by(eqn, self.origins)
+
+        zeros = [origin.class_axes for origin in self.origins]
+        if not self.result.has_gradient:
+            # In a backward program, a product with a sum of rows reads only those rows too.
+            zeros = [x.class_axes | (x.sparsity.axes if x.sparsity else set()) for x in self.origins]
+        self.suspects = suspected_lookups(eqn, zeros) | self._lookups_inside()
+
+    def use_of(self, position: int) -> Use:
+        has_gradient = self.has_gradient and _is_float(self.eqn.invars[position])
+        if position == 0 and self.lookup:
+            use = self._of_read(self.lookup, has_gradient)
+        elif position in self.suspects:
+            blame = Blame(self.site, is_certain=False) if has_gradient else None
+            beyond = self._followed(position, has_gradient)
+            beyond = beyond._replace(is_whole=False, is_swept=has_gradient, blame=blame)
+            use = self._looked_up(self.suspects[position], has_gradient).join(beyond)
+        else:
+            use = self._followed(position, has_gradient)
+        if self._inspects(position):
+            use = use._replace(is_inspected=True)
+        if self._takes_rows(position):
+            use = use._replace(as_rows=True)
+        return use
+
+    def _of_read(self, lookup: Lookup, has_gradient: bool) -> Use:
+        if self.name == "slice" and self.result.has_ids:
+            is_small = 2 * size_of(self.eqn.outvars[0]) <= size_of(self.eqn.invars[0])
+            if not (is_small and self.result.is_certainly_dense):
+                return self._followed(0, has_gradient)  # It only says where those ids count from.
+            lookup = lookup._replace(kind=Kind.IDS, is_direct=False)
+        is_plain = not self.waits and (self.name == "slice" or is_plain_lookup(self.eqn))
+        return self._looked_up(lookup._replace(is_plain=is_plain), has_gradient)
+
+    def _looked_up(self, lookup: Lookup, has_gradient: bool) -> Use:
+        names = map(compat.operation_name, self.site.enclosing)
+        is_in_custom_rule = any(name in compat.CUSTOM_CALLS for name in names)
+        lookup = lookup._replace(has_gradient=has_gradient, is_in_custom_rule=is_in_custom_rule)
+        size = max(map(size_of, self.eqn.outvars), default=0)
+        return Use(frozenset([lookup]), Read(self.site, size))
+
+    def _followed(self, position: int, has_gradient: bool) -> Use:
+        """The lookups in the results, taken back to an operand."""
+        lookups = set()
+        is_lost = is_mixed = False
+        is_moved = self.waits and self.name not in compat.PLACEMENTS
+        for number, result in enumerate(self.results):
+            for lookup in result.lookups:
+                counts = has_gradient and lookup.has_gradient
+                if not (counts or self.waits):
+                    continue
+                found = followed(lookup, self.eqn, position, number, counts and result.goes_beyond(lookup))
+                # A fixed choice is followed far only beside ids, or `hidden[-1]` would make tables.
+                if found is None or not (found.is_direct or result.has_ids):
+                    is_lost = True
+                    continue
+                lookups.add(found._replace(has_gradient=counts, is_plain=found.is_plain and not is_moved))
+                is_mixed |= counts and mixes(self.eqn, lookup, number)
+
+        blame = Blame(self.site, is_certain=is_known(self.eqn) or self.eqn.primitive is pool_p)
+        read = self.result.largest_read if lookups else None
+        if not has_gradient:
+            return Use(frozenset(lookups), read, is_lost or not self.waits)
+        if any(lookup.has_gradient for lookup in lookups):
+            # The line that kept a lookup from coming through is more to blame than those before it.
+            worst = most_blame(self.result.blame, blame if is_lost or is_mixed else None)
+        else:
+            worst = blame
+        is_swept = self.result.is_swept or is_lost
+        return Use(frozenset(lookups), read, is_lost or not self.waits, is_swept, worst)
+
+    def _lookups_inside(self) -> dict[int, Lookup]:
+        """The lookups in the programs of a solver or a `while`, matched to operands by shape."""
+        if not self.has_gradient or is_known(self.eqn) or has_bodies(self.eqn):
+            return {}
+        found = {}
+        for program in compat.inner_programs(self.eqn):
+            origins = origins_in(program, enclosing=(self.eqn, *self.site.enclosing))
+            uses = uses_in(origins, [LOSS] * len(program.outvars)).of(program.invars)
+            for var, use in zip(program.invars, uses, strict=True):
+                if use.has_gradient and use.reads_less_than(size_of(var)) and not use.is_certainly_dense:
+                    by_ids = (lookup for lookup in use.lookups if lookup.kind is Kind.IDS)
+                    found.update({shape_of(var): x._replace(is_direct=False) for x in by_ids})
+        shapes = enumerate(map(shape_of, self.eqn.invars))
+        return {position: found[shape] for position, shape in shapes if shape in found}
+
+    def _inspects(self, position: int) -> bool:
+        """Whether a rule of `one_hots/` or of `sum_rules.py` will ask how an operand is made."""
+        origin = self.origins[position]
+        if (origin.class_axes or origin.is_fixed) and self.suspects.keys() - {position}:
+            return True
+        if any(use.as_rows and x.sparsity for use, x in zip(self.results, self.made, strict=True)):
+            is_one_hot = self.name == "dot_general" and bool(origin.class_axes)
+            return is_one_hot or self._writes(position)
+        if not self.result.is_inspected or self.eqn.primitive is tag_p:
+            return False
+        if any(made.class_axes or made.is_fixed for made in self.made) or origin.class_axes:
+            return True
+        is_mask = not _is_float(self.eqn.invars[position])
+        return is_mask or self.name in ("broadcast_in_dim", "concatenate", "mul")
+
+    def _takes_rows(self, position: int) -> bool:
+        """Whether an operand is to come as a sum of rows."""
+        sparsity = self.origins[position].sparsity
+        if sparsity is None or not self.result.as_rows or not shape_of(self.eqn.invars[position]):
+            return False
+        if self._writes(position):
+            # What is picked from a batch of rows, or sliced from one row, leaves them rows.
+            return self.name != "scatter-add" and sparsity.has_lookups
+        return any(position in group for group in linear_groups(self.eqn))
+
+    def _writes(self, position: int) -> bool:
+        return self.name in WRITES and position == WRITES[self.name][1]
