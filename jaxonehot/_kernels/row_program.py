@@ -24,7 +24,7 @@ from jax import Array
 
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.sharding import vary_like
-from jaxonehot._jaxpr.compat import Eqn, Program, program_of
+from jaxonehot._jaxpr.compat import Eqn, Program, is_staged, program_of
 from jaxonehot._jaxpr.interpreter import interpret, plain_step, variables
 
 
@@ -71,7 +71,14 @@ class RowProgram:
         self, ids: Array, gradient: Array, old: Sequence[Array], shared: Sequence[Array]
     ) -> list[Array]:
         """The results for many rows. All but the `shared` operands have a leading axis of rows."""
-        return jax.vmap(lambda *row: self.on_one_row(*row, *shared))(ids, gradient, *old)
+        # Outside `jit`, a program that is not used again would not repay its compiling.
+        run = self._traced_once if is_staged() else functools.partial(_on_rows, self.jaxpr)
+        return run([ids, gradient, *old], list(shared))
+
+    @functools.cached_property
+    def _traced_once(self) -> Callable[..., list[Array]]:
+        """Like tables share one program, and each back end runs it for each of them."""
+        return jax.jit(functools.partial(_on_rows, self.jaxpr), inline=True)
 
     @functools.cached_property
     def is_linear(self) -> bool:
@@ -88,6 +95,10 @@ class RowProgram:
         # A 16-bit row must be rounded once, however often its id repeats.
         is_wide = all(var.aval.dtype == wide_dtype(var.aval.dtype) for var in scaled)
         return is_wide and scaled.issuperset(variables(self.jaxpr.outvars))
+
+
+def _on_rows(jaxpr: Program, rows: list[Array], shared: list[Array]) -> list[Array]:
+    return jax.vmap(lambda *row: interpret(jaxpr, [*row, *shared], _step))(*rows)
 
 
 def _step(eqn: Eqn, operands: list[Any]) -> list[Array]:

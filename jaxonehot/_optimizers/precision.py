@@ -129,7 +129,8 @@ class Precision:
         if self._is_wide:
             return {}, {}
         updates, state = self._gradients, self._state
-        if self._is_mixed:
+        # Optax refuses an `eps` that is too small for float16 state, if it is shown that state.
+        if self._is_mixed or np.dtype(np.float16) in state.values():
             grads = cast(arguments.grads, self._gradients)
             # A `cond` in the rule refuses mixed dtypes, and then has none of its own to keep.
             with contextlib.suppress(TypeError):

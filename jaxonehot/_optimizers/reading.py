@@ -104,8 +104,13 @@ def _may_hold_rows(eqn: Eqn, heights: Collection[int]) -> bool:
     shapes = [shape_of(atom) for atom in [*eqn.invars, *eqn.outvars]]
     if eqn.primitive.name in ("cond", "scan"):
         # Inlining these is not free, so a dense leaf whose width is some table's height is spared.
-        shapes = [tuple(size for size in shape if size != 1)[:1] or shape for shape in shapes]
+        shapes = list(map(_up_to_first_long_axis, shapes))
     return any(size in heights for shape in shapes for size in shape)
+
+
+def _up_to_first_long_axis(shape: tuple[int, ...]) -> tuple[int, ...]:
+    count = next((axis + 1 for axis, size in enumerate(shape) if size != 1), len(shape))
+    return shape[:count]
 
 
 def _links(

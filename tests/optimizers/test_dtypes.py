@@ -113,8 +113,8 @@ def test_mixed_step_is_exact_and_keeps_optax_dtypes(grad_dtype, state_dtype, tab
 @pytest.mark.parametrize(
     "rule",
     [
-        lambda dtype: optax.adamw(0.01, weight_decay=0.5, mu_dtype=dtype),
-        lambda _: optax.apply_if_finite(optax.adamw(0.01, weight_decay=0.5), 1),
+        lambda dtype: optax.adamw(0.01, eps=1e-4, weight_decay=0.5, mu_dtype=dtype),
+        lambda _: optax.apply_if_finite(optax.adamw(0.01, eps=1e-4, weight_decay=0.5), 1),
     ],
     ids=["named dtype", "guarded"],
 )
@@ -138,3 +138,15 @@ def test_a_named_dtype_under_a_cond_is_used_as_optax_uses_it():
     state = jax.tree.map(lambda x: x + 1 if x.ndim else x, rule.init(table))
     expected = jax.jit(stepper(rule))(grad.todense(), state, table)
     assert_close(jax.jit(joh.lazy(rule).step)(grad, state, table), expected, 1e-3)
+
+
+@pytest.mark.parametrize("convert", [lambda grad: grad, joh.todense], ids=["sparse", "dense"])
+def test_optax_still_refuses_float16_moments_beside_a_tiny_eps(convert):
+    rule, table, grad = optax.adam(0.1), jnp.ones((2, 1), F16), gradient(1, F16)
+    try:
+        rule.update(grad.todense(), rule.init(table))
+    except ValueError:
+        with pytest.raises(ValueError, match="eps=1e-08"):
+            joh.lazy(rule).step(convert(grad), rule.init(table), table)
+    else:
+        pytest.skip("needs an Optax that checks eps")
