@@ -45,7 +45,7 @@ export UV_CONSTRAINT := .ci/constraints.txt
 REQUIREMENTS := pyproject.toml $(UV_CONSTRAINT)
 
 .PHONY: demo gpu test test-all test-cuda test-gpu-host test-gpu-bench test-notebooks test-colab
-.PHONY: test-package test-sanitized check-release native lint bench bench-all docs clean
+.PHONY: test-upgrades test-package test-sanitized check-release native lint bench bench-all docs clean
 
 demo: $(VENV)/.examples $(CORE)
 	$(BIN)/python -m examples.flights
@@ -62,12 +62,12 @@ flights.csv.zip: | $(VENV)/.examples
 
 # The tests mostly compile. These flags spare LLVM and ptxas, and leave XLA's fusions and buffers alone.
 # The last one halves the time of a compilation, in the versions that still have the older emitter.
-test test-all test-cuda: export XLA_FLAGS += --xla_backend_optimization_level=0 \
+test test-all test-upgrades test-cuda: export XLA_FLAGS += --xla_backend_optimization_level=0 \
 	--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1 \
 	--xla_gpu_disable_gpuasm_optimizations=true \
 	--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters
-test test-all: export JAX_COMPILATION_CACHE_DIR ?= $(abspath $(VENV))/compiled
-test test-all: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0
+test test-all test-upgrades: export JAX_COMPILATION_CACHE_DIR ?= $(abspath $(VENV))/compiled
+test test-all test-upgrades: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0
 PYTEST = JAX_PLATFORMS=cpu $(BIN)/python -m pytest -q -n auto --dist worksteal
 TEST_PACKAGES := $(VENV)/.test $(if $(FLAX),$(VENV)/.flax) $(CORE)
 
@@ -76,6 +76,10 @@ test: $(TEST_PACKAGES)
 
 test-all: $(TEST_PACKAGES) $(if $(TORCH),$(VENV)/torch)
 	$(PYTEST) $(ARGS)
+
+# These flags turn on what will be JAX's defaults. Older versions ignore those that they lack.
+test-upgrades: $(TEST_PACKAGES)
+	JAX_REMAT3=1 JAX_CUSTOM_JVP3=1 JAX_CUSTOM_VJP3=1 $(PYTEST) --version-sensitive $(ARGS)
 
 check-release:
 	env -u JAXONEHOT_NATIVE .ci/check_release
@@ -128,8 +132,8 @@ bench: $(VENV)/fbgemm $(VENV)/.bench $(CORE)
 	$(BIN)/python -m benchmarks.steps $(ARGS)
 
 bench-all: bench
-	for name in compile_time cross_entropy large_outputs labels design products components deferred \
-		quantized flights_in_fewer_bits; do \
+	for name in compile_time grids cross_entropy large_outputs labels design products components \
+		deferred quantized flights_in_fewer_bits; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 

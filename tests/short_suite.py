@@ -5,6 +5,16 @@ Each entry below is the start of a test's id: a folder, a file or one test.
 
 import collections
 
+VERSION_SENSITIVE = (
+    "tests/jaxpr/",
+    "tests/optimizers/test_row_rules.py::test_touched_rows_get_their_dense_update",
+    "tests/test_ids.py",
+    "tests/transforms/test_forms.py::test_gradient_builds_no_table",
+    "tests/transforms/test_guarantee.py::test_lookup_that_goes_dense_is_reported_with_its_line",
+    "tests/transforms/test_layouts.py::test_gradient_builds_nothing_as_tall_as_the_table",
+)
+"""These see which primitives JAX emits, and so are the first to fail on a new version of it."""
+
 WHOLE = (
     # Each public function has a doctest, which `test_docs.py` checks, but for the core's switches.
     "jaxonehot/",
@@ -25,13 +35,7 @@ WHOLE = (
     "tests/optimizers/test_stored_stacks.py",
     "tests/pickles/",
     "tests/quantized/test_storage.py",
-    # These see which primitives JAX emits, and so are the first to fail on a new version of it.
-    "tests/jaxpr/",
-    "tests/optimizers/test_row_rules.py::test_touched_rows_get_their_dense_update",
-    "tests/test_ids.py",
-    "tests/transforms/test_forms.py::test_gradient_builds_no_table",
-    "tests/transforms/test_guarantee.py::test_lookup_that_goes_dense_is_reported_with_its_line",
-    "tests/transforms/test_layouts.py::test_gradient_builds_nothing_as_tall_as_the_table",
+    *VERSION_SENSITIVE,
     # Each case is another strategy of the GPU's kernels. They are collected by `make test-cuda`.
     "tests/cuda/test_kernels.py",
 )
@@ -79,10 +83,13 @@ SAMPLED = (
     "tests/test_first_mistakes.py",
     "tests/test_package.py",
     "tests/test_tree_code.py",
+    "tests/transforms/test_differentiated.py::test_nothing_but",
     "tests/transforms/test_forms.py",
     "tests/transforms/test_grad.py",
     "tests/transforms/test_guarantee.py",
     "tests/transforms/test_layouts.py::test_form_gives_the_right_sparse_gradient",
+    "tests/transforms/test_random_losses.py",
+    "tests/transforms/test_solvers.py",
 )
 """The tests of which the first case runs, and every `STRIDE`-th after it."""
 
@@ -91,18 +98,23 @@ STRIDE = 10
 
 def pytest_addoption(parser):
     parser.addoption("--short", action="store_true", help="run only the short suite")
+    parser.addoption("--version-sensitive", action="store_true", help="run only those tests")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("short"):
+    if config.getoption("version_sensitive"):
+        whole, sampled = VERSION_SENSITIVE, ()
+    elif config.getoption("short"):
+        whole, sampled = WHOLE, SAMPLED
+    else:
         return
     cases_seen = collections.Counter()
     kept, left_out = [], []
     for item in items:
         test = item.nodeid.partition("[")[0]
-        is_in_sample = test.startswith(SAMPLED) and cases_seen[test] % STRIDE == 0
+        is_in_sample = test.startswith(sampled) and cases_seen[test] % STRIDE == 0
         cases_seen[test] += 1
-        if is_in_sample or item.nodeid.startswith(WHOLE):
+        if is_in_sample or item.nodeid.startswith(whole):
             kept.append(item)
         else:
             left_out.append(item)

@@ -18,7 +18,7 @@ LEVELS = [
     ["_jaxpr"],
     ["_kernels"],
     ["_components", "_encoding", "_products", "_rowsparse"],
-    ["_concatenate", "_labels", "_layers", "_losses", "_transforms"],
+    ["_concatenate", "_labels", "_layers", "_losses", "_sparsify"],
     ["_devices", "_optimizers"],
     ["_export", "_growth"],
     ["__init__", "equinox", "linen", "native", "nnx"],

@@ -124,6 +124,7 @@ SPARSE = {
     "vmap of cond": lambda W, ids: jax.vmap(_branch_on_each, (None, 0))(W, ids.ravel()),
     "cond in scan": lambda W, ids: scanned(_branch_on_each, W, ids.ravel()),
     "checkpoint": jax.checkpoint(lambda W, ids: jnp.sin(W[ids])),
+    "one-hot in checkpoint": jax.checkpoint(lambda W, ids: jax.nn.one_hot(ids, len(W)) @ W),
     "checkpoint in scan": lambda W, ids: scanned(jax.checkpoint(index), W, ids),
     "custom_vjp lookup": _their_lookup,
     "custom_jvp lookup": _their_jvp,

@@ -17,6 +17,7 @@ FORMS |= {name: (shape, form) for name, (shape, _, form) in LAYOUTS.items()}
 TALL_INSIDE = [
     *("sorted rows", "mapped over rows", "columns, BCOO", "one-hot, BCOO", "one-hot, BCSR"),
     *("one-hot, eye", "one-hot, recurrent", "one-hot, summed"),
+    *("softplus, inside scan", "reshaped, tanh, in scan"),
 ]
 BUILDING_THE_RESULT = {
     *("broadcast_in_dim", "scatter-add", "dynamic_update_slice"),

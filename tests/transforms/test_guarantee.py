@@ -108,6 +108,10 @@ WARNED_OF = {
         "integer_pow|broadcast_in_dim",
     ),
     "mixed in a short slice": (lambda W, ids: W[:4].cumsum(0)[ids % 4], "slice"),
+    "smoothed, in checkpoint": (
+        jax.checkpoint(lambda W, ids: (0.9 * hot(ids) + 0.1) @ W),
+        "dot_general",
+    ),
     "compared to labels": (lambda W, ids: (ids[:, None] == np.arange(N)[::-1]) @ W, "dot_general"),
     "smoothed": (lambda W, ids: (0.9 * hot(ids) + 0.1) @ W, "dot_general"),
     "densified OneHot": (lambda W, ids: joh.OneHot(ids, N).todense() @ W, "dot_general"),
