@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 
+from jaxonehot._core.trees import HasCompactForm
+
 
 def instance_test(module: str, name: str) -> Callable[[Any], bool]:
     """A test for instances of the class `name` of `module`."""
@@ -18,4 +20,5 @@ def instance_test(module: str, name: str) -> Callable[[Any], bool]:
 
 def holds_equinox_module(tree: Any) -> bool:
     is_module = instance_test("equinox", "Module")
-    return any(map(is_module, jax.tree.leaves(tree, is_leaf=is_module)))
+    is_leaf = lambda node: is_module(node) or isinstance(node, HasCompactForm)
+    return any(map(is_module, jax.tree.leaves(tree, is_leaf)))

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 from jax import Array, lax
 
+from jaxonehot._core.trees import compacted, compactly
+
 
 def spec_of(x: Any) -> tuple[Any, ...]:
     """The Explicit mesh axes that each axis of `x` is split over."""
@@ -28,20 +30,23 @@ def partitioned(fun: Callable[..., Any], *args: Any, out_specs: Callable[[], Any
     partitioner already does these without moving a table. `out_specs` gives a tree prefix of
     the result's `PartitionSpec`s, and is called on an Explicit mesh only.
     """
-    for leaf in filter(jax.numpy.ndim, jax.tree.leaves(args)):
+    for leaf in filter(jax.numpy.ndim, jax.tree.leaves(compacted(args))):
         check_height(leaf.shape[0], free_devices(leaf))
     mesh = explicit_mesh(args)
     if mesh is None:
         return fun(*args)
     shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), out_specs())
 
-    def run(*args: Any) -> Any:
-        with jax.sharding.use_abstract_mesh(mesh):
-            auto = jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=shardings)
-            return auto(*args)
+    def with_auto_axes(fun: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(mesh):
+                auto = jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=shardings)
+                return auto(*args)
 
-    # Only under a trace do the devices come from the arguments rather than from `jax.set_mesh`.
-    return jax.jit(run, inline=True)(*args)
+        # Only under a trace do the devices come from the arguments rather than `jax.set_mesh`.
+        return jax.jit(run, inline=True)
+
+    return compactly(with_auto_axes, fun)(*args)
 
 
 def check_height(height: int, devices: int) -> None:
@@ -84,7 +89,7 @@ def on_every_device(tree: Any) -> Any:
 
 def explicit_mesh(tree: Any) -> jax.sharding.AbstractMesh | None:
     """The mesh of the arrays in `tree`, if it has Explicit axes."""
-    for leaf in jax.tree.leaves(tree):
+    for leaf in jax.tree.leaves(compacted(tree)):
         mesh = jax.typeof(leaf).sharding.mesh
         if mesh.explicit_axes:
             return mesh

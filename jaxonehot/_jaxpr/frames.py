@@ -60,14 +60,6 @@ def package_of(frame: FrameType | None) -> str:
     return module_of(frame).partition(".")[0]
 
 
-def caller_takes_optax_norm() -> bool:
-    """Whether the caller is one of Optax's norms of a tree. Only an error's wording needs this."""
-    frame = caller()
-    if frame is None or package_of(frame) != "optax":
-        return False
-    return frame.f_code.co_name in ("tree_norm", "global_norm")
-
-
 def calling_package(depth: int) -> str:
     """The package `depth` calls above the function that asks."""
     return package_of(sys._getframe(depth + 1))

@@ -1,9 +1,9 @@
 """The sparse gradient type.
 
-`rowsparse.py` is the type, `layout.py` says what its ids stand for, and `opaque.py` how they are
+`rowsparse.py` is the type, `layout.py` says what its ids stand for, and `forms.py` how it is
 stored. `arithmetic.py` computes with one gradient, and `reductions.py` with trees of them.
-`advice.py` is what a user is told whose code takes a gradient's leaves for its entries.
-`sealed.py` keeps such code from changing an update that has been rounded.
+`opaque.py` keeps code that maps over leaves from changing the ids, and `sealed.py` from changing
+an update that has been rounded.
 """
 
 from jaxonehot._rowsparse.layout import Layout

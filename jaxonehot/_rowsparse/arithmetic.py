@@ -32,7 +32,7 @@ def rows(g: RowSparse) -> Array:
 
 def coalesce(g: RowSparse) -> RowSparse:
     ids, rows = _kernels.merge_in_order(g._parts, g._layout.height)
-    return g._of([Contribution.of(ids, rows)], g.shape, g.dtype, distinct=True, axes=g._axes)
+    return g._of([Contribution.of(ids, rows)], g.shape, g.dtype, distinct=True, axes=g.index_axes)
 
 
 def refined(g: RowSparse, finer: Layout) -> RowSparse:

@@ -72,7 +72,7 @@ def _psum(g: RowSparse, axes: tuple[Hashable, ...]) -> RowSparse:
     parts = g._parts
     for axis in axes:
         parts = joined_over(parts, axis)
-    return RowSparse._of(parts, g._shape, g.dtype, axes=g._axes)
+    return RowSparse._of(parts, g.shape, g.dtype, axes=g.index_axes)
 
 
 def joined_over(parts: tuple[Contribution, ...], axis: Hashable) -> tuple[Contribution, ...]:

@@ -1,6 +1,10 @@
 """An array of which only some rows are stored."""
 
+import dataclasses
+import functools
 import math
+import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
@@ -8,34 +12,41 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import canonical_ids, id_dtype, past_the_end, static_count
 from jaxonehot._core.sharding import partitioned, spec_of
+from jaxonehot._core.trees import HasCompactForm, compactly, is_tracer
 from jaxonehot._kernels import Contribution
-from jaxonehot._rowsparse import advice, arithmetic
+from jaxonehot._rowsparse import arithmetic
+from jaxonehot._rowsparse.forms import Leaves, Terms, as_leaves, as_terms
 from jaxonehot._rowsparse.layout import Layout
-from jaxonehot._rowsparse.opaque import Hidden, claimed_distinct, hide, is_distinct, reveal
+from jaxonehot._rowsparse.opaque import ADVICE
 from jaxonehot._rowsparse.sealed import unsealed
+
+_FLATTENED: "weakref.WeakValueDictionary[int, RowSparse]" = weakref.WeakValueDictionary()
+"""Each gradient that has kept its leaves, by the `id` of its float leaf."""
 
 
 class _Advising(type):
     # Optax's own tree maps fail on a mismatch of structure, and JAX then prints this.
     def __repr__(cls) -> str:
-        return f"<class 'jaxonehot.RowSparse' ({advice.ADVICE})>"
+        return f"<class 'jaxonehot.RowSparse' ({ADVICE})>"
 
 
 @jax.tree_util.register_pytree_node_class
-class RowSparse(metaclass=_Advising):
+class RowSparse(HasCompactForm, metaclass=_Advising):
     """`jnp.zeros(shape).at[indices].add(rows)`, stored as its rows: a table's gradient.
 
     Repeated ids add, and `PAD` is no row. A stored row counts as touched even when it is zero.
-    It can be added to another `RowSparse` or to an array, and scaled by a scalar. Scaling all its
-    float leaves scales it too, but mapping arithmetic over every leaf raises, since that would
-    corrupt the ids. From `jax.vmap` or `jax.lax.scan` it comes with leading batch axes on `shape`,
-    `indices` and `rows`.
+    It can be added to another `RowSparse` or to an array, and scaled by a scalar. As a pytree it
+    is coalesced: its one float leaf holds the entries of the touched rows, so a norm or a clip of
+    that leaf is right. Mapping arithmetic over every leaf raises, since that would corrupt the
+    ids. From `jax.vmap` or `jax.lax.scan` it comes with leading batch axes on `shape`, `indices`
+    and `rows`.
 
     Args:
         indices: Row numbers, of any shape.
@@ -51,12 +62,12 @@ class RowSparse(metaclass=_Advising):
     [[0.0, 0.0, 1.0], [0.0, 0.0, 2.0]]
     """
 
-    _hidden: tuple[Hidden, ...]
-    """The terms that it is the sum of."""
-    _marker: Array
-    """An empty vector. It holds the dtype, and shows which axes a `vmap` has added."""
-    _shape: tuple[int, ...]
-    _axes: tuple[int, ...] = (0,)
+    _layout: Layout
+    _own_terms: Terms | None = None
+    """What it was made of, unless it was made of leaves."""
+    _leaves: Leaves | None = None
+    _trace: Any = None
+    """The trace in which it was made."""
 
     __array_ufunc__ = None
 
@@ -92,19 +103,36 @@ class RowSparse(metaclass=_Advising):
         if not parts:
             no_ids = jnp.zeros(0, id_dtype(height))
             parts = [Contribution.of(no_ids, jnp.zeros((0, *row_shape), dtype))]
-        hidden = tuple(hide(part, height) for part in parts)
-        if distinct:
-            hidden = tuple(map(claimed_distinct, hidden))
-        return cls.tree_unflatten(Layout(shape, axes), (hidden, jnp.zeros(0, dtype)))
+        parts = tuple(part._replace(ids=past_the_end(part.ids, height)) for part in parts)
+        return cls._of_terms(Terms(parts, jnp.zeros(0, dtype), Layout(shape, axes), distinct))
+
+    @classmethod
+    def _of_terms(cls, terms: Terms) -> Self:
+        self = object.__new__(cls)
+        self._layout, self._own_terms = terms.layout, terms
+        self._trace = get_opaque_trace_state()
+        return self
 
     @property
-    def _layout(self) -> Layout:
-        return Layout(self._shape, self._axes)
+    def _form(self) -> Terms | Leaves:
+        """The form that it was made in, which answers questions of shape at no cost."""
+        form = self._own_terms or self._leaves
+        assert form is not None
+        return form
+
+    @property
+    def _terms(self) -> Terms:
+        form = self._form
+        return form if isinstance(form, Terms) else as_terms(form, self._layout)
+
+    def _compacted(self) -> "Terms | RowSparse":
+        form = self._form
+        return self if isinstance(form, Leaves) and not form.need_merging else self._terms
 
     @property
     def _num_ids(self) -> int:
         """How many ids each gradient of a batch stores."""
-        return sum(math.prod(part.ids.shape[len(self._batch) :]) for part in self._hidden)
+        return self._form.num_ids
 
     def _refined(self, finer: Layout) -> "RowSparse":
         """The same array with more index axes."""
@@ -119,39 +147,41 @@ class RowSparse(metaclass=_Advising):
 
     def _reshaped(self, layout: Layout) -> "RowSparse":
         """The same ids and rows, in a layout with as many rows of that shape."""
-        return self.tree_unflatten(layout, (self._hidden, self._marker))
+        return self._with(layout=layout)
+
+    def _with(self, **changes: Any) -> "RowSparse":
+        """Another `RowSparse`, with some fields of its `Terms` changed."""
+        return self._of_terms(dataclasses.replace(self._terms, **changes))
 
     @property
     def _distinct(self) -> bool:
         """Whether the ids are known to differ, so that there is nothing to merge."""
-        return len(self._hidden) == 1 and is_distinct(self._hidden[0])
+        return self._form.distinct
 
     @property
     def _parts(self) -> tuple[Contribution, ...]:
         """The terms, in the dtype in which they are to be added."""
-        dtype = wide_dtype(self.dtype)
-        return tuple(reveal(part, self._layout.height).astype(dtype) for part in self._hidden)
+        return self._terms.wide_parts
 
     @property
     def _batch(self) -> tuple[int, ...]:
         """The leading axes that `vmap` or `scan` added."""
-        if self._marker.shape[-1]:
-            raise ValueError("A RowSparse can only be batched on leading axes: use out_axes=0.")
-        return self._marker.shape[:-1]
+        return self._form.batch
 
     def _each(self, fun: Callable[..., Any], *others: Array, spec: tuple[Any, ...] = ()) -> Any:
         """`fun(self, *others)` for each gradient of a batch, on any mesh."""
-        if isinstance(self._marker, jax.ShapeDtypeStruct):
+        if self._form.is_abstract:
             # It came from `jax.eval_shape`, so only the shapes of the results can be known.
-            return jax.eval_shape(lambda g, *xs: g._each(fun, *xs, spec=spec), self, *others)
+            shapes_of = lambda fun: functools.partial(jax.eval_shape, fun)
+            return compactly(shapes_of, lambda g, *xs: g._each(fun, *xs, spec=spec))(self, *others)
         for _ in self._batch:
-            fun = jax.vmap(fun)
+            fun = compactly(jax.vmap, fun)
         return partitioned(fun, self, *others, out_specs=lambda: jax.P(*spec))
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The dense shape."""
-        return self._batch + self._shape
+        return self._batch + self._layout.shape
 
     @property
     def ndim(self) -> int:
@@ -161,12 +191,12 @@ class RowSparse(metaclass=_Advising):
     @property
     def dtype(self) -> np.dtype:
         """The dtype of `rows` and of the dense array."""
-        return self._marker.dtype
+        return self._form.dtype
 
     @property
     def index_axes(self) -> tuple[int, ...]:
         """The axes that `indices` count along. Batch axes are not numbered."""
-        return self._axes
+        return self._layout.axes
 
     @property
     def indices(self) -> Array:
@@ -219,16 +249,17 @@ class RowSparse(metaclass=_Advising):
         return axes
 
     def _summed(self, axis: int) -> "RowSparse":
-        def of_vector(g: RowSparse) -> RowSparse:
-            parts = [part.summed() for part in g._parts]
-            return self._of(parts, self._shape, self.dtype, axes=self._axes)
+        def of_vector(terms: Terms) -> Terms:
+            parts = tuple(part.summed() for part in terms.wide_parts)
+            return Terms(parts, jnp.zeros(0, self.dtype), self._layout, distinct=False)
 
         def run(g: RowSparse) -> RowSparse:
             of_all = of_vector
             for _ in self._batch[1:]:
                 of_all = jax.vmap(of_all)
             last = len(self._batch) - 1
-            return of_all(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, axis, last), g))
+            moved = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, axis, last), g._terms)
+            return self._of_terms(of_all(moved))
 
         return partitioned(run, self, out_specs=jax.P)
 
@@ -236,12 +267,7 @@ class RowSparse(metaclass=_Advising):
         """The same rows in another dtype."""
         if not jnp.issubdtype(dtype, jnp.inexact):
             raise TypeError(f"A RowSparse casts to float and complex dtypes only, got {dtype}.")
-        return self._with(self._hidden, dtype)
-
-    def _with(self, hidden: Sequence[Hidden], dtype: DTypeLike) -> "RowSparse":
-        """Another `RowSparse` of this shape."""
-        marker = jnp.zeros_like(self._marker, dtype)
-        return self.tree_unflatten(self._layout, (tuple(hidden), marker))
+        return self._with(marker=jnp.zeros((*self._batch, 0), dtype))
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, int) and other == 0:  # Where the built-in `sum` starts.
@@ -253,11 +279,10 @@ class RowSparse(metaclass=_Advising):
             )
         dtype = jnp.result_type(self.dtype, other.dtype)
         if isinstance(other, RowSparse):
-            layout = self._layout.with_axes(other._axes)
-            first, second = (term._refined(layout) for term in (self, other))
-            # Without the claims, a sum has one structure whether or not its terms were merged.
-            terms = [part._replace(claim=None) for part in first._hidden + second._hidden]
-            return first._with(terms, dtype)
+            layout = self._layout.with_axes(other.index_axes)
+            first, second = (term._refined(layout)._terms for term in (self, other))
+            marker = jnp.zeros_like(first.marker, dtype)
+            return self._of_terms(Terms(first.parts + second.parts, marker, layout, distinct=False))
         table = jnp.asarray(other, dtype)
         return self._each(arithmetic.add_to, table, spec=spec_of(table))
 
@@ -269,11 +294,12 @@ class RowSparse(metaclass=_Advising):
                 f"A RowSparse scales by a scalar only, got shape {jnp.shape(factor)}. "
                 "Work on .coalesce().rows, or call .todense() first."
             )
-        scaled = []
-        for part in self._hidden:
+        terms, scaled = self._terms, []
+        for part in terms.parts:
             rows = part.rows.astype(wide_dtype(part.rows.dtype))
             scaled.append(part._replace(rows=scale(rows, factor)))
-        return self._with(scaled, scale(self._marker, factor).dtype)
+        marker = jnp.zeros_like(terms.marker, scale(terms.marker, factor).dtype)
+        return self._of_terms(Terms(tuple(scaled), marker, terms.layout, terms.distinct))
 
     def __mul__(self, factor: ArrayLike) -> "RowSparse":
         return self._scaled(jnp.multiply, factor)
@@ -296,27 +322,46 @@ class RowSparse(metaclass=_Advising):
         raise TypeError("A RowSparse never goes dense by itself. Call .todense() first.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        parts = [tuple(part) for part in self._parts]
-        return _unpickle, (parts, self._marker, self._shape, self._distinct, self._axes)
+        terms, (shape, axes) = self._terms, self._layout
+        parts = [tuple(part) for part in terms.wide_parts]
+        return _unpickle, (parts, terms.marker, shape, terms.distinct, axes)
 
     def __repr__(self) -> str:
         try:
-            along = "" if self._axes == (0,) else f", index_axes={self._axes}"
+            along = "" if self.index_axes == (0,) else f", index_axes={self.index_axes}"
             return f"RowSparse({self.dtype}{list(self.shape)}, {self._num_ids} ids{along})"
         except (AttributeError, IndexError, TypeError, ValueError):
-            return f"RowSparse(shape={self._shape}, leaves={jax.tree.leaves(self)})"
+            return f"RowSparse(shape={self._layout.shape}, leaves={jax.tree.leaves(self._form)})"
 
-    def tree_flatten(self) -> tuple[Any, Any]:
-        advice.before_leaves_are_used(self._hidden)
-        # Structures that were pickled hold a bare shape, and must equal those made today.
-        static = self._shape if self._axes == (0,) else self._layout
-        return (self._hidden, self._marker), static
+    def tree_flatten(self) -> tuple[Leaves, tuple[Any, ...]]:
+        leaves = self._leaves
+        if leaves is None or leaves.need_merging:
+            leaves = self._each(lambda g: as_leaves(g._terms))
+            self._keep(leaves)
+        return leaves, tuple(self._layout)
+
+    def _keep(self, leaves: Leaves) -> None:
+        """Spare the next flattening its merge, unless the trace of `leaves` may end first."""
+        if self._own_terms is None:
+            return
+        if not any(map(is_tracer, leaves)) or self._trace == get_opaque_trace_state():
+            self._leaves = leaves
+            _FLATTENED[id(leaves.rows)] = self
+
+    def _flattens_to(self, leaves: Leaves, layout: Layout) -> bool:
+        assert self._leaves is not None
+        return self._layout == layout and all(map(operator.is_, self._leaves, leaves))
 
     @classmethod
-    def tree_unflatten(cls, static: Any, children: Any) -> Self:
+    def tree_unflatten(cls, static: Any, children: Any) -> "RowSparse":
+        leaves, layout = Leaves(*children), Layout(*static)
+        # Frameworks take trees apart only to put them together again. The terms then come back,
+        # and XLA drops the merge.
+        source = _FLATTENED.get(id(leaves.rows))
+        if source is not None and source._flattens_to(leaves, layout):
+            return source
         self = object.__new__(cls)
-        self._hidden, self._marker = children
-        self._shape, self._axes = static if isinstance(static, Layout) else Layout(static)
+        self._layout, self._leaves = layout, leaves
         return self
 
 
@@ -328,12 +373,9 @@ def _unpickle(
     axes: tuple[int, ...] = (0,),
 ) -> RowSparse:
     """Pickles name this function. Each of `parts` holds the fields of a `Contribution`."""
-    batch_shape = marker.shape[:-1]
     layout = Layout(shape, axes)
-    hidden = tuple(hide(Contribution(*part), layout.height, batch_shape) for part in parts)
-    if distinct:
-        hidden = tuple(claimed_distinct(part, batch_shape) for part in hidden)
-    return RowSparse.tree_unflatten(layout, (hidden, marker))
+    terms = tuple(Contribution(past_the_end(ids, layout.height), *rest) for ids, *rest in parts)
+    return RowSparse._of_terms(Terms(terms, marker, layout, distinct))
 
 
 def is_row_sparse(leaf: Any) -> bool:

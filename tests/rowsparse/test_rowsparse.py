@@ -40,7 +40,7 @@ def test_arithmetic_matches_dense(g, jit):
 
 def test_batch_from_vmap(g):
     batch = jax.vmap(lambda scale: scale * g)(jnp.arange(5.0))
-    assert (batch.shape, batch.indices.shape, batch.rows.shape) == ((5, 3, 2), (5, 4), (5, 4, 2))
+    assert (batch.shape, batch.indices.shape, batch.rows.shape) == ((5, 3, 2), (5, 3), (5, 3, 2))
     expected = np.arange(5, dtype=np.float32)[:, None, None] * DENSE
     assert_close(batch.coalesce().todense(), expected)
     assert_close(jnp.ones((5, 3, 2)) + batch, expected + 1)
@@ -53,9 +53,9 @@ def test_tree_arithmetic_raises_rather_than_change_the_ids(g):
     for fun in (lambda x: 2 * x, lambda x: x + x, jnp.square, jnp.sum):
         with pytest.raises((TypeError, ValueError, NotImplementedError), match=r"jaxonehot\.lazy"):
             jax.tree.map(fun, g)
-    with pytest.raises(TypeError, match=r"jaxonehot\.lazy"):
-        jax.tree.map(lambda x: x.astype(float), g)
-    assert jax.tree.map(jnp.zeros_like, g).indices.tolist() == [joh.PAD] * 4
+    with pytest.raises((TypeError, ValueError), match=r"jaxonehot\.lazy"):
+        jax.tree.map(lambda x: jnp.astype(x, float), g)
+    assert jax.tree.map(jnp.zeros_like, g).indices.tolist() == [joh.PAD] * 3
 
 
 def bags_gradient(ragged):
@@ -101,7 +101,10 @@ def test_result_of_eval_shape_gives_shapes():
 
 def test_pickle_and_repr(g):
     assert_close(pickle.loads(pickle.dumps(g)).todense(), DENSE)
-    assert repr(g) == repr(jax.eval_shape(lambda: g)) == "RowSparse(float32[3, 2], 4 ids)"
+    assert repr(g) == "RowSparse(float32[3, 2], 4 ids)"
+    assert (
+        repr(jax.eval_shape(lambda: g)) == repr(g.coalesce()) == "RowSparse(float32[3, 2], 3 ids)"
+    )
     assert "(3, 2)" in repr(jax.tree.map(lambda _: None, g))
 
 
@@ -155,10 +158,13 @@ def test_merged_gradients_that_are_joined_end_to_end_are_merged_again():
     mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
     on_device = lambda ids: merged_ones(ids, jnp.bfloat16)
     join = jax.shard_map(on_device, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
-    joined = jax.jit(join)(jnp.int32([1, 2, 1, 1]))
+    ids = jnp.int32([1, 2, 1, 1])
+    add = lambda g: jnp.zeros(4, g.dtype) + g
+    joined = join(ids)
     for gradient in joined, pickle.loads(pickle.dumps(joined)):
         assert not gradient._distinct
-        assert jax.jit(lambda g: jnp.zeros(4, g.dtype) + g)(gradient).tolist() == [0, 3, 1, 0]
+        assert jax.jit(add)(gradient).tolist() == [0, 3, 1, 0]
+    assert jax.jit(lambda ids: add(join(ids)))(ids).tolist() == [0, 3, 1, 0]
 
 
 def test_ids_are_known_to_differ_for_as_long_as_they_do():
@@ -169,4 +175,4 @@ def test_ids_are_known_to_differ_for_as_long_as_they_do():
         assert pickle.loads(pickle.dumps(gradient))._distinct
         assert not (gradient + gradient)._distinct
     plain = joh.RowSparse([1, 2, 1], jnp.ones(3), (4,))
-    assert jax.tree.structure(merged + plain) == jax.tree.structure(plain + plain)
+    assert jax.tree.structure(merged + plain) == jax.tree.structure(plain)
