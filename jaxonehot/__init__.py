@@ -1,6 +1,6 @@
 """One-hot inputs, sparse gradients, exact products and named vectors for JAX."""
 
-from jaxonehot import _export
+from jaxonehot import _compat, _export
 from jaxonehot._components import ComponentArray, ComponentMatrix, hessian, jacobian
 from jaxonehot._concatenate import concatenate
 from jaxonehot._core.ids import PAD
@@ -76,6 +76,7 @@ __all__ = [
     "value_and_grad",
 ]
 
-# A program that was saved must be able to run after no more than this import.
+# What was saved, be it data or a program, must open after no more than this import.
+_compat.add_old_paths()
 _export.register_types()
 _library.register_early()

@@ -14,7 +14,7 @@ PACKAGE = ROOT / "jaxonehot"
 
 # A part imports only from itself and from earlier lines.
 LEVELS = [
-    ["_core"],
+    ["_compat", "_core"],
     ["_jaxpr"],
     ["_kernels"],
     ["_components", "_encoding", "_products", "_rowsparse"],
@@ -24,9 +24,6 @@ LEVELS = [
     ["__init__", "equinox", "linen", "native", "nnx"],
 ]
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
-
-# It only hands a class on to the pickles that name it, so it belongs to no level.
-PICKLE_ALIAS = PACKAGE / "_encoding" / "labels" / "vocabulary.py"
 
 
 def part_of(path):
@@ -61,9 +58,7 @@ def test_imports_go_down_the_levels(all_imports):
 
     ours = [(path, name) for path, name in all_imports if name.split(".")[0] == "jaxonehot"]
     assert ours
-    upward = [pair for pair in ours if not goes_down(*pair)]
-    assert upward == [(PICKLE_ALIAS, "jaxonehot._labels.vocabulary.Vocabulary")]
-    assert [name for _, name in ours if name.startswith("jaxonehot._encoding.labels")] == []
+    assert [pair for pair in ours if not goes_down(*pair)] == []
 
 
 def test_source_imports_no_private_jax(all_imports):

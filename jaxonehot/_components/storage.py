@@ -60,7 +60,7 @@ def load(version: int, *fields: Any) -> Named:
     return cls._wrap(jnp.asarray(data) if on_device else data, tuple(map(_layout, outlines)))
 
 
-# Format 1 names the loader by this path, which the package keeps importable.
+# Format 1 names the loader by this path, which `_compat.py` keeps importable.
 load.__module__ = "jaxonehot._components._storage"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from jaxonehot._core.trees import compacted, compactly
+from jaxonehot._core.trees import compacted, compactly, expanded
 
 
 def spec_of(x: Any) -> tuple[Any, ...]:
@@ -98,7 +98,7 @@ def explicit_mesh(tree: Any) -> jax.sharding.AbstractMesh | None:
 
 def varying_axes(tree: Any) -> frozenset[Any]:
     """The `shard_map` axes along which any array of `tree` differs between devices."""
-    avals = map(jax.typeof, jax.tree.leaves(tree))
+    avals = map(jax.typeof, jax.tree.leaves(compacted(tree)))
     return frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
 
 
@@ -114,4 +114,4 @@ def vary_over(tree: Any, axes: frozenset[Any]) -> Any:
         missing = tuple(sorted(axes - varying_axes(leaf), key=str))
         return lax.pcast(leaf, missing, to="varying") if missing else leaf
 
-    return jax.tree.map(vary, tree) if axes else tree
+    return expanded(jax.tree.map(vary, compacted(tree))) if axes else tree

@@ -14,6 +14,7 @@ from typing import Any, Literal, Protocol, overload
 import numpy as np
 from jax.core import Tracer
 
+from jaxonehot._compat import times_as_counts
 from jaxonehot._core.containers import column_names, is_table
 from jaxonehot._core.ids import PAD, id_dtype, static_count
 from jaxonehot._encoding.multihot import MultiHot
@@ -191,7 +192,7 @@ def _terms(values: Any, name: Hashable, seed: int) -> _Terms:
     if isinstance(dtype, np.dtype) and dtype.kind in "biu" and not isinstance(values, Tracer):
         codes = np.asarray(values).astype(np.uint64)
         return _mix(np.add(codes, _key(name, seed))), np.ma.getmaskarray(values)
-    return _terms_of_column(read_column(_times_as_counts(values)), name, seed)
+    return _terms_of_column(read_column(times_as_counts(values)), name, seed)
 
 
 def _terms_of_column(column: Column, name: Hashable, seed: int) -> _Terms:
@@ -201,23 +202,6 @@ def _terms_of_column(column: Column, name: Hashable, seed: int) -> _Terms:
         raise TypeError(f"Cannot hash column {name!r}. {error}") from None
     missing = np.array([label is None for label in column.labels], bool)
     return _mix(codes + _key(name, seed))[column.codes], missing[column.codes]
-
-
-def _times_as_counts(values: Any) -> Any:
-    """`values`, with integers for the few times that hash as their counts.
-
-    Times have no hash of their own. But tables have been trained on the counts of nanoseconds in
-    records and masked arrays, and on the ordinals of periods in Arrow, so those ids must stay.
-    """
-    if getattr(getattr(values, "type", None), "extension_name", None) == "pandas.period":
-        return values.cast(values.type.storage_type)
-    if isinstance(values, list) and values and isinstance(values[0], np.void):
-        return [value.item() if isinstance(value, np.void) else value for value in values]
-    if isinstance(values, np.ndarray | np.void) and values.dtype.names:
-        return np.asanyarray(values).astype(object)
-    if np.ma.isMaskedArray(values) and values.dtype.kind in "mM":
-        return values.astype(object)
-    return values
 
 
 def _buckets(columns: list[_Terms], num_classes: int) -> np.ndarray:

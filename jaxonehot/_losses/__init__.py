@@ -1,7 +1,6 @@
 """Losses whose targets are ids, and the best classes of a large table.
 
 - `cross_entropy.py`, `linear.py`, `sampled.py`, `sampler.py` and `top_k.py` hold the public names.
-  Pickles name `sampler.py`.
 - `arguments.py` checks what they are given, and `weighting.py` weighs and averages losses.
   `ruled_out.py` keeps the classes at `-inf` out of their sums.
 - `blocks.py` scores a table one block of rows at a time, and `spreading.py` runs such a pass on a

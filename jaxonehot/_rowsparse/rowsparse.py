@@ -16,6 +16,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from jaxonehot import _compat
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import canonical_ids, id_dtype, past_the_end, static_count
 from jaxonehot._core.sharding import partitioned, spec_of
@@ -354,6 +355,8 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "RowSparse":
+        if len(children) == 2:
+            return _unpickle(*_compat.row_sparse_fields(static, *children))
         leaves, layout = Leaves(*children), Layout(*static)
         # Frameworks take trees apart only to put them together again. The terms then come back,
         # and XLA drops the merge.

@@ -52,12 +52,8 @@ def test_the_format_1_pickle_opens():
     assert_close(loaded, saved())
 
 
-@pytest.fixture(scope="module")
-def structures():
-    return pickle.loads((FORMAT_1 / "structures.pickle").read_bytes())
-
-
-def test_released_subsets_masks_and_tree_structures_open(structures):
+def test_released_subsets_masks_and_tree_structures_open():
+    structures = pickle.loads((FORMAT_1 / "structures.pickle").read_bytes())
     leaves, structure = structures["flattened"]
     for loaded in (structures["values"], jax.tree.unflatten(structure, leaves)):
         assert_close(loaded, released.named())
@@ -66,12 +62,6 @@ def test_released_subsets_masks_and_tree_structures_open(structures):
     leaves, structure = structures["flattened_moved"]
     with pytest.raises(ValueError, match="changed or moved"):
         jax.tree.unflatten(structure, leaves)["a"]
-
-
-def test_released_references_to_classes_and_functions_open(structures):
-    expected = released.everything()
-    assert structures["callables"] == expected["callables"]
-    assert structures["device_callables"] == expected["device_callables"]
 
 
 def test_a_new_pickle_names_the_loader_of_format_1(p):

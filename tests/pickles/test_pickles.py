@@ -5,10 +5,15 @@ tuple of ids, rows, weights and segments, and so keeps ragged bags as bags.
 
 Each in `row_sparse_format_3` holds one of `WITH_INDEX_AXES`. That format adds the index axes.
 
+Each in `row_sparse_leaves` holds `jax.tree.flatten` of the gradients of `FLATTENED`. Commit 533e06e
+wrote `bags`, a029431 wrote `terms`, and `merged` has the leaves that hold the merged rows.
+
 They must open for ever: never write them again.
 """
 
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -24,6 +29,7 @@ from tests.helpers import assert_close
 FORMAT_1 = Path(__file__).parent / "format_1"
 ROW_SPARSE_FORMAT_2 = Path(__file__).parent / "row_sparse_format_2"
 ROW_SPARSE_FORMAT_3 = Path(__file__).parent / "row_sparse_format_3"
+ROW_SPARSE_LEAVES = Path(__file__).parent / "row_sparse_leaves"
 TABLE = np.arange(10, dtype=np.float32).reshape(5, 2)
 IDS = np.int32([[4, 1], [1, -1], [0, 3]])
 WEIGHTS = np.float32([[1, 2], [3, 4], [0.5, -1]])
@@ -60,6 +66,12 @@ GRADIENTS = {
 WITH_INDEX_AXES = {
     "columns": lambda: joh.RowSparse([2, -1, 2], WEIGHTS, (2, 5), 1),
     "stack": lambda: joh.RowSparse([7, -1, 2], WEIGHTS, (2, 5, 2), (0, 1)).coalesce(),
+}
+
+FLATTENED = {
+    "bags": GRADIENTS,
+    "terms": GRADIENTS | WITH_INDEX_AXES,
+    "merged": GRADIENTS | WITH_INDEX_AXES,
 }
 
 OPTIMIZERS = {
@@ -115,6 +127,7 @@ def test_every_file_is_checked():
     assert {path.stem for path in FORMAT_1.iterdir()} == set(SAVED)
     assert {path.stem for path in ROW_SPARSE_FORMAT_2.iterdir()} == set(GRADIENTS)
     assert {path.stem for path in ROW_SPARSE_FORMAT_3.iterdir()} == set(WITH_INDEX_AXES)
+    assert {path.stem for path in ROW_SPARSE_LEAVES.iterdir()} == set(FLATTENED)
 
 
 @pytest.mark.parametrize("name", ENCODINGS)
@@ -166,6 +179,27 @@ def test_leaves_that_were_pickled_beside_their_structure_open():
     loaded = jax.tree.unflatten(structure, leaves)
     for name, make in ENCODINGS.items():
         assert_close(loaded[name].todense(), make().todense())
+
+
+@pytest.mark.parametrize("name", FLATTENED)
+def test_gradients_that_were_pickled_as_leaves_and_structure_open(name):
+    leaves, structure = load(name, ROW_SPARSE_LEAVES)
+    loaded = jax.tree.unflatten(structure, leaves)
+    expected = {key: make().todense() for key, make in FLATTENED[name].items()}
+    assert_close(joh.todense(loaded), expected)
+    assert_close(jax.jit(joh.todense)(loaded), expected)
+
+
+def test_a_pickle_opens_in_a_process_that_has_not_imported_the_package():
+    """This one names a module that is gone, inside a package that is gone."""
+    script = "import pickle, sys; print(pickle.load(sys.stdin.buffer).labels)"
+    result = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=Path(__file__).parents[2],
+        input=(FORMAT_1 / "vocabulary.pickle").read_bytes(),
+        capture_output=True,
+    )
+    assert result.stdout.decode().strip() == "('b', 7, ('a', 1), 2.5, '?')", result.stderr
 
 
 def test_vocabulary_opens():

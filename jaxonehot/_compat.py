@@ -1,0 +1,124 @@
+"""All that exists only to open what earlier releases stored.
+
+A pickle names the module of each class and loader in it. So when one of those moves, its old path
+gets a line in `MOVED`, and the fixtures under `tests/` fail to open until it has. The code that
+reads and writes a current format stays with its type.
+"""
+
+import importlib
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+MOVED = {
+    "_components._array.ComponentArray": "_components.array",
+    "_components._base._Misplaced": "_components.base",
+    "_components._layout.Layout": "_components.layout",
+    "_components._matrix.ComponentMatrix": "_components.matrix",
+    "_components._storage.load": "_components.storage",
+    "_components._trees.Container": "_components.trees",
+    "_encoding.labels.vocabulary.Vocabulary": "_labels.vocabulary",
+    "_rowsparse.advice._refuse": "_rowsparse.opaque",
+    "_rowsparse.bags.Bags": "_compat",
+    "_rowsparse.opaque.Hidden": "_compat",
+    # Functions are no stored format, but a fixture holds these two beside its data.
+    "_components._jacobian.hessian": "_components.derivatives",
+    "_components._jacobian.jacobian": "_components.derivatives",
+}
+"""For each path in the package that pickles name, the module that has that name now."""
+
+
+def add_old_paths() -> None:
+    """Make each path of `MOVED` importable.
+
+    Unpickling imports the package before any module in it, so this is in time in a new process.
+    """
+    for path, new_module in MOVED.items():
+        old_module, _, name = path.rpartition(".")
+        value = getattr(importlib.import_module(f"jaxonehot.{new_module}"), name)
+        setattr(_module(f"jaxonehot.{old_module}"), name, value)
+
+
+def _module(name: str) -> types.ModuleType:
+    """The module `name`, or an empty one in its place if it is gone."""
+    if name not in sys.modules:
+        _module(name.rpartition(".")[0])
+        sys.modules[name] = types.ModuleType(name)
+    return sys.modules[name]
+
+
+class Bags(NamedTuple):
+    """A term of a `RowSparse` in 533e06e: in its pickles, and with keys for ids in its leaves."""
+
+    ids: Array
+    rows: Array
+    weights: Array | None = None
+
+
+class Hidden(NamedTuple):
+    """A term in the leaves of a `RowSparse` in a029431. Its weights are `weights / unit`."""
+
+    ids: Array
+    rows: Array
+    weights: Array | None
+    unit: Array | None
+    segments: Array | None
+    claim: Array | None
+
+
+Term = Bags | Hidden
+
+
+def row_sparse_fields(
+    static: Any, terms: Sequence[Bags | Hidden], marker: Array
+) -> tuple[Any, ...]:
+    """What a pickle of a `RowSparse` holds, from old leaves that were pickled with their structure.
+
+    That its ids were distinct is forgotten, which costs no more than a merge.
+    """
+    if isinstance(terms[0], Bags):
+        (shape, _), axes = static, (0,)
+    elif hasattr(static, "axes"):
+        shape, axes = static
+    else:
+        shape, axes = static, (0,)
+    return [_plain_term(term) for term in terms], marker, shape, False, axes
+
+
+def _plain_term(term: Term) -> tuple[Any, ...]:
+    # A key holds its id plus one, in one word or two.
+    words = jax.random.key_data(term.ids)
+    if words.shape[-1] == 1:
+        ids = lax.bitcast_convert_type(words[..., 0], jnp.int32) - 1
+    else:
+        ids = lax.bitcast_convert_type(words, jnp.int64) - 1
+    if isinstance(term, Bags):
+        return ids, term.rows, term.weights
+    weights = term.weights
+    if weights is not None and term.unit is not None:
+        # After scaling by zero the weights are zero too, and any divisor will do.
+        weights = weights / jnp.where(term.unit == 0, 1, term.unit)
+    return ids, term.rows, weights, term.segments
+
+
+def times_as_counts(values: Any) -> Any:
+    """`values`, with integers for the few times that `hash_features` takes as their counts.
+
+    Times have no hash of their own. But tables have been trained on the counts of nanoseconds in
+    records and masked arrays, and on the ordinals of periods in Arrow, so those ids must stay.
+    """
+    if getattr(getattr(values, "type", None), "extension_name", None) == "pandas.period":
+        return values.cast(values.type.storage_type)
+    if isinstance(values, list) and values and isinstance(values[0], np.void):
+        return [value.item() if isinstance(value, np.void) else value for value in values]
+    if isinstance(values, np.ndarray | np.void) and values.dtype.names:
+        return np.asanyarray(values).astype(object)
+    if np.ma.isMaskedArray(values) and values.dtype.kind in "mM":
+        return values.astype(object)
+    return values
