@@ -11,7 +11,7 @@ from jax.sharding import Mesh, Sharding
 
 from jaxonehot._components.base import Named
 from jaxonehot._core.sharding import explicit_mesh
-from jaxonehot._core.trees import is_array, partition
+from jaxonehot._core.trees import compacted, is_array, partition
 from jaxonehot._devices.leaves import (
     checked_axis,
     common_length,
@@ -117,7 +117,7 @@ def _meeting_place(pieces: list[Any], device: Any) -> Any:
     """Where the pieces are joined. Under `jax.set_mesh`, JAX computes on that mesh only."""
     if not jax.sharding.get_abstract_mesh().empty:
         return jax.P()
-    places = map(placement_of, jax.tree.leaves(pieces))
+    places = map(placement_of, jax.tree.leaves(compacted(pieces)))
     place = device or next(filter(None, places), None) or jax.local_devices()[0]
     return place.update(spec=jax.P()) if isinstance(place, jax.NamedSharding) else place
 
