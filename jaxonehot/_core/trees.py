@@ -1,5 +1,6 @@
 """Taking some leaves out of a pytree, and putting others back in their places."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -84,7 +85,8 @@ def partition(
         flags = [take(leaf) for leaf in leaves]
     else:
         leaves, structure = jax.tree.flatten(tree, is_leaf)
-        unflatten, flags = structure.unflatten, list(take)
+        unflatten = functools.partial(jax.tree.unflatten, structure)
+        flags = list(take)
     places = [place for place, flag in enumerate(flags) if flag]
     taken = [leaves[place] for place in places]
     for place in places:
@@ -109,4 +111,8 @@ def _flatten_compactly(
 
     nodes, outer = jax.tree.flatten(tree, lambda x: isinstance(x, HasCompactForm) or is_whole(x))
     leaves, inner = jax.tree.flatten([x if is_whole(x) else _compacted(x) for x in nodes], is_leaf)
-    return leaves, lambda filled: outer.unflatten(map(_expanded, inner.unflatten(filled)))
+
+    def unflatten(filled: Iterable[Any]) -> Any:
+        return jax.tree.unflatten(outer, map(_expanded, jax.tree.unflatten(inner, filled)))
+
+    return leaves, unflatten

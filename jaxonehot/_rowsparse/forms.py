@@ -118,11 +118,11 @@ def as_leaves(terms: Terms) -> Leaves:
     if terms.distinct:
         ids = all_ids(parts)
         rows = all_rows(parts)
+        rows = jnp.where(expand(ids < height, rows.ndim), rows, 0)
     else:
         # Code may pair the ids of one flattening with the rows of another, so the order is fixed.
         ids, rows = _kernels.merge_in_order(parts, height)
-    rows = jnp.where(expand(ids < height, rows.ndim), rows, 0).astype(terms.dtype)
-    return Leaves(as_keys(ids, height), rows, jnp.zeros((0, len(ids)), bool))
+    return Leaves(as_keys(ids, height), rows.astype(terms.dtype), jnp.zeros((0, len(ids)), bool))
 
 
 def as_terms(leaves: Leaves, layout: Layout) -> Terms:

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
@@ -21,6 +20,7 @@ from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.ids import canonical_ids, id_dtype, past_the_end, static_count
 from jaxonehot._core.sharding import partitioned, spec_of
 from jaxonehot._core.trees import HasCompactForm, compactly, is_tracer
+from jaxonehot._jaxpr.traces import TraceRef
 from jaxonehot._kernels import Contribution
 from jaxonehot._rowsparse import arithmetic
 from jaxonehot._rowsparse.forms import Leaves, Terms, as_leaves, as_terms
@@ -67,7 +67,7 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
     _own_terms: Terms | None = None
     """What it was made of, unless it was made of leaves."""
     _leaves: Leaves | None = None
-    _trace: Any = None
+    _trace: TraceRef
     """The trace in which it was made."""
 
     __array_ufunc__ = None
@@ -111,7 +111,7 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
     def _of_terms(cls, terms: Terms) -> Self:
         self = object.__new__(cls)
         self._layout, self._own_terms = terms.layout, terms
-        self._trace = get_opaque_trace_state()
+        self._trace = TraceRef()
         return self
 
     @property
@@ -337,17 +337,19 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
     def tree_flatten(self) -> tuple[Leaves, tuple[Any, ...]]:
         leaves = self._leaves
         if leaves is None or leaves.need_merging:
-            leaves = self._each(lambda g: as_leaves(g._terms))
-            self._keep(leaves)
+            leaves = self._merged_leaves()
         return leaves, tuple(self._layout)
 
-    def _keep(self, leaves: Leaves) -> None:
-        """Spare the next flattening its merge, unless the trace of `leaves` may end first."""
-        if self._own_terms is None:
-            return
-        if not any(map(is_tracer, leaves)) or self._trace == get_opaque_trace_state():
+    def _merged_leaves(self) -> Leaves:
+        # `jax.jvp` steps out of its trace before it flattens a result.
+        with self._trace.resumed_for(jax.tree.leaves(self._form)):
+            leaves = self._each(lambda g: as_leaves(g._terms))
+            # Keeping them spares the next flattening its merge, but an inner trace's would leak.
+            can_keep = self._trace.is_current() or not any(map(is_tracer, leaves))
+        if can_keep and self._own_terms is not None:
             self._leaves = leaves
             _FLATTENED[id(leaves.rows)] = self
+        return leaves
 
     def _flattens_to(self, leaves: Leaves, layout: Layout) -> bool:
         assert self._leaves is not None
@@ -365,6 +367,7 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
             return source
         self = object.__new__(cls)
         self._layout, self._leaves = layout, leaves
+        self._trace = TraceRef()
         return self
 
 

@@ -98,6 +98,7 @@ ROUTES = {
     "cond": closed_over,
     "checkpoint": lambda gradient: jax.checkpoint(gradient)(TABLE, IDS[0]),
     "aux": lambda gradient: jax.vjp(lambda t: (0.0, gradient(t, IDS[0])), TABLE, has_aux=True)[2],
+    "jvp": lambda gradient: jax.jvp(lambda t: gradient(t, IDS[0]), (TABLE,), (TABLE,))[0],
     "shard_map": over_devices,
 }
 
@@ -122,6 +123,17 @@ def test_so_they_are_when_shard_map_joins_gradients_end_to_end():
     assert_close(ours, jax.jit(measures)(jnp.zeros(9).at[1].set(3).at[2].set(1)))
 
 
+@pytest.mark.devices(2)
+@pytest.mark.parametrize("jit", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_so_they_are_on_an_explicit_mesh(jit):
+    gradient = joh.grad(lambda table, ids: (joh.OneHot(ids, 10) @ table).sum())
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        arguments = jnp.zeros(10), jnp.int32([1, 2, 1, 2, 1, 2, 2, joh.PAD])
+        grads = jit(gradient)(*jax.device_put(arguments, jax.P("x")))
+        assert isinstance(grads, joh.RowSparse)
+        assert optax.tree.norm(floats(grads)) == 5
+
+
 @pytest.mark.parametrize(
     "ids, rows, dense",
     [
@@ -131,7 +143,7 @@ def test_so_they_are_when_shard_map_joins_gradients_end_to_end():
     ],
     ids=["NaN at PAD", "a sum that overflows", "a sum that is rounded once"],
 )
-def test_the_float_leaf_holds_the_entries_of_the_dense_array(ids, rows, dense):
+def test_the_float_leaf_holds_the_entries_of_the_dense_array(ids, rows, dense, branches):
     (leaf,) = floats(joh.RowSparse(ids, rows, (3,)))
     assert leaf.dtype == rows.dtype
     assert leaf[leaf != 0].tolist() == [entry for entry in dense if entry]
@@ -147,6 +159,16 @@ def test_the_spare_places_of_an_update_hold_zeros():
         return measures(update), measures(update.todense())
 
     assert_close(*both())
+
+
+def test_a_gradient_is_the_result_of_a_jvp_outside_jit():
+    scaled = lambda scale: joh.RowSparse([1, 1], scale * jnp.ones(2), (3,))
+    gradient, tangent = jax.jvp(scaled, (2.0,), (0.5,))
+    assert gradient.todense().tolist() == [0, 4, 0]
+    assert floats(tangent)[0].tolist() == [1, 0]
+    constant = scaled(1.0)
+    _, _, aux = jax.jvp(lambda x: (x, constant), (2.0,), (0.5,), has_aux=True)
+    assert aux.todense().tolist() == [0, 2, 0]
 
 
 def test_a_gradient_that_was_flattened_in_a_trace_outlives_it():
