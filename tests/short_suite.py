@@ -72,6 +72,7 @@ SAMPLED = (
     "tests/optimizers/test_state_fit.py",
     "tests/products/test_arguments.py",
     "tests/quantized/test_tables.py",
+    "tests/rowsparse/test_float_leaves.py",
     "tests/rowsparse/test_index_axes.py",
     "tests/test_collisions.py",
     "tests/test_docs.py::test_api_page",
