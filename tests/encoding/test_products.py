@@ -141,7 +141,8 @@ def test_many_bags_store_no_row_for_each_id(ragged):
         x = joh.MultiHot(ids.reshape(1024, 32), len(table))
         if ragged:
             x = joh.MultiHot.from_offsets(ids, offsets, len(table))
-        return joh.grad(lambda table: ((x @ table) ** 2).sum())(table)
+        # These are what an optimizer gets. A gradient that leaves `jit` is merged first.
+        return joh.grad(lambda table: ((x @ table) ** 2).sum())(table)._parts
 
     arguments = spec(1_000_000, 64), spec(32_768, dtype=jnp.int32), spec(1024, dtype=jnp.int32)
     memory = jax.jit(gradient).lower(*arguments).compile().memory_analysis()
