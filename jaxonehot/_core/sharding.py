@@ -7,6 +7,8 @@ from typing import Any
 import jax
 from jax import Array, lax
 
+from jaxonehot._core.trees import compacted, compactly, expanded
+
 
 def spec_of(x: Any) -> tuple[Any, ...]:
     """The Explicit mesh axes that each axis of `x` is split over."""
@@ -28,20 +30,23 @@ def partitioned(fun: Callable[..., Any], *args: Any, out_specs: Callable[[], Any
     partitioner already does these without moving a table. `out_specs` gives a tree prefix of
     the result's `PartitionSpec`s, and is called on an Explicit mesh only.
     """
-    for leaf in filter(jax.numpy.ndim, jax.tree.leaves(args)):
+    for leaf in filter(jax.numpy.ndim, jax.tree.leaves(compacted(args))):
         check_height(leaf.shape[0], free_devices(leaf))
     mesh = explicit_mesh(args)
     if mesh is None:
         return fun(*args)
     shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), out_specs())
 
-    def run(*args: Any) -> Any:
-        with jax.sharding.use_abstract_mesh(mesh):
-            auto = jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=shardings)
-            return auto(*args)
+    def with_auto_axes(fun: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(mesh):
+                auto = jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=shardings)
+                return auto(*args)
 
-    # Only under a trace do the devices come from the arguments rather than from `jax.set_mesh`.
-    return jax.jit(run, inline=True)(*args)
+        # Only under a trace do the devices come from the arguments rather than `jax.set_mesh`.
+        return jax.jit(run, inline=True)
+
+    return compactly(with_auto_axes, fun)(*args)
 
 
 def check_height(height: int, devices: int) -> None:
@@ -91,7 +96,7 @@ def unsplit(x: Any) -> Any:
 
 def explicit_mesh(tree: Any) -> jax.sharding.AbstractMesh | None:
     """The mesh of the arrays in `tree`, if it has Explicit axes."""
-    for leaf in jax.tree.leaves(tree):
+    for leaf in jax.tree.leaves(compacted(tree)):
         mesh = jax.typeof(leaf).sharding.mesh
         if mesh.explicit_axes:
             return mesh
@@ -100,7 +105,7 @@ def explicit_mesh(tree: Any) -> jax.sharding.AbstractMesh | None:
 
 def varying_axes(tree: Any) -> frozenset[Any]:
     """The `shard_map` axes along which any array of `tree` differs between devices."""
-    avals = map(jax.typeof, jax.tree.leaves(tree))
+    avals = map(jax.typeof, jax.tree.leaves(compacted(tree)))
     return frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
 
 
@@ -116,4 +121,4 @@ def vary_over(tree: Any, axes: frozenset[Any]) -> Any:
         missing = tuple(sorted(axes - varying_axes(leaf), key=str))
         return lax.pcast(leaf, missing, to="varying") if missing else leaf
 
-    return jax.tree.map(vary, tree) if axes else tree
+    return expanded(jax.tree.map(vary, compacted(tree))) if axes else tree

@@ -19,10 +19,10 @@ from jax.tree_util import KeyPath
 
 from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._jaxpr import compat
-from jaxonehot._jaxpr.primitives import ELEMENTWISE
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.inlining import inline
 from jaxonehot._jaxpr.interpreter import interpret, plain_step, trace
+from jaxonehot._jaxpr.primitives import ELEMENTWISE
 from jaxonehot._kernels.rounding import NARROW_FLOATS
 from jaxonehot._optimizers.tracing import Arguments, Rule
 from jaxonehot._optimizers.trees import Tree, arrays_by_path, parameter_of, replaced, result_types

@@ -18,11 +18,11 @@ from jax import Array, lax
 from jax.extend.core import Literal, Var
 
 from jaxonehot._jaxpr import compat
-from jaxonehot._jaxpr.primitives import ELEMENTWISE
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.custom_derivatives import has_own_derivative, row_wise
 from jaxonehot._jaxpr.inlining import inline
 from jaxonehot._jaxpr.interpreter import plain_step, trace
+from jaxonehot._jaxpr.primitives import ELEMENTWISE
 from jaxonehot._jaxpr.row_wise import RowWise, shape_of
 
 Axes = tuple[int | None, ...]

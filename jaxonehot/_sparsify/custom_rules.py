@@ -64,7 +64,9 @@ def _pullback_program(eqn: Eqn) -> Program:
     first = eqn.params.get("num_consts", 0)
 
     def pullback(operands: list[Array], cotangents: list[Array]) -> list[Array]:
-        moving, combine = partition(operands, [i >= first and is_float(x) for i, x in enumerate(operands)])
+        moving, combine = partition(
+            operands, [i >= first and is_float(x) for i, x in enumerate(operands)]
+        )
         call = lambda moving: list(filter(is_float, plain_step(eqn, combine(moving))))
         return list(map(jnp.asarray, vjp(call, moving)[1](cotangents)[0]))
 

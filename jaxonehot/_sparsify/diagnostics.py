@@ -94,7 +94,11 @@ def report_size(leaf: Leaf, use: Use, gradient: RowSparse) -> DenseGradientWarni
     # Ids may repeat, so it takes more of them to fill a table than it takes fixed rows.
     has_fixed_rows = any(x.has_gradient and x.kind is not Kind.IDS for x in use.lookups)
     count, height = gradient._num_ids, gradient._layout.height
-    if not isinstance(count, int) or height == 1 or count <= (0.5 if has_fixed_rows else 0.9) * height:
+    if (
+        not isinstance(count, int)
+        or height == 1
+        or count <= (0.5 if has_fixed_rows else 0.9) * height
+    ):
         return None
     cause = f", most of them for {use.largest_read.site}" if use.largest_read else ""
     problem = f"holds {count:,} ids for its {height:,} rows{cause}. Look fewer up at a time."

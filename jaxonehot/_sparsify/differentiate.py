@@ -54,7 +54,9 @@ def differentiate(loss: Loss, values: list[Any], leaves: list[Leaf]) -> Outcome:
             warnings += map(_warning_of_one_hot, dense_shapes[:1])
 
     gradients = []
-    for leaf, use, result in zip(leaves, derivative.uses, _backward(derivative, leaves), strict=True):
+    for leaf, use, result in zip(
+        leaves, derivative.uses, _backward(derivative, leaves), strict=True
+    ):
         gradient = None
         if isinstance(result, SumOfRows):
             gradient = result.as_row_sparse(diagnostics.index_axes(use))

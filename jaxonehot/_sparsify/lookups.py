@@ -195,7 +195,9 @@ def _foreign(eqn: Eqn, zeros: list[Axes]) -> Suspects:
     return {
         position: [0]
         for position, height in enumerate(heights)
-        if isinstance(height, int) and height > num_ids and size_of(eqn.invars[position]) > result_size
+        if isinstance(height, int)
+        and height > num_ids
+        and size_of(eqn.invars[position]) > result_size
     }
 
 

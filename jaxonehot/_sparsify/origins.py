@@ -12,10 +12,7 @@ is a one-hot shows when `one_hots/` tries to match it. If it is not, the user is
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxonehot._encoding.tag import tag_p
 from jaxonehot._jaxpr import compat
@@ -23,7 +20,6 @@ from jaxonehot._jaxpr.analysis import Findings, ForwardAnalysis
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.constants import is_key, read_if_cheap
 from jaxonehot._jaxpr.control_flow import Crossing, Nest
-from jaxonehot._jaxpr.interpreter import plain_step, trace
 from jaxonehot._jaxpr.primitives import axis_pairs
 from jaxonehot._jaxpr.row_wise import shape_of
 from jaxonehot._kernels import unpool_p

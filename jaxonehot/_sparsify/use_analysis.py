@@ -25,7 +25,18 @@ from jaxonehot._sparsify.lookups import Kind, Lookup, followed, lookup_made_by, 
 from jaxonehot._sparsify.origins import Origin, origins_in
 from jaxonehot._sparsify.pushdown import is_plain_lookup
 from jaxonehot._sparsify.sparsity import WRITES, linear_groups
-from jaxonehot._sparsify.uses import LOSS, UNUSED, Blame, Read, Use, is_dead, joined, mixes, most_blame, waits
+from jaxonehot._sparsify.uses import (
+    LOSS,
+    UNUSED,
+    Blame,
+    Read,
+    Use,
+    is_dead,
+    joined,
+    mixes,
+    most_blame,
+    waits,
+)
 
 _WITHOUT_DERIVATIVE = ("stop_gradient", "sign", "floor", "ceil", "round")
 
@@ -53,7 +64,11 @@ class _Uses(BackwardAnalysis[Use, Origin]):
         return list(map(_Equation(eqn, results, given).use_of, range(len(eqn.invars))))
 
     def of_nest(
-        self, nest: Nest, results: list[Use], given: Findings[Origin], inside: dict[int, Findings[Use]]
+        self,
+        nest: Nest,
+        results: list[Use],
+        given: Findings[Origin],
+        inside: dict[int, Findings[Use]],
     ) -> list[Use]:
         eqn = nest.eqn
         uses = super().of_nest(nest, results, given, inside)
@@ -61,7 +76,11 @@ class _Uses(BackwardAnalysis[Use, Origin]):
         blame = Blame(Site(eqn, given.enclosing), is_certain=False)
         for position, crossing in enumerate(nest.inputs, nest.first_input):
             use = uses[position]
-            if crossing is Crossing.CUSTOM and result.has_gradient and _is_float(eqn.invars[position]):
+            if (
+                crossing is Crossing.CUSTOM
+                and result.has_gradient
+                and _is_float(eqn.invars[position])
+            ):
                 uses[position] = _behind_custom_rule(use, blame)
             elif crossing is Crossing.CARRIED and use.lookups and use.has_gradient:
                 uses[position] = use._replace(blame=use.blame or blame)
@@ -133,7 +152,9 @@ class _Equation:
         zeros = [origin.class_axes for origin in self.origins]
         if not self.result.has_gradient:
             # In a backward program, a product with a sum of rows reads only those rows too.
-            zeros = [x.class_axes | (x.sparsity.axes if x.sparsity else set()) for x in self.origins]
+            zeros = [
+                x.class_axes | (x.sparsity.axes if x.sparsity else set()) for x in self.origins
+            ]
         self.suspects = suspected_lookups(eqn, zeros) | self._lookups_inside()
 
     def use_of(self, position: int) -> Use:
@@ -179,12 +200,16 @@ class _Equation:
                 counts = has_gradient and lookup.has_gradient
                 if not (counts or self.waits):
                     continue
-                found = followed(lookup, self.eqn, position, number, counts and result.goes_beyond(lookup))
+                found = followed(
+                    lookup, self.eqn, position, number, counts and result.goes_beyond(lookup)
+                )
                 # A fixed choice is followed far only beside ids, or `hidden[-1]` would make tables.
                 if found is None or not (found.is_direct or result.has_ids):
                     is_lost = True
                     continue
-                lookups.add(found._replace(has_gradient=counts, is_plain=found.is_plain and not is_moved))
+                lookups.add(
+                    found._replace(has_gradient=counts, is_plain=found.is_plain and not is_moved)
+                )
                 is_mixed |= counts and mixes(self.eqn, lookup, number)
 
         blame = Blame(self.site, is_certain=is_known(self.eqn) or self.eqn.primitive is pool_p)
@@ -208,7 +233,11 @@ class _Equation:
             origins = origins_in(program, enclosing=(self.eqn, *self.site.enclosing))
             uses = uses_in(origins, [LOSS] * len(program.outvars)).of(program.invars)
             for var, use in zip(program.invars, uses, strict=True):
-                if use.has_gradient and use.reads_less_than(size_of(var)) and not use.is_certainly_dense:
+                if (
+                    use.has_gradient
+                    and use.reads_less_than(size_of(var))
+                    and not use.is_certainly_dense
+                ):
                     by_ids = (lookup for lookup in use.lookups if lookup.kind is Kind.IDS)
                     found.update({shape_of(var): x._replace(is_direct=False) for x in by_ids})
         shapes = enumerate(map(shape_of, self.eqn.invars))

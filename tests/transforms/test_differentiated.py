@@ -34,7 +34,9 @@ def test_gradient_is_unchanged(names, rng):
         pairs = zip(names, tables, strict=True)
         return {name: jax.value_and_grad(loss_of(FORMS[name][1]))(W, ids) for name, W in pairs}
 
-    ours, expected = jax.jit(lambda *xs: (joh.sparsify(gradients)(*xs), gradients(*xs)))(tables, IDS)
+    ours, expected = jax.jit(lambda *xs: (joh.sparsify(gradients)(*xs), gradients(*xs)))(
+        tables, IDS
+    )
     for name in names:
         assert_close(ours[name], expected[name], rtol=1e-4, atol=2e-3 if name == "cast" else 2e-5)
 

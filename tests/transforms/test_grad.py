@@ -85,7 +85,8 @@ def test_frozen_table_touches_no_row_whatever_stands_before_its_lookup():
 
 
 @pytest.mark.parametrize(
-    "unpack", [lambda p: p.T[0] * p.T[1], lambda p: p[:, 0] * p[:, 1], lambda p: p.reshape(2, -1)[0]]
+    "unpack",
+    [lambda p: p.T[0] * p.T[1], lambda p: p[:, 0] * p[:, 1], lambda p: p.reshape(2, -1)[0]],
 )
 def test_to_unpack_an_array_is_not_to_look_it_up(unpack):
     loss = lambda p: jnp.sin(unpack(p)).sum()

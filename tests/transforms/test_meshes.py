@@ -174,15 +174,24 @@ def test_every_kind_of_rewrite_works_on_an_explicit_mesh(name, table, batch):
 @pytest.mark.parametrize("name", ["softplus", "a network", "low rank, pooled"])
 def test_no_device_computes_its_whole_block_of_an_explicit_table(name):
     mesh = mesh_of(AxisType.Explicit)
-    lookup = EXPLICIT[name] if "pooled" not in name else lambda W, ids: joh.OneHot(ids, len(W)) @ (W @ MIXER)
-    table = jax.ShapeDtypeStruct((10**6, 3), jnp.float32, sharding=jax.NamedSharding(mesh, jax.P("x")))
+    lookup = (
+        EXPLICIT[name]
+        if "pooled" not in name
+        else lambda W, ids: joh.OneHot(ids, len(W)) @ (W @ MIXER)
+    )
+    table = jax.ShapeDtypeStruct(
+        (10**6, 3), jnp.float32, sharding=jax.NamedSharding(mesh, jax.P("x"))
+    )
     with jax.set_mesh(mesh):
         gradient = joh.grad(lambda W, ids: jnp.sin(lookup(W, ids)).sum())
         assert temp_bytes(gradient, table, place(IDS, mesh, "x")) < MB / 10
 
 
 def test_rewrite_on_an_explicit_mesh_works_outside_jit():
-    mesh, loss = mesh_of(AxisType.Explicit), lambda W, ids: (joh.OneHot(ids, 16) @ jnp.tanh(W)).sum()
+    mesh, loss = (
+        mesh_of(AxisType.Explicit),
+        lambda W, ids: (joh.OneHot(ids, 16) @ jnp.tanh(W)).sum(),
+    )
     args = place(TABLE, mesh, "x"), place(IDS, mesh, "x")
     with jax.set_mesh(mesh):
         gradient = joh.grad(loss)(*args).todense()

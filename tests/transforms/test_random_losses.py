@@ -20,7 +20,9 @@ STEPS = [
     lambda pick, x, axis: x.transpose(pick.sample(range(x.ndim), x.ndim)),
     lambda pick, x, axis: jnp.flip(x, axis),
     lambda pick, x, axis: lax.slice_in_dim(x, x.shape[axis] // 3, None, pick.choice([1, 2]), axis),
-    lambda pick, x, axis: jnp.pad(x, [(1, 2) if each == axis else (0, 0) for each in range(x.ndim)]),
+    lambda pick, x, axis: jnp.pad(
+        x, [(1, 2) if each == axis else (0, 0) for each in range(x.ndim)]
+    ),
     lambda pick, x, axis: jnp.concatenate([x, -x], axis),
     lambda pick, x, axis: jnp.stack([x, x * x], axis),
     lambda pick, x, axis: jnp.split(x, [x.shape[axis] // 2], axis)[1],
@@ -47,12 +49,19 @@ def indexed(pick, x, axis, ids):
     choices = [slice(None), slice(None), slice(1, None), 0, ids[0, 0], ids[0], ids, ids - 2]
     index = [pick.choice(choices) for _ in x.shape]
     index[axis] = ids
-    return x[tuple(each % size if isinstance(each, jax.Array) and pick.random() < 0.8 else each for each, size in zip(index, x.shape, strict=True))]
+    return x[
+        tuple(
+            each % size if isinstance(each, jax.Array) and pick.random() < 0.8 else each
+            for each, size in zip(index, x.shape, strict=True)
+        )
+    ]
 
 
 def windows(pick, x, axis, ids):
     sizes = [pick.choice([1, min(2, size), size]) for size in x.shape]
-    return jax.vmap(lambda i: lax.dynamic_slice(x, [i[0] + pick.randrange(3), *[i[1]] * (x.ndim - 1)], sizes))(ids)
+    return jax.vmap(
+        lambda i: lax.dynamic_slice(x, [i[0] + pick.randrange(3), *[i[1]] * (x.ndim - 1)], sizes)
+    )(ids)
 
 
 def times(hot, x, axis):
@@ -60,7 +69,9 @@ def times(hot, x, axis):
 
 
 def ragged(ids, size):
-    return joh.MultiHot.from_offsets(ids.ravel() % size, jnp.array([0, 1, 1, 4]), size, ids.ravel() / 4)
+    return joh.MultiHot.from_offsets(
+        ids.ravel() % size, jnp.array([0, 1, 1, 4]), size, ids.ravel() / 4
+    )
 
 
 READS = [

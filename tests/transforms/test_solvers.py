@@ -35,7 +35,9 @@ def lineax_solve(matvec):
 
 def square_root(square):
     newton = lambda f, x: lax.fori_loop(0, 9, lambda _, x: x - f(x) / (2 * x), x)
-    return lax.custom_root(lambda x: x * x - square(), jnp.ones(3), newton, lambda g, y: y / g(ONES))
+    return lax.custom_root(
+        lambda x: x * x - square(), jnp.ones(3), newton, lambda g, y: y / g(ONES)
+    )
 
 
 def with_constant_residual(w, ids):
@@ -68,7 +70,9 @@ unknown_p = Primitive("someones_lookup")
 unknown_p.def_impl(lambda w, ids: w[ids])
 unknown_p.def_abstract_eval(lambda w, ids: w.update(shape=ids.shape))
 mlir.register_lowering(unknown_p, mlir.lower_fun(lambda w, ids: w[ids], multiple_results=False))
-ad.defjvp(unknown_p, lambda tangent, w, ids: (tangent * (ids[:, None] >= jnp.arange(11))).sum(1), None)
+ad.defjvp(
+    unknown_p, lambda tangent, w, ids: (tangent * (ids[:, None] >= jnp.arange(11))).sum(1), None
+)
 
 LOOKUPS = {
     "cg": lambda w, ids: linalg.cg(lambda x: w[ids] * x, ONES)[0],
