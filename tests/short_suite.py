@@ -9,9 +9,9 @@ VERSION_SENSITIVE = (
     "tests/jaxpr/",
     "tests/optimizers/test_row_rules.py::test_touched_rows_get_their_dense_update",
     "tests/test_ids.py",
-    "tests/transforms/test_forms.py::test_gradient_builds_no_table",
-    "tests/transforms/test_guarantee.py::test_lookup_that_goes_dense_is_reported_with_its_line",
-    "tests/transforms/test_layouts.py::test_gradient_builds_nothing_as_tall_as_the_table",
+    "tests/sparsify/test_forms.py::test_gradient_builds_no_table",
+    "tests/sparsify/test_guarantee.py::test_lookup_that_goes_dense_is_reported_with_its_line",
+    "tests/sparsify/test_layouts.py::test_gradient_builds_nothing_as_tall_as_the_table",
 )
 """These see which primitives JAX emits, and so are the first to fail on a new version of it."""
 
@@ -84,13 +84,13 @@ SAMPLED = (
     "tests/test_first_mistakes.py",
     "tests/test_package.py",
     "tests/test_tree_code.py",
-    "tests/transforms/test_differentiated.py::test_nothing_but",
-    "tests/transforms/test_forms.py",
-    "tests/transforms/test_grad.py",
-    "tests/transforms/test_guarantee.py",
-    "tests/transforms/test_layouts.py::test_form_gives_the_right_sparse_gradient",
-    "tests/transforms/test_random_losses.py",
-    "tests/transforms/test_solvers.py",
+    "tests/sparsify/test_differentiated.py::test_nothing_but",
+    "tests/sparsify/test_forms.py",
+    "tests/sparsify/test_grad.py",
+    "tests/sparsify/test_guarantee.py",
+    "tests/sparsify/test_layouts.py::test_form_gives_the_right_sparse_gradient",
+    "tests/sparsify/test_random_losses.py",
+    "tests/sparsify/test_solvers.py",
 )
 """The tests of which the first case runs, and every `STRIDE`-th after it."""
 

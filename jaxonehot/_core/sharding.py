@@ -88,7 +88,7 @@ def on_every_device(tree: Any) -> Any:
 
 
 def unsplit(x: Any) -> Any:
-    """`x`, whole on each device of an Explicit mesh, where no operation on it can then be refused."""
+    """`x`, whole on each device of an Explicit mesh, where no operation on it is then refused."""
     if not any(spec_of(x)):
         return x
     return jax.sharding.reshard(x, jax.typeof(x).sharding.update(spec=jax.P()))

@@ -41,7 +41,7 @@ def row_wise(eqn: Eqn, axis: int) -> RowWise | None:
 
 
 def row_wise_with_derivative(eqn: Eqn, axis: int) -> RowWise | None:
-    """`row_wise` for a loss, where a checkpoint counts too and the derivative is sure to be taken."""
+    """`row_wise` for a loss, where a checkpoint counts too and the derivative will be taken."""
     if compat.operation_name(eqn) not in (*compat.CUSTOM_CALLS, *compat.CHECKPOINTS):
         return row_wise(eqn, axis)
     rule = _custom_call(eqn, axis)

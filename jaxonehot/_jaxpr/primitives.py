@@ -39,7 +39,7 @@ class Record(NamedTuple):
     move: MoveRule | None = None
     """Where an entry of its result comes from, if it moves rows or is too common to be traced."""
     linear: Callable[[Eqn], Groups] = lambda eqn: []
-    """The groups of operands in which it is linear: both at once for a sum, either for a product."""
+    """The groups of operands in which it is linear: both for a sum, either for a product."""
     only_copies: bool = False
     """Whether each entry of its results is an entry of an operand."""
     sources: Callable[[Eqn, int, int, int], list[int]] = _by_shapes

@@ -1,4 +1,4 @@
-"""Derivative rules of users' own, which JAX calls long after the function around them was traced."""
+"""Users' own derivative rules, which JAX calls long after the function around them was traced."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

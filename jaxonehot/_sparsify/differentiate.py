@@ -53,7 +53,7 @@ def differentiate(loss: Loss, values: list[Any], leaves: list[Leaf]) -> Outcome:
             derivative = _of_untraced_loss(loss, values)
             warnings += map(_warning_of_one_hot, dense_shapes[:1])
 
-    gradients = []
+    gradients: list[Any] = []
     for leaf, use, result in zip(
         leaves, derivative.uses, _backward(derivative, leaves), strict=True
     ):

@@ -1,4 +1,4 @@
-"""Running a normal form, with the kernels computing `table[ids]` and `(weights * table[ids]).sum(1)`.
+"""Running a normal form, with kernels for `table[ids]` and `(weights * table[ids]).sum(1)`.
 
 It changes values only in how they are computed. Each equation still runs, and gives the derivative
 as before. Its own result is then unused, so XLA never stores a row for each id. Nor does it

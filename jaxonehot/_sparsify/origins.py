@@ -61,7 +61,7 @@ _MEASURING = ("sub", "lt", "le", "gt", "ge", "not", "convert_element_type", "bro
 
 
 def of_known_array(value: Any) -> Origin:
-    """An array that was made outside the function, as `np.eye` makes one, is known by its values."""
+    """An array from outside the function, such as one of `np.eye`, is known by its values."""
     array = read_if_cheap(value)
     if array is None:
         return _DATA

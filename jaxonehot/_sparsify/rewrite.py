@@ -1,4 +1,4 @@
-"""The one rewrite, which runs a program by what the analyses have found about each of its values."""
+"""The one rewrite, which runs a program by what the analyses found about each of its values."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -108,9 +108,9 @@ class Rewrite:
         """Whether a map or a checkpoint is a function of each row, and so can wait as it is."""
         if eqn.primitive.name in compat.CALLS or not any(map(holds_table, args)):
             return False
-        axes = {axis for use in uses for lookup in use.lookups for axis in lookup.axes}
         if not waits(eqn, uses):
             return False
+        axes = {axis for use in uses for lookup in use.lookups for axis in lookup.axes}
         for rule in filter(None, (row_wise_with_derivative(eqn, axis) for axis in sorted(axes))):
             pairs = zip(args, rule.operand_axes, strict=True)
             if all(
@@ -120,7 +120,7 @@ class Rewrite:
         return False
 
     def _entered(self, eqn: Eqn, args: list[Any], uses: list[Use]) -> Sequence[Any]:
-        """The results of an equation with bodies, each of which is rewritten if that gains anything."""
+        """The results of an equation with bodies, which are rewritten if that gains anything."""
         bodies = self._bodies(eqn)
         made = self.origins.of(eqn.outvars)
         kept = [i for i, use in enumerate(uses) if use.as_rows and made[i].sparsity]
@@ -156,7 +156,8 @@ def _is_ordinary(use: Use) -> bool:
 def _run(eqn: Eqn, args: list[Any], fixed_axes: frozenset[int]) -> Sequence[Any]:
     """`pushdown.run`, but a slice of a table, or of most of a thunk, is no lookup."""
     if pushdown.is_slice(eqn):
-        if isinstance(args[0], Table) or 2 * size_of(eqn.outvars[0]) > size_of(eqn.invars[0]):
+        is_most = 2 * size_of(eqn.outvars[0]) > size_of(eqn.invars[0])
+        if is_most or isinstance(args[0], Table):
             return plain_step(eqn, args)
     return pushdown.run(eqn, args, fixed_axes)
 

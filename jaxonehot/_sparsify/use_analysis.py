@@ -74,6 +74,7 @@ class _Uses(BackwardAnalysis[Use, Origin]):
         uses = super().of_nest(nest, results, given, inside)
         result = joined(results)
         blame = Blame(Site(eqn, given.enclosing), is_certain=False)
+        picks_from_map = is_map(eqn) and any(0 in lookup.axes for lookup in result.lookups)
         for position, crossing in enumerate(nest.inputs, nest.first_input):
             use = uses[position]
             if (
@@ -84,10 +85,9 @@ class _Uses(BackwardAnalysis[Use, Origin]):
                 uses[position] = _behind_custom_rule(use, blame)
             elif crossing is Crossing.CARRIED and use.lookups and use.has_gradient:
                 uses[position] = use._replace(blame=use.blame or blame)
-            elif crossing is Crossing.STACKED and is_map(eqn) and not use.is_looked_up:
+            elif crossing is Crossing.STACKED and picks_from_map and not use.is_looked_up:
                 # The body of a map is a function of one row, which a lookup can be pushed through.
-                if any(0 in lookup.axes for lookup in result.lookups):
-                    uses[position] = _Equation(eqn, results, given).use_of(position)
+                uses[position] = _Equation(eqn, results, given).use_of(position)
         return uses
 
     def inward(self, finding: Use, crossing: Crossing, nest: Nest, position: int) -> Use:

@@ -7,8 +7,8 @@ import pytest
 import jaxonehot as joh
 from tests.helpers import MB, spec
 from tests.optimizers.test_layouts import LARGE, equinox_step, large_step
-from tests.transforms.layouts import LAYOUTS
-from tests.transforms.test_layouts import donated_step
+from tests.sparsify.layouts import LAYOUTS
+from tests.sparsify.test_layouts import donated_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*collid")
 

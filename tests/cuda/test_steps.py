@@ -10,9 +10,9 @@ import jaxonehot as joh
 from tests.helpers import MB, spec
 from tests.optimizers.test_accumulate import large_step as accumulating_step
 from tests.optimizers.test_lazy import RULES, headline_step, two_table_step
-from tests.transforms.forms import SPARSE
-from tests.transforms.test_forms import donated_step
-from tests.transforms.test_frameworks import LARGE_STEPS
+from tests.sparsify.forms import SPARSE
+from tests.sparsify.test_forms import donated_step
+from tests.sparsify.test_frameworks import LARGE_STEPS
 
 
 def test_adam_step_costs_its_batch_sorts_and_has_no_loop(h100):

@@ -10,9 +10,9 @@ from jax import lax
 
 import jaxonehot as joh
 from tests.helpers import MB, assert_close, spec, temp_bytes
-from tests.transforms.forms import loss_of
-from tests.transforms.layouts import LAYOUTS, hot, shape_with
-from tests.transforms.test_forms import IDS
+from tests.sparsify.forms import loss_of
+from tests.sparsify.layouts import LAYOUTS, hot, shape_with
+from tests.sparsify.test_forms import IDS
 
 NAMES = ["stack, mapped", "ensemble", "columns, indexed"]
 

@@ -11,7 +11,7 @@ from jax import lax
 import jaxonehot as joh
 from jaxonehot._rowsparse import rowsparse
 from tests.helpers import MB, assert_close, spec, temp_bytes
-from tests.transforms.forms import ragged
+from tests.sparsify.forms import ragged
 
 HEIGHT = 20
 IDS = np.random.default_rng(0).integers(0, 5, (4, 2, 3), np.int32)

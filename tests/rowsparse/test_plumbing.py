@@ -8,7 +8,7 @@ import pytest
 
 import jaxonehot as joh
 from tests.helpers import MB, assert_close, spec, temp_bytes
-from tests.transforms.forms import ragged
+from tests.sparsify.forms import ragged
 
 IDS = np.random.default_rng(0).integers(0, 7, (4, 2, 3), np.int32)
 

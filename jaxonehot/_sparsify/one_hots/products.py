@@ -60,7 +60,7 @@ def is_one_hot(value: Any) -> bool:
 
 
 def step(eqn: Eqn, args: list[Any], is_inspected: bool) -> Sequence[Any] | None:
-    """The results of `eqn`, or None if it has no rule. `is_inspected` says that a product follows."""
+    """The results of `eqn`, or None if it has no rule. A product follows if `is_inspected`."""
     name = eqn.primitive.name
     hots = [arg.hot if isinstance(arg, _OneHot) else None for arg in args]
     if name in _SPARSE_PRODUCTS:

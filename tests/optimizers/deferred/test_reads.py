@@ -15,7 +15,7 @@ import jaxonehot as joh
 from jaxonehot._jaxpr.interpreter import trace
 from jaxonehot._optimizers.deferred.reads import Reads
 from tests.helpers import assert_close
-from tests.transforms import forms
+from tests.sparsify import forms
 
 HEIGHT = 300
 TABLE = np.random.default_rng(0).normal(size=(HEIGHT, 4)).astype(np.float32)

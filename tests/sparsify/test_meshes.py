@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 
 import jaxonehot as joh
 from tests.helpers import MB, assert_close, spec, temp_bytes
-from tests.transforms.forms import ragged
+from tests.sparsify.forms import ragged
 
 pytestmark = pytest.mark.devices(4)
 

@@ -14,7 +14,7 @@ from jax import lax
 
 import jaxonehot as joh
 from tests.helpers import MB, assert_close, spec, temp_bytes
-from tests.transforms.forms import DENSE, SPARSE
+from tests.sparsify.forms import DENSE, SPARSE
 
 EXACT = {name: form for name, form in SPARSE.items() if name != "cast"}
 

@@ -15,8 +15,8 @@ import jaxonehot as joh
 from jaxonehot._jaxpr import interpreter
 from jaxonehot._sparsify import kernel_lookups, one_hots
 from tests.helpers import assert_close, spec
-from tests.transforms.forms import loss_of
-from tests.transforms.test_forms import both_gradients
+from tests.sparsify.forms import loss_of
+from tests.sparsify.test_forms import both_gradients
 
 N = 11
 IDS = np.int32([3, 0, 3, 8, 1])

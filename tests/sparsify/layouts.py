@@ -12,7 +12,7 @@ from jax.experimental import sparse as jsparse
 from jax.scipy.ndimage import map_coordinates
 
 import jaxonehot as joh
-from tests.transforms.forms import index, ragged, scanned
+from tests.sparsify.forms import index, ragged, scanned
 
 N = None
 TABLE = (N, 4)

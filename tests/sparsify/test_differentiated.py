@@ -1,4 +1,4 @@
-"""The rewrite of a program that `jax.grad` has made, where sums of rows meet functions of a table."""
+"""The rewrite of a program that `jax.grad` made, where sums of rows meet functions of a table."""
 
 import jax
 import jax.numpy as jnp
@@ -6,9 +6,9 @@ import pytest
 
 import jaxonehot as joh
 from tests.helpers import assert_close, operations_as_large_as, spec
-from tests.transforms.forms import SPARSE, loss_of
-from tests.transforms.layouts import LAYOUTS, TABLE, shape_with
-from tests.transforms.test_forms import IDS
+from tests.sparsify.forms import SPARSE, loss_of
+from tests.sparsify.layouts import LAYOUTS, TABLE, shape_with
+from tests.sparsify.test_forms import IDS
 
 FORMS = {name: (TABLE, form) for name, form in SPARSE.items()}
 FORMS |= {name: (shape, form) for name, (shape, _, form) in LAYOUTS.items()}

@@ -12,9 +12,9 @@ from jax.experimental import sparse as jsparse
 
 import jaxonehot as joh
 from tests.helpers import MB, assert_close, largest_value, spec, temp_bytes
-from tests.transforms.forms import loss_of
-from tests.transforms.layouts import LAYOUTS, MIXER, hot, shape_with, unit_rows
-from tests.transforms.test_forms import IDS, both_gradients
+from tests.sparsify.forms import loss_of
+from tests.sparsify.layouts import LAYOUTS, MIXER, hot, shape_with, unit_rows
+from tests.sparsify.test_forms import IDS, both_gradients
 
 TALL = 1_000_000
 

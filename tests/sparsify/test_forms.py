@@ -5,7 +5,7 @@ import pytest
 
 import jaxonehot as joh
 from tests.helpers import MB, assert_close, largest_value, spec, temp_bytes
-from tests.transforms.forms import DENSE, SPARSE, loss_of
+from tests.sparsify.forms import DENSE, SPARSE, loss_of
 
 IDS = jnp.array([[3, 0, 3], [8, 1, 1], [5, 10, 0], [2, 3, 7]])
 
