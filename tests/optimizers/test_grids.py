@@ -218,3 +218,22 @@ def test_a_deferred_grid_is_the_dense_run(rng):
     for gradient in gradients:
         ours, dense = our_step(gradient, *ours[::-1]), dense_step(gradient.todense(), *dense[::-1])
     assert_close(jax.jit(tx.catch_up)(*ours)[0], dense[0], atol=1e-4)
+
+
+@pytest.mark.devices(2)
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+@pytest.mark.parametrize("split", [("x",), (None, "x")])
+@pytest.mark.parametrize("tx", [joh.rowwise_adagrad(0.1), joh.deferred(ADAMW)])
+def test_state_for_each_row_of_a_stack_that_is_split_between_devices(tx, split, axis_type):
+    mesh = jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType[axis_type],))
+    table = jnp.ones((2, 300, 4))
+    gradient = joh.RowSparse([590, 2, 590], jnp.ones((3, 4)), table.shape, (0, 1))
+
+    @jax.jit
+    def run(table, state):
+        for _ in range(2):
+            table, state = tx.step(gradient, state, table)
+        return tx.catch_up(table, state)[0] if hasattr(tx, "catch_up") else table
+
+    placed = jax.device_put(table, jax.NamedSharding(mesh, jax.P(*split)))
+    assert_close(*(run(each, tx.init(each, gradient)) for each in (placed, table)))
