@@ -6,7 +6,7 @@ tuple of ids, rows, weights and segments, and so keeps ragged bags as bags.
 Each in `row_sparse_format_3` holds one of `WITH_INDEX_AXES`. That format adds the index axes.
 
 Each in `row_sparse_leaves` holds `jax.tree.flatten` of the gradients of `FLATTENED`. Commit 533e06e
-wrote `bags`, a029431 wrote `terms`, and `merged` has the leaves that hold the merged rows.
+wrote `bags`, a029431 wrote `terms`, and f57361b wrote `merged`.
 
 They must open for ever: never write them again.
 """
