@@ -99,7 +99,8 @@ def test_a_large_batch_loses_no_id(make_mesh, rng):
     mesh, tx, ids = make_mesh(4), joh.lazy(optax.sgd(-1.0)), rng.integers(0, 4096, (512, 16))
     loss = joh.data_parallel(lambda table, bag: (bag @ table).sum(), mesh)
     table = joh.shard_rows(np.zeros((4096, 128), np.float32), mesh, "x")
-    table, *_ = jax.jit(training_step(tx, loss))(table, tx.init(table), joh.MultiHot(ids, 4096))
+    with pytest.warns(joh.DenseGradientWarning, match="8,192 ids for its 4,096 rows"):
+        table, *_ = jax.jit(training_step(tx, loss))(table, tx.init(table), joh.MultiHot(ids, 4096))
     np.testing.assert_array_equal(
         np.asarray(table)[:, 0] * 512, np.bincount(ids.ravel(), None, 4096)
     )

@@ -51,7 +51,7 @@ def test_right_with_and_without_the_transforms(layer, name):
     plain, sparsified, gradient = run(kernel, x)
     expected = layer(kernel, dense)
     assert_close((plain, sparsified), (expected, expected), atol=1e-5)
-    assert isinstance(gradient, joh.RowSparse) == (layer is not equinox_linear)
+    assert gradient.index_axes == ((1,) if layer is equinox_linear else (0,))
     assert_close(joh.todense(gradient), jax.grad(loss)(kernel, dense), atol=1e-5)
 
 
