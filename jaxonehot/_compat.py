@@ -17,22 +17,23 @@ import numpy as np
 from jax import Array, lax
 
 MOVED = {
-    "_components._array.ComponentArray": "_components.array",
-    "_components._base._Misplaced": "_components.base",
-    "_components._layout.Layout": "_components.layout",
-    "_components._matrix.ComponentMatrix": "_components.matrix",
-    "_components._storage.load": "_components.storage",
-    "_components._trees.Container": "_components.trees",
-    "_encoding.labels.vocabulary.Vocabulary": "_labels.vocabulary",
-    "_optimizers.deferred.state.DeferredState": "_compat",
-    "_rowsparse.advice._refuse": "_rowsparse.opaque",
-    "_rowsparse.bags.Bags": "_compat",
-    "_rowsparse.opaque.Hidden": "_compat",
+    "_components._array.ComponentArray": "_components.array.ComponentArray",
+    "_components._base._Misplaced": "_components.base._Misplaced",
+    "_components._layout.Layout": "_components.layout.Layout",
+    "_components._matrix.ComponentMatrix": "_components.matrix.ComponentMatrix",
+    "_components._storage.load": "_components.storage.load",
+    "_components._trees.Container": "_components.trees.Container",
+    "_encoding.labels.vocabulary.Vocabulary": "_labels.vocabulary.Vocabulary",
+    "_optimizers.deferred.state.DeferredState": "_compat.DeferredState",
+    "_rowsparse.advice._refuse": "_rowsparse.opaque._refuse",
+    "_rowsparse.bags.Bags": "_compat.Bags",
+    "_rowsparse.layout.Layout": "_rowsparse.layout.RowLayout",
+    "_rowsparse.opaque.Hidden": "_compat.Hidden",
     # Functions are no stored format, but a fixture holds these two beside its data.
-    "_components._jacobian.hessian": "_components.derivatives",
-    "_components._jacobian.jacobian": "_components.derivatives",
+    "_components._jacobian.hessian": "_components.derivatives.hessian",
+    "_components._jacobian.jacobian": "_components.derivatives.jacobian",
 }
-"""For each path in the package that pickles name, the module that has that name now."""
+"""For each path in the package that pickles name, the path that it has now."""
 
 
 def add_old_paths() -> None:
@@ -40,10 +41,11 @@ def add_old_paths() -> None:
 
     Unpickling imports the package before any module in it, so this is in time in a new process.
     """
-    for path, new_module in MOVED.items():
-        old_module, _, name = path.rpartition(".")
-        value = getattr(importlib.import_module(f"jaxonehot.{new_module}"), name)
-        setattr(_module(f"jaxonehot.{old_module}"), name, value)
+    for old_path, new_path in MOVED.items():
+        old_module, _, old_name = old_path.rpartition(".")
+        new_module, _, new_name = new_path.rpartition(".")
+        value = getattr(importlib.import_module(f"jaxonehot.{new_module}"), new_name)
+        setattr(_module(f"jaxonehot.{old_module}"), old_name, value)
 
 
 def _module(name: str) -> types.ModuleType:

@@ -20,7 +20,7 @@ from jaxonehot._components.stretches import matmul, sharded_like
 from jaxonehot._components.trees import put_together, take_apart
 from jaxonehot._components.updates import At
 from jaxonehot._components.values import lined_up
-from jaxonehot._jaxpr.frames import calling_package
+from jaxonehot._jaxpr.call_stack import calling_package
 
 
 class ComponentArray(NamedVector, rank=1):

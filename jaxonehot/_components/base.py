@@ -16,14 +16,15 @@ from jaxonehot._components import labelled
 from jaxonehot._components.layout import Layout
 from jaxonehot._components.matching import require_alike
 from jaxonehot._components.stretches import unsharded
-from jaxonehot._core.frameworks import instance_test
-from jaxonehot._jaxpr.frames import (
+from jaxonehot._core.models import instance_test
+from jaxonehot._jaxpr.call_stack import (
+    Rebuilt,
     caller_is_jax_operator,
+    caller_moved_axes,
     is_pandas_update,
     pandas_factor,
     pandas_operand,
 )
-from jaxonehot._jaxpr.moved_axes import Rebuilt, caller_moved_axes
 
 OPERANDS = (int, float, complex, np.ndarray, np.generic, jax.Array)
 

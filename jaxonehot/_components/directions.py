@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxonehot._jaxpr.analysis import dependent_bytes
 from jaxonehot._jaxpr.compat import is_staged
-from jaxonehot._jaxpr.footprint import dependent_bytes
 
 WithAux = Callable[[Array], tuple[Array, Any]]
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from jaxonehot._components import paths
 from jaxonehot._components.layout import Layout
-from jaxonehot._core.frameworks import instance_test
+from jaxonehot._core.models import instance_test
 
 Labels = Sequence[Any]
 Order = np.ndarray | None

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import wide_dtype
 from jaxonehot._jaxpr.tracers import in_trace_of
 
 # More stretches than this are gathered: XLA compiles a concatenation in superlinear time.

@@ -18,7 +18,7 @@ from jaxonehot._components.ranges import require_range
 from jaxonehot._components.stretches import needs_jit, positions, sharded_like, unsharded
 from jaxonehot._components.trees import take_apart
 from jaxonehot._components.values import for_part, lined_up
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import wide_dtype
 from jaxonehot._core.trees import is_tracer
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AxisType, Mesh
 
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import wide_dtype
 from jaxonehot._core.sharding import all_auto, device_count, explicit_mesh, vary_over
 from jaxonehot._core.trees import Combine, is_array, partition
 from jaxonehot._devices.leaves import common_length, has_axes, is_structured, named_leaves

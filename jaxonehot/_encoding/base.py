@@ -14,15 +14,12 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from jaxonehot._core.arrays import is_on_host, namespace_of
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import is_on_host, namespace_of, wide_dtype
 from jaxonehot._core.ids import PAD, is_class
-from jaxonehot._encoding import indexing, reductions
-from jaxonehot._encoding.bags import Bags, is_concrete
-from jaxonehot._encoding.dense import to_dense, to_scipy
-from jaxonehot._encoding.pairs import cross_product
-from jaxonehot._encoding.products import narrowed, product_dtype
-from jaxonehot._encoding.tag import tag
+from jaxonehot._encoding import array_methods
+from jaxonehot._encoding.array_methods import tag, to_dense, to_scipy
+from jaxonehot._encoding.bags import Bags, is_concrete, narrowed, product_dtype
+from jaxonehot._encoding.cooccurrence import cross_product
 from jaxonehot._kernels.packed import PackedTable, Table
 
 
@@ -110,7 +107,7 @@ class Encoding(abc.ABC):
         """
         _refuse_out(out)
         axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)  # type: ignore[arg-type]
-        sums = reductions.total(self._bags(), self.num_classes, axes)
+        sums = array_methods.total(self._bags(), self.num_classes, axes)
         if dtype is not None or jnp.issubdtype(self.dtype, jnp.inexact):
             sums = sums.astype(self._dtype_or(dtype))
         return jnp.expand_dims(sums, axes) if keepdims else sums
@@ -131,7 +128,7 @@ class Encoding(abc.ABC):
             )
         if not (self.size if axis is None else self.num_classes):
             raise ValueError(f"An empty array, of shape {self.shape}, has no argmax.")
-        place = reductions.argmax(self._bags(), self.num_classes, axis is None)
+        place = array_methods.argmax(self._bags(), self.num_classes, axis is None)
         return place.reshape(place.shape + (1,) * (self.ndim - place.ndim)) if keepdims else place
 
     def _dtype_or(self, dtype: DTypeLike | None) -> np.dtype:
@@ -155,14 +152,14 @@ class Encoding(abc.ABC):
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
-        batch, classes = indexing.split_key(key, self.shape)
+        batch, classes = array_methods.split_key(key, self.shape)
         bags = self._bags()
         if classes is None:
             return self._from_bags(bags.indexed(batch), self.num_classes)
-        if not all(map(indexing.is_whole, batch)):
+        if not all(map(array_methods.is_whole, batch)):
             bags = bags.indexed(batch)
-        chosen = self._from_bags(*indexing.with_classes_at(bags, self.num_classes, classes))
-        return chosen.todense()[..., 0] if indexing.is_one_class(classes) else chosen
+        chosen = self._from_bags(*array_methods.with_classes_at(bags, self.num_classes, classes))
+        return chosen.todense()[..., 0] if array_methods.is_one_class(classes) else chosen
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:

@@ -13,12 +13,20 @@ from jax.interpreters import batching
 from numpy.lib.array_utils import normalize_axis_index
 
 from jaxonehot import _kernels
-from jaxonehot._core.arrays import is_on_host, namespace_of
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import is_on_host, namespace_of, wide_dtype
 from jaxonehot._core.ids import PAD, is_bad, past_the_end, poison
 from jaxonehot._core.sharding import joined_spec, partitioned, spec_of, vary_like
-from jaxonehot._encoding.bags import Bags, Padded, Reduction, index, is_concrete
-from jaxonehot._encoding.products import add_to_classes, for_kernels, product_dtype, row_spec
+from jaxonehot._encoding.bags import (
+    Bags,
+    Padded,
+    Reduction,
+    add_to_classes,
+    for_kernels,
+    index,
+    is_concrete,
+    product_dtype,
+    row_spec,
+)
 from jaxonehot._kernels import Entries, add_rows, read_rows
 from jaxonehot._kernels.packed import Table
 

@@ -7,9 +7,8 @@ import numpy as np
 from jax import Array
 
 from jaxonehot._core.ids import PAD, canonical_ids, static_count
-from jaxonehot._encoding.bags import Bags, Padded
+from jaxonehot._encoding.bags import Bags, Padded, product_dtype
 from jaxonehot._encoding.base import Encoding, show
-from jaxonehot._encoding.products import product_dtype
 from jaxonehot._kernels.packed import Table
 
 

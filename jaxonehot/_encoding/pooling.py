@@ -9,13 +9,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxonehot._core.arrays import expand
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import expand, wide_dtype
 from jaxonehot._core.ids import PAD
 from jaxonehot._core.sharding import joined_spec, partitioned
-from jaxonehot._encoding.bags import Bags, extremes
+from jaxonehot._encoding.bags import Bags, extremes, narrowed, product_dtype, row_spec, sum_bags
 from jaxonehot._encoding.base import Encoding, as_lookup
-from jaxonehot._encoding.products import narrowed, product_dtype, row_spec, sum_bags
 from jaxonehot._kernels import Entries
 from jaxonehot._kernels.packed import PackedTable, Table
 

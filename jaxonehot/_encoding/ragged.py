@@ -12,8 +12,7 @@ from jax.experimental import checkify
 
 from jaxonehot._core import containers
 from jaxonehot._core.arrays import is_on_host
-from jaxonehot._core.checking import checked
-from jaxonehot._core.ids import PAD, canonical_ids, host_ids
+from jaxonehot._core.ids import PAD, canonical_ids, checked, host_ids
 from jaxonehot._core.sharding import partitioned
 from jaxonehot._encoding.bags import Padded, is_concrete
 from jaxonehot._encoding.base import Encoding

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxonehot._optimizers.gathered import Gathered, prepared_to_grow
+from jaxonehot._optimizers.accumulate import Accumulator, prepared_to_grow
 
 Path = tuple[str, ...]
 
@@ -30,8 +30,8 @@ def prepare_states(leaves: Leaves) -> None:
     old, into, names = leaves
     for paths, inner_paths in _shares(into):
         shares = prepared_to_grow(
-            old=Gathered(*(old[path] for path in paths)),
-            into=Gathered(*(into[path] for path in paths)),
+            old=Accumulator(*(old[path] for path in paths)),
+            into=Accumulator(*(into[path] for path in paths)),
             inner_shapes=[(np.shape(old[path]), np.shape(into[path])) for path in inner_paths],
             name=names[paths[1]],
         )

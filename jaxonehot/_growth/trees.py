@@ -8,8 +8,8 @@ import numpy as np
 from jax.tree_util import KeyPath, keystr
 
 from jaxonehot._components import ComponentArray, ComponentMatrix
-from jaxonehot._core.copying import check_fits, copied_into
-from jaxonehot._core.frameworks import split
+from jaxonehot._core.arrays import check_fits, copied_into
+from jaxonehot._core.models import split
 from jaxonehot._core.trees import StandIn, is_array
 from jaxonehot._growth.states import Leaves, Path, prepare_states
 from jaxonehot._losses import Sampler

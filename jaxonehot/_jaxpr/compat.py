@@ -1,6 +1,8 @@
 """All that this package knows about how JAX lays out a jaxpr, and how versions differ.
 
 Each function probes a feature, never a version number.
+
+What a lowering rule learns from JAX's context object.
 """
 
 import os
@@ -11,6 +13,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.interpreters import mlir
 
 from jaxonehot._core.sharding import vary_like
 
@@ -194,3 +197,17 @@ def callers(eqn: Eqn) -> list[Any]:
 def is_mesh_mismatch(error: ValueError) -> bool:
     """Whether an operand was on another mesh than the current one. Only the message shows it."""
     return "should match the aval mesh" in str(error)
+
+
+def is_partitioned(ctx: Any) -> bool:
+    """Whether XLA may split the operation that is being lowered between several devices."""
+    placement = ctx.module_context.axis_context
+    if isinstance(placement, mlir.SPMDAxisContext):
+        # Inside a `shard_map` over every axis, each device runs a program of its own.
+        return not set(placement.manual_axes) >= set(placement.mesh.axis_names)
+    return getattr(placement, "num_devices", 1) != 1
+
+
+def is_exported(ctx: Any) -> bool:
+    """Whether the program is for `jax.export`, and so may run where this package is missing."""
+    return ctx.module_context.lowering_parameters.for_export

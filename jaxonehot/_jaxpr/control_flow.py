@@ -1,24 +1,31 @@
 """The one description of each primitive that holds programs: calls, branches, loops and maps.
 
-A `Nest` says how each value crosses between such an equation and its bodies. For
+A `HigherOrder` says how each value crosses between such an equation and its bodies. For
 
     total, ys = lax.scan(lambda total, x: (total + table[x], x), total, xs)
 
 the inputs of the body are `table` (`SHARED`), `total` (`CARRIED`) and `x` (`STACKED`).
 
 Two walks use it. `analysis.py` learns about values, and `rebuilding.py` rewrites bodies.
+
+Spelling out the calls and the control flow of a program, so that it is one list of equations.
 """
 
 import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxonehot._core.sharding import vary_like
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
-from jaxonehot._jaxpr.interpreter import live_eqns, variables
+from jaxonehot._jaxpr.interpreter import EqnHandler, interpret, live_eqns, plain_step, variables
 
 
-class Crossing(enum.Enum):
+class OperandKind(enum.Enum):
     """How a value inside a body is related to the operand or the result outside it."""
 
     INLINE = enum.auto()
@@ -37,14 +44,14 @@ class Crossing(enum.Enum):
     """It is carried, and each turn does nothing but add to it, as to a sum of gradients."""
 
 
-class Nest(NamedTuple):
+class HigherOrder(NamedTuple):
     """An equation with bodies, which all take the same inputs and give the same outputs."""
 
     eqn: Eqn
     bodies: list[Program]
-    inputs: list[Crossing]
+    inputs: list[OperandKind]
     """One for each input of a body. They stand for the last operands of the equation."""
-    outputs: list[Crossing]
+    outputs: list[OperandKind]
 
     @property
     def first_input(self) -> int:
@@ -57,7 +64,7 @@ class Nest(NamedTuple):
         return list(zip(_carried(self.inputs), _carried(self.outputs), strict=True))
 
 
-def nest_of(eqn: Eqn) -> Nest | None:
+def nest_of(eqn: Eqn) -> HigherOrder | None:
     """The description of `eqn`, if it has bodies.
 
     A `while` has none here. JAX cannot take its gradient, so it is an operation like any other.
@@ -70,32 +77,34 @@ def has_bodies(eqn: Eqn) -> bool:
     return compat.operation_name(eqn) in _DESCRIBE
 
 
-def _carried(crossings: list[Crossing]) -> list[int]:
-    kinds = (Crossing.CARRIED, Crossing.ACCUMULATED)
+def _carried(crossings: list[OperandKind]) -> list[int]:
+    kinds = (OperandKind.CARRIED, OperandKind.ACCUMULATED)
     return [position for position, crossing in enumerate(crossings) if crossing in kinds]
 
 
-def _all_alike(crossing: Crossing) -> Callable[[Eqn], Nest]:
-    def describe(eqn: Eqn) -> Nest:
+def _all_alike(crossing: OperandKind) -> Callable[[Eqn], HigherOrder]:
+    def describe(eqn: Eqn) -> HigherOrder:
         bodies = compat.bodies(eqn)
-        return Nest(eqn, bodies, [crossing] * len(bodies[0].invars), [crossing] * len(eqn.outvars))
+        return HigherOrder(
+            eqn, bodies, [crossing] * len(bodies[0].invars), [crossing] * len(eqn.outvars)
+        )
 
     return describe
 
 
-def _scan(eqn: Eqn) -> Nest:
+def _scan(eqn: Eqn) -> HigherOrder:
     (body,) = compat.bodies(eqn)
     num_consts, num_carries = compat.scan_counts(eqn)
     users = _users(body)
     carries = []
     for position in range(num_carries):
         if _only_added_to(body.invars[num_consts + position], users) == position:
-            carries.append(Crossing.ACCUMULATED)
+            carries.append(OperandKind.ACCUMULATED)
         else:
-            carries.append(Crossing.CARRIED)
-    xs = [Crossing.STACKED] * (len(body.invars) - num_consts - num_carries)
-    ys = [Crossing.STACKED] * (len(body.outvars) - num_carries)
-    return Nest(eqn, [body], [Crossing.SHARED] * num_consts + carries + xs, carries + ys)
+            carries.append(OperandKind.CARRIED)
+    xs = [OperandKind.STACKED] * (len(body.invars) - num_consts - num_carries)
+    ys = [OperandKind.STACKED] * (len(body.outvars) - num_carries)
+    return HigherOrder(eqn, [body], [OperandKind.SHARED] * num_consts + carries + xs, carries + ys)
 
 
 def _users(program: Program) -> dict[Any, list[Eqn | int]]:
@@ -134,17 +143,104 @@ def _result_that_adds_to(eqn: Eqn, operand: int) -> int | None:
         return None
     position = operand - nest.first_input
     if name == "scan":
-        is_accumulated = nest.inputs[position] is Crossing.ACCUMULATED
+        is_accumulated = nest.inputs[position] is OperandKind.ACCUMULATED
         return dict(nest.carries)[position] if is_accumulated else None
     results = {_only_added_to(body.invars[position], _users(body)) for body in nest.bodies}
     return results.pop() if len(results) == 1 else None
 
 
-_DESCRIBE: dict[str, Callable[[Eqn], Nest]] = {
-    **dict.fromkeys(compat.CALLS, _all_alike(Crossing.INLINE)),
-    **dict.fromkeys(compat.CUSTOM_CALLS, _all_alike(Crossing.CUSTOM)),
-    **dict.fromkeys(compat.CHECKPOINTS, _all_alike(Crossing.SHARED)),
-    "cond": _all_alike(Crossing.SHARED),
-    "shard_map": _all_alike(Crossing.SHARDED),
+_DESCRIBE: dict[str, Callable[[Eqn], HigherOrder]] = {
+    **dict.fromkeys(compat.CALLS, _all_alike(OperandKind.INLINE)),
+    **dict.fromkeys(compat.CUSTOM_CALLS, _all_alike(OperandKind.CUSTOM)),
+    **dict.fromkeys(compat.CHECKPOINTS, _all_alike(OperandKind.SHARED)),
+    "cond": _all_alike(OperandKind.SHARED),
+    "shard_map": _all_alike(OperandKind.SHARDED),
     "scan": _scan,
 }
+
+
+LONGEST_SCAN = 64
+"""A longer `scan` stays as it is. Its unrolled form would take too long to compile."""
+
+
+def inline(program: Program, is_wanted: Callable[[Eqn], bool]) -> Program:
+    """`program`, with each call, `cond` and short `scan` that `is_wanted` replaced by its steps.
+
+    A `cond` becomes a choice between the results of all its branches. A custom derivative is lost.
+    """
+
+    def step(eqn: Eqn, operands: list[Any]) -> list[Any]:
+        if eqn.primitive.name == "custom_linear_solve" and is_wanted(eqn):
+            return _linear_solve(eqn, operands, step)
+        if _can_expand(eqn) and is_wanted(eqn):
+            return _call(eqn, compat.expansion(eqn), operands, step)
+        nest = nest_of(eqn)
+        if nest is None or not _can_inline(nest) or not is_wanted(eqn):
+            return plain_step(eqn, operands)
+        if eqn.primitive.name == "cond":
+            return _choice(nest, operands, step)
+        if eqn.primitive.name == "scan":
+            return _unrolled(nest, operands, step)
+        return _call(eqn, nest.bodies[0], operands, step)
+
+    types = [var.aval for var in program.invars]
+    return compat.program_of(jax.make_jaxpr(lambda *args: interpret(program, args, step))(*types))
+
+
+def _can_expand(eqn: Eqn) -> bool:
+    """A function such as `searchsorted` gives integers, and so has no derivative to lose."""
+    if eqn.primitive.name != compat.HIGH_LEVEL_CALL:
+        return False
+    return all(jnp.issubdtype(var.aval.dtype, jnp.integer) for var in eqn.outvars)
+
+
+def _can_inline(nest: HigherOrder) -> bool:
+    eqn = nest.eqn
+    if eqn.primitive.name == "cond":
+        return not eqn.effects
+    if eqn.primitive.name == "scan":
+        return 0 < eqn.params["length"] <= LONGEST_SCAN
+    return OperandKind.SHARDED not in nest.outputs
+
+
+def _call(eqn: Eqn, body: Program, operands: list[Any], step: EqnHandler) -> list[Any]:
+    # JAX caches a body, whose equations then name whoever called it first.
+    eqns = [inner.replace(source_info=eqn.source_info) for inner in body.eqns]
+    return interpret(body._replace(eqns=eqns), operands, step)
+
+
+def _linear_solve(eqn: Eqn, operands: list[Any], step: EqnHandler) -> list[Any]:
+    """The operands are the constants of four programs, of which one solves, and then `b`."""
+    counts = eqn.params["const_lengths"]
+    start = counts.matvec + counts.vecmat
+    args = operands[start : start + counts.solve] + operands[sum(counts) :]
+    return _call(eqn, compat.program_of(eqn.params["jaxprs"].solve), args, step)
+
+
+def _choice(nest: HigherOrder, operands: list[Any], step: EqnHandler) -> list[Array]:
+    index, *args = operands
+    branches = [interpret(body, args, step) for body in nest.bodies]
+    choices = [(index, *cases) for cases in zip(*branches, strict=True)]
+    return [lax.select_n(*vary_like(choice, choice)) for choice in choices]
+
+
+def _unrolled(nest: HigherOrder, operands: list[Any], step: EqnHandler) -> list[Any]:
+    turns = list(range(nest.eqn.params["length"]))
+    if nest.eqn.params["reverse"]:
+        turns.reverse()
+
+    inputs = list(operands)
+    outputs = {}
+    for turn in turns:
+        for position, crossing in enumerate(nest.inputs):
+            if crossing is OperandKind.STACKED:
+                inputs[position] = lax.index_in_dim(operands[position], turn, keepdims=False)
+        outputs[turn] = interpret(nest.bodies[0], inputs, step)
+        for input_position, output_position in nest.carries:
+            inputs[input_position] = outputs[turn][output_position]
+
+    results = list(outputs[turns[-1]])
+    for position, crossing in enumerate(nest.outputs):
+        if crossing is OperandKind.STACKED:
+            results[position] = jnp.stack([outputs[turn][position] for turn in sorted(turns)])
+    return results

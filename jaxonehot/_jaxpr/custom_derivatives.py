@@ -18,9 +18,9 @@ from jaxonehot._core.sharding import vary_like
 from jaxonehot._core.trees import partition
 from jaxonehot._jaxpr import compat, primitives
 from jaxonehot._jaxpr.compat import Eqn, Program
-from jaxonehot._jaxpr.inlining import inline
+from jaxonehot._jaxpr.control_flow import inline
 from jaxonehot._jaxpr.interpreter import live_eqns, plain_step
-from jaxonehot._jaxpr.row_wise import OperandAxes, RowWise, shape_of
+from jaxonehot._jaxpr.row_rules import OperandAxes, RowWise, shape_of
 
 _LINEAR_SOLVE = "custom_linear_solve"
 

@@ -17,7 +17,7 @@ from jaxonehot._core.trees import Combine, partition
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 
-Step = Callable[[Eqn, list[Any]], Sequence[Any]]
+EqnHandler = Callable[[Eqn, list[Any]], Sequence[Any]]
 """Gives the results of one equation from its operands."""
 
 
@@ -83,7 +83,7 @@ def as_part_of(eqn: Eqn) -> Iterator[None]:
         yield
 
 
-def interpret(program: Program, args: Sequence[Any], step: Step = plain_step) -> list[Any]:
+def interpret(program: Program, args: Sequence[Any], step: EqnHandler = plain_step) -> list[Any]:
     """The results of `program`, each equation being done by `step`."""
     env = dict(zip([*program.constvars, *program.invars], [*program.consts, *args], strict=True))
     eqns = live_eqns(program)

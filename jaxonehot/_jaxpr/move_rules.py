@@ -1,6 +1,6 @@
 """For each primitive that moves rows: where in its operands one entry of its result comes from.
 
-For `x[1:]`, entry `i` is entry `i + 1` of `x`. A rule answers a `Request` by asking for the
+For `x[1:]`, entry `i` is entry `i + 1` of `x`. A rule answers a `EntryRequest` by asking for the
 operands' entries. It gives None to leave the equation to its rule in `row_rules.py`.
 
 `primitives.py` says which primitive has which rule.
@@ -20,23 +20,22 @@ from jax import Array, lax
 from jaxonehot._core.ids import id_dtype
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn
-from jaxonehot._jaxpr.row_rules import is_move
-from jaxonehot._jaxpr.row_wise import axes_other_than
-from jaxonehot._jaxpr.windows import indices_of, windows_of
+from jaxonehot._jaxpr.gather_spec import indices_of, windows_of
+from jaxonehot._jaxpr.row_rules import axes_other_than, is_move
 
 Picks = Mapping[int, Any]
 """A place along some axes: an integer, which may be traced."""
 
 
-class Entries(Protocol):
+class EntryReader(Protocol):
     """Gives an entry of any operand. It remembers each, so a `vmap` needs a new one inside it."""
 
     def at(self, value: Any, picks: Picks, is_read: Array | None) -> Array: ...
 
-    def anew(self) -> "Entries": ...
+    def anew(self) -> "EntryReader": ...
 
 
-class Request(NamedTuple):
+class EntryRequest(NamedTuple):
     """For result `number` of `eqn`, indexed by `picks`."""
 
     eqn: Eqn
@@ -45,7 +44,7 @@ class Request(NamedTuple):
     picks: Picks
     is_read: Array | None
     """Where it is False the answer is dropped, and so must touch no row of a table."""
-    entries: "Entries"
+    entries: "EntryReader"
     fixed_axes: frozenset[int] = frozenset()
     """If `eqn` reads windows, the axes on which they start at a place that no data decides."""
 
@@ -92,13 +91,13 @@ class Request(NamedTuple):
         return jax.vmap(at_place, out_axes=self.other_axes.index(axis))(places)
 
 
-MoveRule = Callable[[Request], Array | None]
+MoveRule = Callable[[EntryRequest], Array | None]
 
 
 # Operations that keep each row in its place. These rules take any number of axes at once.
 
 
-def elementwise(request: Request) -> Array:
+def elementwise(request: EntryRequest) -> Array:
     operands = []
     for position in range(len(request.args)):
         shape = request.operand_shape(position)
@@ -110,7 +109,7 @@ def elementwise(request: Request) -> Array:
     return result
 
 
-def placement(request: Request) -> Array | None:
+def placement(request: EntryRequest) -> Array | None:
     """Where the rows that are read live is for the lookup to say. Only a change of mesh stays."""
     if is_move(request.eqn):
         return None
@@ -128,7 +127,7 @@ def placement(request: Request) -> Array | None:
     return on(after, entry)
 
 
-def broadcast(request: Request) -> Array:
+def broadcast(request: EntryRequest) -> Array:
     picks = {}
     targets = []
     for source, target in enumerate(request.params["broadcast_dimensions"]):
@@ -139,7 +138,7 @@ def broadcast(request: Request) -> Array:
     return lax.broadcast_in_dim(request.operand(picks), request.shape, targets)
 
 
-def iota(request: Request) -> Array:
+def iota(request: EntryRequest) -> Array:
     axis = request.params["dimension"]
     dtype = request.params["dtype"]
     if axis in request.picks:
@@ -147,7 +146,7 @@ def iota(request: Request) -> Array:
     return lax.broadcasted_iota(dtype, request.shape, request.other_axes.index(axis))
 
 
-def transpose(request: Request) -> Array:
+def transpose(request: EntryRequest) -> Array:
     order = request.params["permutation"]
     entry = request.operand({int(order[axis]): place for axis, place in request.picks.items()})
     others = [order[axis] for axis in request.other_axes]
@@ -157,7 +156,7 @@ def transpose(request: Request) -> Array:
 # Taking part of an array.
 
 
-def gather(request: Request) -> Array | None:
+def gather(request: EntryRequest) -> Array | None:
     """A `dynamic_slice` is a gather of one window."""
     eqn = request.eqn
     windows = windows_of(eqn)
@@ -203,7 +202,7 @@ def gather(request: Request) -> Array | None:
     return jnp.where(counts, entry, lax.stop_gradient(entry))
 
 
-def static_slice(request: Request) -> Array | None:
+def static_slice(request: EntryRequest) -> Array | None:
     starts = request.params["start_indices"]
     cut = [
         axis
@@ -216,7 +215,7 @@ def static_slice(request: Request) -> Array | None:
     return _strided(request, starts, request.params["strides"] or [1] * len(starts))
 
 
-def _strided(request: Request, starts: Sequence[int], strides: Sequence[int]) -> Array:
+def _strided(request: EntryRequest, starts: Sequence[int], strides: Sequence[int]) -> Array:
     shape = request.aval.shape
     before = request.operand_shape()
     picks = {}
@@ -232,14 +231,14 @@ def _strided(request: Request, starts: Sequence[int], strides: Sequence[int]) ->
     return request.operand(picks)[tuple(windows)].reshape(request.shape)
 
 
-def split(request: Request) -> Array:
+def split(request: EntryRequest) -> Array:
     starts: list[Any] = [0] * request.aval.ndim
     start = sum(request.params["sizes"][: request.number])
     starts[request.params["axis"]] = start if jax.export.is_symbolic_dim(start) else int(start)
     return _strided(request, starts, [1] * len(starts))
 
 
-def unstack(request: Request) -> Array:
+def unstack(request: EntryRequest) -> Array:
     gone = request.params["axis"]
     picks = {axis + (axis >= gone): place for axis, place in request.picks.items()}
     return request.operand({**picks, gone: request.number})
@@ -248,7 +247,7 @@ def unstack(request: Request) -> Array:
 # Putting arrays together.
 
 
-def concatenate(request: Request) -> Array:
+def concatenate(request: EntryRequest) -> Array:
     axis = request.params["dimension"]
     sizes = {i: request.operand_shape(i)[axis] for i in range(len(request.args))}
     sizes = {position: size for position, size in sizes.items() if size != 0}
@@ -270,7 +269,7 @@ def concatenate(request: Request) -> Array:
     return result
 
 
-def stack(request: Request) -> Array | None:
+def stack(request: EntryRequest) -> Array | None:
     new = request.params["axis"]
     if new not in request.picks:
         return None
@@ -283,7 +282,7 @@ def stack(request: Request) -> Array | None:
     return result
 
 
-def pad(request: Request) -> Array | None:
+def pad(request: EntryRequest) -> Array | None:
     widths = request.params["padding_config"]
     before = request.operand_shape()
     if 0 in before:
@@ -308,7 +307,7 @@ def pad(request: Request) -> Array | None:
 # Changing the order.
 
 
-def flip(request: Request) -> Array:
+def flip(request: EntryRequest) -> Array:
     flipped = request.params["dimensions"]
     picks = dict(request.picks)
     for axis in picks.keys() & flipped:
@@ -317,7 +316,7 @@ def flip(request: Request) -> Array:
     return lax.rev(request.operand(picks), others)
 
 
-def tile(request: Request) -> Array:
+def tile(request: EntryRequest) -> Array:
     repeats = request.params["reps"]
     picks = dict(request.picks)
     for axis in picks:
@@ -326,7 +325,7 @@ def tile(request: Request) -> Array:
     return jnp.tile(request.operand(picks), [repeats[axis] for axis in request.other_axes])
 
 
-def reshape(request: Request) -> Array | None:
+def reshape(request: EntryRequest) -> Array | None:
     before = request.operand_shape()
     after = request.aval.shape
     if any(map(jax.export.is_symbolic_dim, (*before, *after))):

@@ -12,12 +12,19 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jaxonehot._jaxpr import compat, indexing_rules, move_rules, row_rules
+from jaxonehot._jaxpr import compat, move_rules, row_rules
 from jaxonehot._jaxpr.compat import Eqn
+from jaxonehot._jaxpr.gather_spec import windows_of
 from jaxonehot._jaxpr.move_rules import MoveRule
-from jaxonehot._jaxpr.row_rules import is_map, removes, works_along
-from jaxonehot._jaxpr.row_wise import RowRule, RowWise, axes_other_than, shape_of
-from jaxonehot._jaxpr.windows import windows_of
+from jaxonehot._jaxpr.row_rules import (
+    RowRule,
+    RowWise,
+    axes_other_than,
+    is_map,
+    removes,
+    shape_of,
+    works_along,
+)
 
 Groups = list[tuple[int, ...]]
 
@@ -31,7 +38,7 @@ def _by_shapes(eqn: Eqn, operand: int, result: int, axis: int) -> list[int]:
     return [source for source, size in enumerate(before) if size == after[axis]]
 
 
-class Record(NamedTuple):
+class PrimitiveRecord(NamedTuple):
     """What is known about one primitive. A missing rule costs speed, and never a value."""
 
     row_wise: RowRule = lambda eqn, axis: None
@@ -46,7 +53,7 @@ class Record(NamedTuple):
     """For an operand, a result and an axis that is not row-wise, the axes that this comes from."""
 
 
-def record_of(eqn: Eqn) -> Record:
+def record_of(eqn: Eqn) -> PrimitiveRecord:
     return _RECORDS.get(compat.operation_name(eqn), _UNKNOWN)
 
 
@@ -171,41 +178,41 @@ _WINDOWS = ("reduce_window_sum", "reduce_window_max", "reduce_window_min")
 _LINEAR_ALGEBRA = ("cholesky", "triangular_solve", "eigh", "svd", "qr", "lu")
 _LINEAR_ELEMENTWISE = ("neg", "div", "conj", "real", "imag", "convert_element_type", "copy", "name")
 
-_UNKNOWN = Record()
-_ELEMENTWISE = Record(row_rules.elementwise, move_rules.elementwise)
+_UNKNOWN = PrimitiveRecord()
+_ELEMENTWISE = PrimitiveRecord(row_rules.elementwise, move_rules.elementwise)
 
 
-def _copying(row_wise: RowRule, move: MoveRule, **fields: Callable[..., list]) -> Record:
-    return Record(row_wise, move, _in_first, only_copies=True)._replace(**fields)  # type: ignore[arg-type]
+def _copying(row_wise: RowRule, move: MoveRule, **fields: Callable[..., list]) -> PrimitiveRecord:
+    return PrimitiveRecord(row_wise, move, _in_first, only_copies=True)._replace(**fields)  # type: ignore[arg-type]
 
 
-_RECORDS: dict[str, Record] = {
+_RECORDS: dict[str, PrimitiveRecord] = {
     # Those that compute each entry from the same entry of their operands.
     **dict.fromkeys(ELEMENTWISE, _ELEMENTWISE),
     **dict.fromkeys(_LINEAR_ELEMENTWISE, _ELEMENTWISE._replace(linear=_in_first)),
     **dict.fromkeys(["add", "add_any", "sub"], _ELEMENTWISE._replace(linear=_in_all)),
     "mul": _ELEMENTWISE._replace(linear=_in_either),
     "select_n": _ELEMENTWISE._replace(linear=_in_cases),
-    "jaxonehot_round": Record(row_rules.elementwise),
-    "Frexp": Record(row_rules.elementwise_function(jnp.frexp)),
-    "Ldexp": Record(row_rules.elementwise_function(jnp.ldexp)),
-    "bitcast_convert_type": Record(row_rules.bitcast),
-    "iota": Record(row_rules.iota, move_rules.iota),
+    "jaxonehot_round": PrimitiveRecord(row_rules.elementwise),
+    "Frexp": PrimitiveRecord(row_rules.elementwise_function(jnp.frexp)),
+    "Ldexp": PrimitiveRecord(row_rules.elementwise_function(jnp.ldexp)),
+    "bitcast_convert_type": PrimitiveRecord(row_rules.bitcast),
+    "iota": PrimitiveRecord(row_rules.iota, move_rules.iota),
     **dict.fromkeys(
-        compat.PLACEMENTS, Record(row_rules.placement, move_rules.placement, _in_first)
+        compat.PLACEMENTS, PrimitiveRecord(row_rules.placement, move_rules.placement, _in_first)
     ),
-    **dict.fromkeys(compat.ONE_TO_ONE, Record(row_rules.one_to_one, move_rules.placement)),
+    **dict.fromkeys(compat.ONE_TO_ONE, PrimitiveRecord(row_rules.one_to_one, move_rules.placement)),
     # Those that only move entries.
     "broadcast_in_dim": _copying(row_rules.broadcast, move_rules.broadcast),
     "concatenate": _copying(works_along("dimension"), move_rules.concatenate, linear=_in_all),
-    "dynamic_slice": _copying(indexing_rules.dynamic_slice, move_rules.gather),
+    "dynamic_slice": _copying(row_rules.dynamic_slice, move_rules.gather),
     "gather": _copying(
-        indexing_rules.gather, move_rules.gather, linear=_unless_it_fills, sources=_gather_sources
+        row_rules.gather, move_rules.gather, linear=_unless_it_fills, sources=_gather_sources
     ),
-    "pad": Record(row_rules.pad, move_rules.pad, _in_all),
+    "pad": PrimitiveRecord(row_rules.pad, move_rules.pad, _in_all),
     "reshape": _copying(row_rules.reshape, move_rules.reshape, sources=_reshape_sources),
     "rev": _copying(works_along("dimensions"), move_rules.flip),
-    "slice": _copying(indexing_rules.static_slice, move_rules.static_slice),
+    "slice": _copying(row_rules.static_slice, move_rules.static_slice),
     "split": _copying(works_along("axis"), move_rules.split),
     "squeeze": _copying(removes("dimensions"), move_rules.reshape),
     "stack": _copying(row_rules.stack, move_rules.stack, linear=_in_all, sources=_stack_sources),
@@ -213,28 +220,30 @@ _RECORDS: dict[str, Record] = {
     "transpose": _copying(row_rules.transpose, move_rules.transpose),
     "unstack": _copying(removes("axis"), move_rules.unstack),
     # Those that write to part of an array.
-    **dict.fromkeys(indexing_rules.SCATTERS, Record(indexing_rules.scatter)),
-    "scatter": Record(
-        indexing_rules.scatter, linear=lambda eqn: [] if eqn.params["update_jaxpr"] else [(0, 2)]
+    **dict.fromkeys(row_rules.SCATTERS, PrimitiveRecord(row_rules.scatter)),
+    "scatter": PrimitiveRecord(
+        row_rules.scatter, linear=lambda eqn: [] if eqn.params["update_jaxpr"] else [(0, 2)]
     ),
-    "scatter-add": Record(indexing_rules.scatter, linear=lambda eqn: [(0, 2)]),
-    "dynamic_update_slice": Record(
-        indexing_rules.dynamic_update_slice, linear=lambda eqn: [(0, 1)]
+    "scatter-add": PrimitiveRecord(row_rules.scatter, linear=lambda eqn: [(0, 2)]),
+    "dynamic_update_slice": PrimitiveRecord(
+        row_rules.dynamic_update_slice, linear=lambda eqn: [(0, 1)]
     ),
     # Those that mix entries along some axes.
-    **dict.fromkeys([*REDUCTIONS, "reduce_prod", "reduce_xor"], Record(removes("axes"))),
-    "reduce_sum": Record(removes("axes"), linear=_in_first),
-    **dict.fromkeys(["argmax", "argmin"], Record(removes("axes"))),
-    "cumsum": Record(works_along("axis"), linear=_in_first),
-    **dict.fromkeys(["cumprod", "cummax", "cummin", "cumlogsumexp"], Record(works_along("axis"))),
-    "top_k": Record(works_along("axis")),
-    "approx_top_k": Record(works_along("reduction_dimension")),
-    "sort": Record(works_along("dimension")),
-    "dot_general": Record(row_rules.dot, linear=_in_either),
-    "conv_general_dilated": Record(row_rules.convolution, sources=_convolution_sources),
-    **dict.fromkeys(_WINDOWS, Record(row_rules.window)),
-    **dict.fromkeys(_LINEAR_ALGEBRA, Record(row_rules.on_each_matrix)),
-    "lu_pivots_to_permutation": Record(row_rules.pivots),
-    "fft": Record(row_rules.fft),
-    "scan": Record(row_rules.map_over_rows),
+    **dict.fromkeys([*REDUCTIONS, "reduce_prod", "reduce_xor"], PrimitiveRecord(removes("axes"))),
+    "reduce_sum": PrimitiveRecord(removes("axes"), linear=_in_first),
+    **dict.fromkeys(["argmax", "argmin"], PrimitiveRecord(removes("axes"))),
+    "cumsum": PrimitiveRecord(works_along("axis"), linear=_in_first),
+    **dict.fromkeys(
+        ["cumprod", "cummax", "cummin", "cumlogsumexp"], PrimitiveRecord(works_along("axis"))
+    ),
+    "top_k": PrimitiveRecord(works_along("axis")),
+    "approx_top_k": PrimitiveRecord(works_along("reduction_dimension")),
+    "sort": PrimitiveRecord(works_along("dimension")),
+    "dot_general": PrimitiveRecord(row_rules.dot, linear=_in_either),
+    "conv_general_dilated": PrimitiveRecord(row_rules.convolution, sources=_convolution_sources),
+    **dict.fromkeys(_WINDOWS, PrimitiveRecord(row_rules.window)),
+    **dict.fromkeys(_LINEAR_ALGEBRA, PrimitiveRecord(row_rules.on_each_matrix)),
+    "lu_pivots_to_permutation": PrimitiveRecord(row_rules.pivots),
+    "fft": PrimitiveRecord(row_rules.fft),
+    "scan": PrimitiveRecord(row_rules.map_over_rows),
 }

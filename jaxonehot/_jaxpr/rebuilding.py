@@ -19,7 +19,7 @@ from jax import lax
 from jaxonehot._core.trees import partition
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
-from jaxonehot._jaxpr.control_flow import Crossing, Nest, has_bodies, nest_of
+from jaxonehot._jaxpr.control_flow import HigherOrder, OperandKind, has_bodies, nest_of
 from jaxonehot._jaxpr.interpreter import (
     Blocks,
     Symbolic,
@@ -114,7 +114,7 @@ def _leaving(results: list[Any], sums: dict[int, Sums]) -> list[Any]:
     return [_terms(x, i, sums) if i in sums else built(x) for i, x in enumerate(results)]
 
 
-def _arrived(nest: Nest, results: Sequence[Any], sums: dict[int, Sums]) -> list[Any]:
+def _arrived(nest: HigherOrder, results: Sequence[Any], sums: dict[int, Sums]) -> list[Any]:
     """The inverse of `_leaving`, outside the body."""
     results = list(results)
     for position, kind in sums.items():
@@ -122,11 +122,11 @@ def _arrived(nest: Nest, results: Sequence[Any], sums: dict[int, Sums]) -> list[
     return results
 
 
-def _call(nest: Nest, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
+def _call(nest: HigherOrder, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
     return run(0, nest.bodies[0], args)
 
 
-def _checkpoint(nest: Nest, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
+def _checkpoint(nest: HigherOrder, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
     params = compat.parameters(nest.eqn)
     prevent_cse = any(jax.tree.leaves(params.get("prevent_cse", True)))
     is_differentiated = params.get("differentiated", False)
@@ -146,7 +146,7 @@ def _checkpoint(nest: Nest, args: list[Any], run: Run, sums: dict[int, Sums]) ->
     return _call(nest, args, run, sums)
 
 
-def _cond(nest: Nest, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
+def _cond(nest: HigherOrder, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
     index, *inputs = args
     traced = []
     layouts = []
@@ -183,7 +183,7 @@ def _zeros(aval: Any) -> Any:
     return conform(jnp.zeros(aval.shape, aval.dtype), aval)
 
 
-def _scan(nest: Nest, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
+def _scan(nest: HigherOrder, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
     eqn = nest.eqn
     carried = {output: input_ for input_, output in nest.carries if output not in sums}
     summed = {output: input_ for input_, output in nest.carries if output in sums}
@@ -192,7 +192,7 @@ def _scan(nest: Nest, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[
     xs = {}
     slicers = {}
     for position, x in enumerate(args):
-        if nest.inputs[position] is not Crossing.STACKED:
+        if nest.inputs[position] is not OperandKind.STACKED:
             continue
         if isinstance(x, Symbolic) and x.slicer:
             slicers[position] = x.slicer
@@ -235,7 +235,7 @@ def blocks_of(eqn: Eqn, args: Sequence[Any]) -> Blocks:
     return Blocks([x.arrays for x in each], [x.specs for x in each], inside)
 
 
-def _shard_map(nest: Nest, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
+def _shard_map(nest: HigherOrder, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
     out_specs = list(nest.eqn.params["out_specs"])
     row_axes = {position: next(iter(out_specs[position]), None) for position in sums}
     for position, axes in row_axes.items():
@@ -259,7 +259,7 @@ def _shard_map(nest: Nest, args: list[Any], run: Run, sums: dict[int, Sums]) -> 
     return _arrived(nest, results, sums)
 
 
-_REBUILD: dict[str, Callable[[Nest, list[Any], Run, dict[int, Sums]], list[Any]]] = {
+_REBUILD: dict[str, Callable[[HigherOrder, list[Any], Run, dict[int, Sums]], list[Any]]] = {
     **dict.fromkeys(compat.CALLS, _call),
     **dict.fromkeys(compat.CHECKPOINTS, _checkpoint),
     "cond": _cond,

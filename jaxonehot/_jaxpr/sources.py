@@ -1,4 +1,9 @@
-"""Which line of a user's code made an equation, or raised an error."""
+"""Which line of a user's code made an equation, or raised an error.
+
+Which function made an equation, read from the Python frames that JAX keeps with it.
+
+Only the wording of errors depends on this.
+"""
 
 import linecache
 import os
@@ -7,6 +12,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, callers, operation_name
 
 _FRAMEWORKS = (
@@ -74,3 +80,11 @@ def is_raised_by_us(error: BaseException) -> bool:
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
     outside_jax = [name for name in files if not name.startswith(_directories(["jax"]))]
     return outside_jax[-1].startswith(_directories(["jaxonehot"]))
+
+
+def functions_that_made(eqn: Eqn) -> list[str]:
+    """The qualified names of the functions that were running, innermost first.
+
+    JAX's own functions and ours are left out.
+    """
+    return [frame.function_name for frame in compat.callers(eqn)]

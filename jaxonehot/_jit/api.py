@@ -15,9 +15,9 @@ from jax import Array
 
 from jaxonehot._jaxpr.tracers import is_eager, settings
 from jaxonehot._jit.arguments import Call, Chosen, Pattern, taken_apart, type_of
+from jaxonehot._jit.deferred_table import is_deferred
 from jaxonehot._jit.explain import Explanation, explanation_of, warnings_of
 from jaxonehot._jit.program import Choices, Traced
-from jaxonehot._jit.tables import is_deferred
 from jaxonehot._optimizers.rounding import checked_key
 
 _READS_BEFORE_A_WARNING = 10

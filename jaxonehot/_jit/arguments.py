@@ -14,9 +14,9 @@ import jax
 import numpy as np
 from jax.tree_util import KeyPath, keystr
 
-from jaxonehot._core.frameworks import instance_test
+from jaxonehot._core.models import instance_test
 from jaxonehot._core.trees import partition
-from jaxonehot._jit.tables import DeferredTable, is_deferred
+from jaxonehot._jit.deferred_table import DeferredTable, is_deferred
 
 _ARRAYS = (
     *(jax.Array, jax.core.Tracer, jax.Ref, jax.ShapeDtypeStruct),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Var
 
-from jaxonehot._jaxpr.row_wise import shape_of, size_of
+from jaxonehot._jaxpr.row_rules import shape_of, size_of
 from jaxonehot._jit.program import Traced
 from jaxonehot._jit.step import SMALLEST_TABLE, Step, Verdict
 from jaxonehot._sparsify import DenseGradientWarning

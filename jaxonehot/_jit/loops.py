@@ -12,8 +12,8 @@ from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import built, variables
 from jaxonehot._jaxpr.sources import Site
-from jaxonehot._jit.gradients import carries_of
-from jaxonehot._jit.reading import Reader
+from jaxonehot._jit.reading import ReadingProgram
+from jaxonehot._jit.stages import carries_of
 from jaxonehot._jit.update import Group, Values
 from jaxonehot._optimizers.rounding import Seed, split
 
@@ -104,6 +104,8 @@ class Loop:
             carry, histories, _ = state
             values = dict(zip(self._carried, carry, strict=True))
             current = self._step.as_seen(values, histories)
-            return jnp.asarray(built(Reader(condition).run([*constants, *current.values()])[0]))
+            return jnp.asarray(
+                built(ReadingProgram(condition).run([*constants, *current.values()])[0])
+            )
 
         return goes_on

@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import wide_dtype
 from jaxonehot._core.ids import id_dtype
 from jaxonehot._core.sharding import Axes, partitioned, spec_of
 from jaxonehot._jaxpr import compat, tracers
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import Blocks
 from jaxonehot._jaxpr.move_rules import Picks
-from jaxonehot._jit.history import ledger as ledgers
-from jaxonehot._jit.history.spans import TABLE, Form
-from jaxonehot._kernels import fence, read_rows, write_rows
-from jaxonehot._optimizers.placement import one_for_each_row
+from jaxonehot._jit import step_history as ledgers
+from jaxonehot._jit.transitions import TABLE, TransitionShape
+from jaxonehot._kernels import barrier, read_rows, write_rows
+from jaxonehot._optimizers.trees import one_for_each_row
 from jaxonehot._sparsify.thunks import Lazy
 
 _ENTRIES_AT_ONCE = 2**17
@@ -29,7 +29,7 @@ _ENTRIES_AT_ONCE = 2**17
 class IdleRule(NamedTuple):
     """The form of the idle steps of one class of rows."""
 
-    form: Form
+    form: TransitionShape
     variables: tuple[int | None, ...]
     """For each variable of `form`, its number among the arrays that are behind, if it is one."""
     eps: float | None = None
@@ -77,7 +77,7 @@ class Deferral(NamedTuple):
         ]
 
 
-class Debts(NamedTuple):
+class PendingSteps(NamedTuple):
     """One table's share of a `History`, or that of some of its rows."""
 
     stamps: Array
@@ -96,12 +96,12 @@ class History(NamedTuple):
     eps: Array | None
     """If Adam's is not steady, the one that the curves were fitted to. It is NaN until then."""
 
-    def debts(self, place: int) -> Debts:
-        return Debts(self.stamps[place], self.now, self.ledgers)
+    def debts(self, place: int) -> PendingSteps:
+        return PendingSteps(self.stamps[place], self.now, self.ledgers)
 
 
 def caught_up(
-    deferral: Deferral, debts: Debts, masks: Sequence[Any], old: Sequence[Array]
+    deferral: Deferral, debts: PendingSteps, masks: Sequence[Any], old: Sequence[Array]
 ) -> list[Array]:
     """The present values of the `old` rows, in float32 or wider. It takes one row, or all."""
     old = [rows.astype(wide_dtype(rows.dtype)) for rows in old]
@@ -130,18 +130,18 @@ _entry_caught_up = jax.jit(caught_up, static_argnums=0)
 
 
 def all_caught_up(
-    deferral: Deferral, debts: Debts, old: Sequence[Array], masks: Sequence[Any] = ()
+    deferral: Deferral, debts: PendingSteps, old: Sequence[Array], masks: Sequence[Any] = ()
 ) -> list[Array]:
     """The present values of whole arrays on any mesh, or of blocks of them with their `masks`."""
 
-    def run(debts: Debts, old: Sequence[Array]) -> list[Array]:
+    def run(debts: PendingSteps, old: Sequence[Array]) -> list[Array]:
         return caught_up(deferral, debts, masks or deferral.masks(), old)
 
     return partitioned(run, debts, old, out_specs=lambda: [jax.P(*spec_of(x)) for x in old])
 
 
 def caught_up_in_place(
-    deferral: Deferral, debts: Debts, old: list[Array], only_if: Array | bool = True
+    deferral: Deferral, debts: PendingSteps, old: list[Array], only_if: Array | bool = True
 ) -> list[Array]:
     """The present values in the arrays' own dtypes, a piece at a time so as to need no memory.
 
@@ -151,7 +151,7 @@ def caught_up_in_place(
     count = min(max(_ENTRIES_AT_ONCE // max(old[0].size // height, 8), 1), height)
     rows_of = lambda array: lax.collapse(jnp.asarray(array), 0, num_axes)
 
-    def run(debts: Debts, old: list[Array]) -> list[Array]:
+    def run(debts: PendingSteps, old: list[Array]) -> list[Array]:
         def piece(number: Array, tables: list[Array]) -> list[Array]:
             first = number.astype(id_dtype(height)) * count
             ids = first + jnp.minimum(jnp.arange(count, dtype=first.dtype), height - first)
@@ -159,7 +159,7 @@ def caught_up_in_place(
             stamps, masks = jax.tree.map(read, (debts.stamps, deferral.masks()))
             rows = [read_rows(table, ids) for table in tables]
             new = caught_up(deferral, debts._replace(stamps=stamps), masks, rows)
-            pairs = zip(tables, fence(new), strict=True)
+            pairs = zip(tables, barrier(new), strict=True)
             return [write_rows(table, ids, rows.astype(table.dtype)) for table, rows in pairs]
 
         new = lax.fori_loop(0, only_if * -(-height // count), piece, list(map(rows_of, old)))
@@ -200,7 +200,7 @@ class Stored(Lazy):
         number: int,
         aval: Any,
         deferral: Deferral | None = None,
-        debts: Debts | None = None,
+        debts: PendingSteps | None = None,
         masks: Sequence[Any] = (),
     ) -> None:
         self.arrays = arrays
@@ -230,7 +230,7 @@ class Stored(Lazy):
         of_rows = jax.P(*spec[: len(self.deferral.index_shape)]) if self.deferral else jax.P()
         return Blocks(
             (self.arrays, self.debts, self.masks),
-            (spec, self.debts and Debts(of_rows, jax.P(), jax.P()), of_rows),  # type: ignore[arg-type]
+            (spec, self.debts and PendingSteps(of_rows, jax.P(), jax.P()), of_rows),  # type: ignore[arg-type]
             lambda blocks: Stored(
                 blocks[0], self.number, type_of(blocks[0][self.number]), self.deferral, *blocks[1:]
             ),

@@ -12,12 +12,12 @@ from jax.extend.core import Var
 
 from jaxonehot._jaxpr.compat import Program
 from jaxonehot._jaxpr.interpreter import built, interpret, live_eqns, trace, variables
-from jaxonehot._jaxpr.row_wise import shape_of, size_of
+from jaxonehot._jaxpr.row_rules import shape_of, size_of
 from jaxonehot._jit.arguments import Call, Skeleton, name_of, taken_apart, type_of
-from jaxonehot._jit.gradients import free_variables, replacements
+from jaxonehot._jit.deferred_table import DeferredArrays, DeferredTable, is_deferred
 from jaxonehot._jit.pending import Deferral, History, Stored
-from jaxonehot._jit.step import SMALLEST_TABLE, Leaf, Step, flattened
-from jaxonehot._jit.tables import DeferredTable, Record, is_deferred
+from jaxonehot._jit.stages import free_variables, replacements
+from jaxonehot._jit.step import SMALLEST_TABLE, ReplacedLeaf, Step, flattened
 from jaxonehot._kernels.rounding import rounded_at_random
 from jaxonehot._optimizers.precision import is_narrow
 from jaxonehot._optimizers.rounding import Seed, split
@@ -104,7 +104,7 @@ class Traced:
         self._used = [position for position, var in enumerate(program.invars) if var in used]
 
         leaves = {
-            old: Leaf(self.names[p := self._position_of[old]], choices.requests[p])
+            old: ReplacedLeaf(self.names[p := self._position_of[old]], choices.requests[p])
             for old in replaced.values()
         }
         self.step = Step(program, leaves, replaced)
@@ -185,7 +185,9 @@ class Traced:
         for position, tables in enumerate(self._sharers, len(self.types)):
             history = outputs[index_of[position]]
             for place, (deferral, positions) in enumerate(tables):
-                record = Record(deferral, [outputs[index_of[p]] for p in positions], history, place)
+                record = DeferredArrays(
+                    deferral, [outputs[index_of[p]] for p in positions], history, place
+                )
                 for number, each in enumerate(positions):
                     outputs[index_of[each]] = DeferredTable(record, number)
         for var in self._passed_on:
@@ -225,7 +227,7 @@ class Traced:
 
     def _take_lookups(self, values: list[Any]) -> tuple[Lookups, list[Any]]:
         """Take out of `values` the deferred tables that are only looked up. The others catch up."""
-        records: dict[Record, int] = {}
+        records: dict[DeferredArrays, int] = {}
         places = []
         for position in self._used:
             value = values[position]
@@ -373,7 +375,7 @@ def _joined(
     )
 
 
-def _record_of(table: Behind, values: Sequence[Any]) -> Record | None:
+def _record_of(table: Behind, values: Sequence[Any]) -> DeferredArrays | None:
     """The record whose arrays are those of `table`, in its order, if the step can go on from it."""
     first = values[table.positions[0]]
     if type(first) is not DeferredTable or first._record.deferral != table.deferral:

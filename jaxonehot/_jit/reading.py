@@ -16,19 +16,19 @@ from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import Blocks, built, live_program, trace, variables
 from jaxonehot._jaxpr.move_rules import Picks
 from jaxonehot._jaxpr.sources import Site
-from jaxonehot._kernels import Contribution
-from jaxonehot._rowsparse import Layout, RowSparse
+from jaxonehot._kernels import IndexedSlices
+from jaxonehot._rowsparse import RowLayout, RowSparse
 from jaxonehot._sparsify import kernel_lookups
 from jaxonehot._sparsify.rewrite import Rewrite
 from jaxonehot._sparsify.sums import SumOfRows
-from jaxonehot._sparsify.thunks import Lazy, Table
+from jaxonehot._sparsify.thunks import Lazy, LookupTable
 from jaxonehot._sparsify.uses import RESULT, Use
 
 
 class SparseGradient(NamedTuple):
     """The shape of a gradient that comes as rows."""
 
-    layout: Layout
+    layout: RowLayout
     num_ids: int
 
 
@@ -40,7 +40,7 @@ class Survey(NamedTuple):
     """For each input that is needed whole, the first operation to need it. None returns it."""
 
 
-class Reader:
+class ReadingProgram:
     """A program, of whose results those in `gradients` are to come as a `RowSparse`."""
 
     def __init__(self, program: Program, gradients: Collection[Var] = ()) -> None:
@@ -85,7 +85,7 @@ class Reader:
     def _results(self, args: Sequence[Any]) -> list[Any]:
         pairs = zip(self.program.invars, args, strict=True)
         is_table = lambda var, x: self.use_of(var).is_looked_up and not isinstance(x, Lazy)
-        results = self._rewrite.run([Table(x) if is_table(var, x) else x for var, x in pairs])
+        results = self._rewrite.run([LookupTable(x) if is_table(var, x) else x for var, x in pairs])
         return list(map(_finished, results, self._as_rows))
 
 
@@ -99,7 +99,7 @@ def _no_row(gradient: RowSparse) -> RowSparse:
     """One id that stands for nothing. Through it, a frozen table's step can wait for its reads."""
     layout = gradient._layout
     ids = jnp.full(1, layout.height, id_dtype(layout.height))
-    part = Contribution.of(ids, jnp.zeros((1, *layout.row_shape), gradient.dtype))
+    part = IndexedSlices.of(ids, jnp.zeros((1, *layout.row_shape), gradient.dtype))
     return RowSparse._of([part], layout.shape, gradient.dtype, axes=layout.axes)
 
 

@@ -1,4 +1,12 @@
-"""Choosing which tables of a step go by rows, and running the step so."""
+"""Choosing which tables of a step go by rows, and running the step so.
+
+Whether a table's step is cheaper by rows or whole.
+
+A dense step streams through its table, so it costs the table's entries. A step by rows pays for
+finding each id's row, and more for each of its entries, since it reaches them at random. Both grow
+alike with the arrays of the optimizer's state, so those are left out. The numbers are from a CPU,
+for ids that seldom repeat, and `benchmarks/crossover.py` checks them.
+"""
 
 import functools
 import math
@@ -8,31 +16,51 @@ from typing import Any, NamedTuple
 from jax.extend.core import Var
 
 from jaxonehot._jaxpr import compat
-from jaxonehot._jaxpr.analysis import Findings
+from jaxonehot._jaxpr.analysis import AbstractValues
 from jaxonehot._jaxpr.compat import Eqn, Program
-from jaxonehot._jaxpr.inlining import inline
+from jaxonehot._jaxpr.control_flow import inline
 from jaxonehot._jaxpr.interpreter import built, live_eqns, variables
-from jaxonehot._jaxpr.row_wise import size_of
+from jaxonehot._jaxpr.row_rules import size_of
 from jaxonehot._jaxpr.sources import Site
-from jaxonehot._jit import costs, stages
-from jaxonehot._jit.gradients import carries_of, forward_part, gradients_of, written_by_rows
+from jaxonehot._jit import stages
 from jaxonehot._jit.loops import Loop, body_of
 from jaxonehot._jit.pending import History, Stored
-from jaxonehot._jit.reading import Reader, SparseGradient
+from jaxonehot._jit.reading import ReadingProgram, SparseGradient
+from jaxonehot._jit.stages import carries_of, forward_part, gradients_of, written_by_rows
 from jaxonehot._jit.update import Group, Update, Values
-from jaxonehot._kernels import fence
+from jaxonehot._kernels import barrier
 from jaxonehot._optimizers.rounding import Seed
 from jaxonehot._optimizers.row_steps import Refusal
 from jaxonehot._rowsparse import todense
-from jaxonehot._sparsify.origins import Origin, of_known_array, origins_in
+from jaxonehot._sparsify.sparsity import Origin, of_known_array, origins_in
 from jaxonehot._sparsify.use_analysis import uses_in
 from jaxonehot._sparsify.uses import LOSS, Use
 
-SMALLEST_TABLE = costs.BY_ROWS.fixed
+
+class Cost(NamedTuple):
+    """That of a step by rows, in entries of a dense step."""
+
+    fixed: int
+    for_each_id: int
+    for_each_entry: int
+    """For each entry of each id's row."""
+
+    def is_less_than_dense(self, height: int, width: int, num_ids: int) -> bool:
+        by_rows = self.fixed + num_ids * (self.for_each_id + self.for_each_entry * width)
+        return by_rows <= height * width
+
+
+BY_ROWS = Cost(fixed=2**16, for_each_id=40, for_each_entry=3)
+
+DEFERRED = Cost(fixed=2**18, for_each_id=200, for_each_entry=6)
+"""Each step also extends a history, and each row catches up as it is read and as it is stepped."""
+
+
+SMALLEST_TABLE = BY_ROWS.fixed
 """Unless it is asked for, no array with fewer entries goes by rows."""
 
 
-class Leaf(NamedTuple):
+class ReplacedLeaf(NamedTuple):
     """An input of a step that a result of it replaces."""
 
     name: str
@@ -59,7 +87,7 @@ _NO_GRADIENT = Verdict("it is not stepped once, by one sparse gradient")
 
 class _Cut(NamedTuple):
     programs: stages.Stages
-    before: Reader
+    before: ReadingProgram
     update: Update | Loop | None
 
 
@@ -69,7 +97,7 @@ def flattened(program: Program) -> Program:
     return inline(program, lambda eqn: compat.operation_name(eqn) in names)
 
 
-def _too_costly(cost: costs.Cost, gradient: SparseGradient) -> Verdict | None:
+def _too_costly(cost: Cost, gradient: SparseGradient) -> Verdict | None:
     layout, num_ids = gradient
     if cost.is_less_than_dense(layout.height, math.prod(layout.row_shape), num_ids):
         return None
@@ -88,7 +116,7 @@ class Step:
     """
 
     def __init__(
-        self, program: Program, leaves: Mapping[Var, Leaf], replaced: Mapping[Var, Var]
+        self, program: Program, leaves: Mapping[Var, ReplacedLeaf], replaced: Mapping[Var, Var]
     ) -> None:
         self.program = program
         self.leaves = leaves
@@ -106,14 +134,14 @@ class Step:
             cut = self._cut_at_gradients(origins) or self._cut_at_a_loop()
         if cut is None:
             everything = stages.whole(program)
-            cut = _Cut(everything, Reader(everything.before), None)
+            cut = _Cut(everything, ReadingProgram(everything.before), None)
         self._stages, self._before, self._update = cut
         self.groups: list[Group] = self._update.groups if self._update else []
         self._group_of = {var: group for group in self.groups for var in group.arrays}
         # These leave the step as they are stored, so the last stage need not bring them up to date.
         self._stored = {x for group in self.groups for x in group.arrays.values() if x in replaced}
         results = [atom for atom in program.outvars if not self._is_stored(atom)]
-        self._after = Reader(self._stages.after._replace(outvars=results))
+        self._after = ReadingProgram(self._stages.after._replace(outvars=results))
         news = written_by_rows(program, replaced) if self.looked_up else ()
         self.written_by_rows = {replaced[new] for new in news}
         if not self.written_by_rows.isdisjoint(self.looked_up):
@@ -139,7 +167,7 @@ class Step:
 
     # Choosing.
 
-    def _cut_at_gradients(self, origins: Findings[Origin]) -> _Cut | None:
+    def _cut_at_gradients(self, origins: AbstractValues[Origin]) -> _Cut | None:
         """Cut the program at each gradient by which a table can be stepped, and gains by it."""
         picked = set(self.looked_up)
         gradient_of = self._gradients_to_try(origins)
@@ -147,7 +175,7 @@ class Step:
         while gradient_of:
             gradients = dict.fromkeys(gradient_of.values())
             cut = stages.at_gradients(origins, gradients, gradient_of)
-            before = Reader(cut.before, gradients)
+            before = ReadingProgram(cut.before, gradients)
             if survey is None or not gradients.keys() <= survey.gradients.keys():
                 survey = before.survey
                 self._read_by_the_loss = survey.whole_reads | self._read_by_the_loss
@@ -168,7 +196,7 @@ class Step:
                     self.verdicts |= dict.fromkeys(olds, verdict)
         return None
 
-    def _gradients_to_try(self, origins: Findings[Origin]) -> dict[Var, Var]:
+    def _gradients_to_try(self, origins: AbstractValues[Origin]) -> dict[Var, Var]:
         """For the new values of large tables and of their state, the gradient that steps them."""
         gradient_of = gradients_of(origins, self._replaced)
         to_try: dict[Var, Var] = {}
@@ -214,13 +242,13 @@ class Step:
             return Verdict("its gradient is taken after another table has been stepped")
         if gradient is None:
             return _DENSE
-        return None if True in requests else _too_costly(costs.BY_ROWS, gradient)
+        return None if True in requests else _too_costly(BY_ROWS, gradient)
 
     def _cannot_defer(self, group: Group, gradient: SparseGradient) -> Verdict | None:
         if not group.behind:
             return None
         is_requested = any(self.leaves[var].request for var in group.arrays)
-        if not is_requested and (verdict := _too_costly(costs.DEFERRED, gradient)):
+        if not is_requested and (verdict := _too_costly(DEFERRED, gradient)):
             return verdict
         if any(var.aval.dtype.itemsize < 4 for var in group.behind):  # type: ignore[attr-defined]
             return Verdict("a 16-bit array rounds each idle step. Pass stochastic_rounding=key")
@@ -245,7 +273,7 @@ class Step:
             pairs = [pair for group in loop.groups for pair in group.arrays.items()]
             if pairs and all(self._replaced.get(new) is old for old, new in pairs):
                 cut = stages.at_loop(self.program, eqn)
-                return _Cut(cut, Reader(cut.before), loop)
+                return _Cut(cut, ReadingProgram(cut.before), loop)
         return None
 
     def _loop(self, eqn: Eqn, olds: Mapping[int, Var]) -> Loop:
@@ -307,7 +335,7 @@ class Step:
         stored: Values = {}
         if self._update:
             # Unless XLA can see that all reads of a table come before its write, it copies it.
-            results = fence(list(map(built, results)))
+            results = barrier(list(map(built, results)))
         values |= zip(before.outvars, results, strict=True)
         if self._update:
             olds = {var: given[var] for group in self.groups for var in group.arrays}

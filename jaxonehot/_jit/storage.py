@@ -17,23 +17,22 @@ from jax.extend.core import Var
 
 from jaxonehot._core.sharding import Axes
 from jaxonehot._jaxpr.compat import CALLS
-from jaxonehot._jaxpr.inlining import inline
+from jaxonehot._jaxpr.control_flow import inline
 from jaxonehot._jaxpr.interpreter import live_eqns
-from jaxonehot._jit.pending import Debts, Deferral, caught_up
+from jaxonehot._jit.pending import Deferral, PendingSteps, caught_up
 from jaxonehot._kernels import RowProgram, Write
 from jaxonehot._kernels.rounding import row_rounded_at_random
-from jaxonehot._optimizers.evaluation import evaluate
-from jaxonehot._optimizers.plan import Plan, Source, TablePlan
+from jaxonehot._optimizers.plan import Plan, Source, TablePlan, evaluate
 from jaxonehot._optimizers.rounding import Seed, split
 from jaxonehot._optimizers.row_steps import Rows
 
 
-class Owing(NamedTuple):
+class PendingInputs(NamedTuple):
     """Some inputs of a plan that are behind."""
 
     deferral: Deferral
     positions: Sequence[int]
-    debts: Debts
+    debts: PendingSteps
     then: Array | None = None
     """The stamp for the rows that are stepped, if the plan steps any."""
 
@@ -42,7 +41,7 @@ def evaluate_stored(
     plan: Plan,
     inputs: Sequence[Any],
     owners: Sequence[Axes],
-    owing: Mapping[int, Owing],
+    owing: Mapping[int, PendingInputs],
     seed: Seed | None = None,
 ) -> tuple[list[Any], list[Array]]:
     """The outputs of `plan`, and the new stamps of each of its tables that is behind.
@@ -78,7 +77,7 @@ class _StoredPlan:
         plan: Plan,
         inputs: Sequence[Any],
         owners: Sequence[Axes],
-        owing: Mapping[int, Owing],
+        owing: Mapping[int, PendingInputs],
         seed: Seed | None,
     ) -> None:
         self.inputs = list(inputs)
@@ -165,7 +164,7 @@ class _StoredPlan:
         given = self._given.get(source.var)
         return source if given is None else source._replace(dtype=given.dtype)
 
-    def _with_debts(self, operands: _Operands, owing: Owing, is_stepped: bool) -> _Operands:
+    def _with_debts(self, operands: _Operands, owing: PendingInputs, is_stepped: bool) -> _Operands:
         def source(array: Any) -> Source:
             var = self._input(array, self.owners[owing.positions[0]])
             return Source(var, tuple(range(array.ndim)), array.dtype)
@@ -210,7 +209,7 @@ def _wrapped(
         given: _Operands = structure.unflatten(leaves)
         rows = list(given.sources)
         if deferral:
-            debts = Debts(given.stamp, given.now, given.ledgers)
+            debts = PendingSteps(given.stamp, given.now, given.ledgers)
             current = caught_up(deferral, debts, given.masks, [rows[n] for n in behind])
             for number, row in zip(behind, current, strict=True):
                 rows[number] = row

@@ -16,27 +16,25 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Var
 
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import wide_dtype
 from jaxonehot._core.sharding import all_auto, partitioned, spec_of, vary_like
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
-from jaxonehot._jaxpr.inlining import inline
+from jaxonehot._jaxpr.control_flow import inline
 from jaxonehot._jaxpr.interpreter import built, interpret, trace
-from jaxonehot._jit.history import ledger as ledgers
-from jaxonehot._jit.history import spans
-from jaxonehot._jit.history.scalars import Facts
+from jaxonehot._jit import step_history as ledgers
+from jaxonehot._jit import transitions
 from jaxonehot._jit.idle_steps import Idle, by_class_of_row, read_idle_step, scalars_in
 from jaxonehot._jit.pending import Deferral, History, IdleRule, fitted_to
-from jaxonehot._jit.storage import Owing, evaluate_stored
-from jaxonehot._kernels import Contribution, fence
-from jaxonehot._optimizers.evaluation import row_owners
-from jaxonehot._optimizers.layouts import in_layout
-from jaxonehot._optimizers.plan import Plan
-from jaxonehot._optimizers.reading import read_update
+from jaxonehot._jit.storage import PendingInputs, evaluate_stored
+from jaxonehot._jit.symbolic import Facts
+from jaxonehot._kernels import IndexedSlices, barrier
+from jaxonehot._optimizers.plan import Plan, in_layout, row_owners
+from jaxonehot._optimizers.planner import read_update
 from jaxonehot._optimizers.rounding import Seed
 from jaxonehot._optimizers.row_steps import Refusal
 from jaxonehot._optimizers.tracing import SparseInput, TracedUpdate
-from jaxonehot._rowsparse import Layout, RowSparse
+from jaxonehot._rowsparse import RowLayout, RowSparse
 
 
 class Group(NamedTuple):
@@ -74,7 +72,7 @@ class Update:
     def __init__(
         self,
         program: Program,
-        gradients: Mapping[Var, tuple[Layout, int]],
+        gradients: Mapping[Var, tuple[RowLayout, int]],
         replaced: Mapping[Var, Var],
         names: Mapping[Var, str],
         looked_up: Collection[Var],
@@ -218,14 +216,18 @@ class Update:
         ]
 
     def _refit(
-        self, numbers: list[int], history: History, steps: Sequence[spans.Step], inputs: list[Any]
+        self,
+        numbers: list[int],
+        history: History,
+        steps: Sequence[transitions.IdleNumbers],
+        inputs: list[Any],
     ) -> History:
         """`history`, fitted to the `eps` of this step. The arrays in `inputs` are replaced too."""
         pairs = zip(self._deferral(numbers[0]).rules, steps, strict=True)
         drift = next(step.drift for rule, step in pairs if step.drift and rule.eps is None)
         positions = [self._positions[number] for number in numbers]
         # XLA would copy a table for a lookup that came after its rows have caught up.
-        eps, parts = fence((drift.eps / drift.slope, [inputs[each]._parts for each in positions]))
+        eps, parts = barrier((drift.eps / drift.slope, [inputs[each]._parts for each in positions]))
         for position, its_parts in zip(positions, parts, strict=True):
             inputs[position] = _like(inputs[position], its_parts)
 
@@ -247,10 +249,10 @@ class Update:
 
     def _owing(
         self, histories: Sequence[History], ticks: Sequence["_Tick"] = ()
-    ) -> dict[int, Owing]:
+    ) -> dict[int, PendingInputs]:
         """What is behind, by the position of its gradient."""
         return {
-            self._positions[number]: Owing(
+            self._positions[number]: PendingInputs(
                 group.deferral,
                 self._behind(number),
                 histories[group.history].debts(group.place),
@@ -264,7 +266,9 @@ class Update:
 class _Tick:
     """One step of a history: the numbers of its idle step, for each rule of `deferral`."""
 
-    def __init__(self, history: History, deferral: Deferral, steps: Sequence[spans.Step]) -> None:
+    def __init__(
+        self, history: History, deferral: Deferral, steps: Sequence[transitions.IdleNumbers]
+    ) -> None:
         self.history = history
         self._deferral = deferral
         self._steps = steps
@@ -278,7 +282,7 @@ class _Tick:
         ids = ledgers.swept_ids(self.history.now, self._deferral.lap, layout.height)
         ids = jnp.where(self._ticks, ids, layout.height)
         zeros = jnp.zeros((1, *layout.row_shape), gradient.dtype)
-        return gradient + _like(gradient, [Contribution(ids[None], zeros)])
+        return gradient + _like(gradient, [IndexedSlices(ids[None], zeros)])
 
     def after(self, stamps: Sequence[Array]) -> History:
         """The history after the step, which has read it and written these `stamps`."""
@@ -288,21 +292,25 @@ class _Tick:
             for step, ledger, rule in zip(self._steps, history.ledgers, rules, strict=True)
         ]
         # Unless XLA can see that the step's reads of a ledger come first, it copies the ledger.
-        stamps, changes = fence(vary_like((stamps, changes), stamps))
+        stamps, changes = barrier(vary_like((stamps, changes), stamps))
         new = map(ledgers.Change.written_to, changes, history.ledgers)
         return History(tuple(stamps), self.then, tuple(new), history.eps)
 
 
 def _numbers(
-    idle: Idle, inputs: list[Any], owners: list[Any], owing: Mapping[int, Owing], history: History
-) -> spans.Step:
+    idle: Idle,
+    inputs: list[Any],
+    owners: list[Any],
+    owing: Mapping[int, PendingInputs],
+    history: History,
+) -> transitions.IdleNumbers:
     """The numbers of an idle step at this call, from the rates and the counts that it is given."""
     plan = idle.plan._replace(tables=[], dense_outputs=dict(enumerate(idle.shared)))
     shared, _ = evaluate_stored(plan, inputs, owners, owing)
     return idle.step.numbers(shared, history.ledgers[0].dtype)
 
 
-def _like(gradient: RowSparse, parts: Sequence[Contribution]) -> RowSparse:
+def _like(gradient: RowSparse, parts: Sequence[IndexedSlices]) -> RowSparse:
     layout = gradient._layout
     return RowSparse._of(parts, layout.shape, gradient.dtype, axes=layout.axes)
 

@@ -31,23 +31,28 @@ import optax
 from jax import Array
 from jax.tree_util import KeyPath, keystr
 
-from jaxonehot._core.frameworks import split
+from jaxonehot._core.models import split
 from jaxonehot._core.sharding import partitioned, spec_of
 from jaxonehot._core.trees import is_tracer
-from jaxonehot._jit.history import ledger as ledgers
-from jaxonehot._jit.history import spans
-from jaxonehot._jit.history.idle import THE_TABLE, IdleStep, TableReader
-from jaxonehot._jit.history.spans import TABLE, Form
-from jaxonehot._jit.idle_steps import idle_step_of, scalars_in
+from jaxonehot._jit import step_history as ledgers
+from jaxonehot._jit import transitions
+from jaxonehot._jit.idle_steps import THE_TABLE, IdleStep, TableReader, idle_step_of, scalars_in
+from jaxonehot._jit.transitions import TABLE, TransitionShape
 from jaxonehot._kernels.rounding import rounded_at_random
 from jaxonehot._optimizers import rounding
 from jaxonehot._optimizers.lazy import optimizer_of
 from jaxonehot._optimizers.plan import Plan, TablePlan
+from jaxonehot._optimizers.planner import read_update
 from jaxonehot._optimizers.precision import Precision, is_narrow
-from jaxonehot._optimizers.reading import read_update
 from jaxonehot._optimizers.rounding import RoundingState, Seed
 from jaxonehot._optimizers.row_steps import Refusal
-from jaxonehot._optimizers.tracing import Arguments, Rule, SparseInput, TracedUpdate, trace_update
+from jaxonehot._optimizers.tracing import (
+    Arguments,
+    DenseOptimizer,
+    SparseInput,
+    TracedUpdate,
+    trace_update,
+)
 from jaxonehot._optimizers.transformation import Optimizer
 from jaxonehot._optimizers.trees import Tree, arrays_by_path, leaf_name, replaced, result_types
 from jaxonehot._rowsparse import RowSparse
@@ -142,9 +147,9 @@ class _Ledger(NamedTuple):
     def has_room(self) -> bool:
         """Whether the history has the shape that goes with this many stamps."""
         levels = ledgers.levels_for(self.lap, open_blocks=1)
-        return self.history.shape == (levels[-1].end, 1 + spans.WIDTH)
+        return self.history.shape == (levels[-1].end, 1 + transitions.WIDTH)
 
-    def is_known_to_be_foreign(self, form: Form) -> bool:
+    def is_known_to_be_foreign(self, form: TransitionShape) -> bool:
         if is_tracer(self.clock):
             return False
         clock = _Clock(*self.clock.tolist())
@@ -164,7 +169,7 @@ class _Clock(NamedTuple):
     height: Any
 
 
-def _signature(form: Form) -> int:
+def _signature(form: TransitionShape) -> int:
     """A positive number for what gives the history its meaning."""
     numbers = [ledgers.open_blocks(form), *(number for place in form.places for number in place)]
     if form.drift is not None:
@@ -172,7 +177,7 @@ def _signature(form: Form) -> int:
     return 1 + zlib.crc32(" ".join(map(str, numbers)).encode()) // 4
 
 
-class _Stored(NamedTuple):
+class _SortedLeaves(NamedTuple):
     """The leaves of a stored state, sorted by their owners."""
 
     own: Leaves
@@ -200,7 +205,7 @@ def _under(leaves: Leaves, name: str) -> Leaves:
     return {names[1:]: leaf for names, leaf in leaves.items() if names[:1] == (name,)}
 
 
-def _unwrapped(leaves: Leaves) -> _Stored:
+def _unwrapped(leaves: Leaves) -> _SortedLeaves:
     around = None
     if ("rounding_key",) in leaves:
         key, step = leaves[("rounding_key",)], leaves[("rounding_step",)]
@@ -223,7 +228,7 @@ def _unwrapped(leaves: Leaves) -> _Stored:
             "state of a dense or a lazy run needs no upgrade: give it to the step as it is."
         )
     own |= {(*start, *names): leaf for names, leaf in _under(leaves, "inner_state").items()}
-    return _Stored(own, fields, around, accumulates)
+    return _SortedLeaves(own, fields, around, accumulates)
 
 
 def _refuse_optimizer(misfit: str) -> NoReturn:
@@ -244,7 +249,7 @@ def _spelled(names: Names) -> str:
     return "/".join(names) or "the table"
 
 
-def _trained(params: Tree, stored: _Stored) -> Tree:
+def _trained(params: Tree, stored: _SortedLeaves) -> Tree:
     """`params`, with None for each leaf that the optimizer was not given."""
     stamps = stored.ledgers[0]
     if missing := sorted(stamps.keys() - _by_names(params).keys()):
@@ -252,7 +257,7 @@ def _trained(params: Tree, stored: _Stored) -> Tree:
     return jax.tree.map_with_path(lambda path, x: x if _names(path) in stamps else None, params)
 
 
-def _owed_ledgers(trained: Tree, stored: _Stored) -> dict[KeyPath, _Ledger]:
+def _owed_ledgers(trained: Tree, stored: _SortedLeaves) -> dict[KeyPath, _Ledger]:
     """The ledgers of the tables of which some row may be behind."""
     owed = {}
     for path, table in arrays_by_path(trained).items():
@@ -275,7 +280,7 @@ def _owed_ledgers(trained: Tree, stored: _Stored) -> dict[KeyPath, _Ledger]:
     return owed
 
 
-def _own_state(optimizer: Optimizer, trained: Tree, stored: _Stored) -> Tree:
+def _own_state(optimizer: Optimizer, trained: Tree, stored: _SortedLeaves) -> Tree:
     """The stored arrays, in the classes of the state that `optimizer` makes."""
     fresh = result_types(lambda params: optimizer.init(params, None), trained)
     expected = _by_names(fresh)
@@ -292,7 +297,7 @@ def _own_state(optimizer: Optimizer, trained: Tree, stored: _Stored) -> Tree:
 
 
 def _idle_steps(
-    rule: Rule,
+    rule: DenseOptimizer,
     trained: Tree,
     state: Tree,
     owed: Mapping[KeyPath, _Ledger],
@@ -359,7 +364,9 @@ def _idle_step(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _paid(form: Form, old: Sequence[Array], ledger: _Ledger, seed: Seed | None) -> list[Array]:
+def _paid(
+    form: TransitionShape, old: Sequence[Array], ledger: _Ledger, seed: Seed | None
+) -> list[Array]:
     """A table and the arrays of its state, with each row brought from its stamp to the present."""
 
     def pay(old: Sequence[Array], ledger: _Ledger, seed: Seed | None) -> list[Array]:

@@ -18,18 +18,20 @@ Callers use the names below. Each of them runs a kernel of some back end:
 All ids here are rows of a table, or else equal to its height, which stands for no row.
 """
 
-from jaxonehot._kernels.atomics import warn_if_slow_to_collide
 from jaxonehot._kernels.backend import Backend, Merged
-from jaxonehot._kernels.contribution import Contribution, Entries, all_ids, all_rows
-from jaxonehot._kernels.delivery import is_worth_delivering, reduce_by_delivery
 from jaxonehot._kernels.dispatch import register_lowering
-from jaxonehot._kernels.exchange import is_worth_exchanging
-from jaxonehot._kernels.fence import fence
-from jaxonehot._kernels.fetching import SplitTable, pool_from_owners
+from jaxonehot._kernels.exchange import (
+    SplitTable,
+    divisible_part,
+    is_worth_exchanging,
+    pool_from_owners,
+)
+from jaxonehot._kernels.indexed_slices import Entries, IndexedSlices, all_ids, all_rows
 from jaxonehot._kernels.interface import (
     add_rows,
     add_rows_in_order,
     add_to_table,
+    barrier,
     merge,
     merge_in_order,
     quick_if_finite,
@@ -38,11 +40,11 @@ from jaxonehot._kernels.interface import (
     scan,
     write_rows,
 )
-from jaxonehot._kernels.memory import memory_limit
-from jaxonehot._kernels.native.scope import beats_a_gather
+from jaxonehot._kernels.native.kernels import beats_a_gather
+from jaxonehot._kernels.platforms import memory_limit, warn_if_slow_to_collide
 from jaxonehot._kernels.pooling import pool, pool_p, split_operands, unpool, unpool_p
 from jaxonehot._kernels.row_program import RowProgram, Write
-from jaxonehot._kernels.shares import divisible_part
+from jaxonehot._kernels.sharded_update import is_worth_delivering, reduce_by_delivery
 from jaxonehot._kernels.update import (
     add_on_owners,
     merge_all_for_update,
@@ -55,8 +57,8 @@ from jaxonehot._kernels.update import (
 
 __all__ = [
     "Backend",
-    "Contribution",
     "Entries",
+    "IndexedSlices",
     "Merged",
     "RowProgram",
     "SplitTable",
@@ -67,9 +69,9 @@ __all__ = [
     "add_to_table",
     "all_ids",
     "all_rows",
+    "barrier",
     "beats_a_gather",
     "divisible_part",
-    "fence",
     "is_worth_delivering",
     "is_worth_exchanging",
     "memory_limit",

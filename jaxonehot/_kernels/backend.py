@@ -5,12 +5,10 @@ from typing import Any, NamedTuple, Protocol
 
 from jax import Array
 
-from jaxonehot._kernels.contribution import Contribution, Entries
-from jaxonehot._kernels.joining import Unmerged
+from jaxonehot._kernels.indexed_slices import Entries, IndexedSlices, Unmerged
 from jaxonehot._kernels.packed import Table
-from jaxonehot._kernels.scanning import Combine, Identity
-from jaxonehot._kernels.table_update import TableUpdate, Updated
-from jaxonehot._kernels.totals import Total
+from jaxonehot._kernels.row_program import TableUpdate, Total, Updated
+from jaxonehot._kernels.scans import Combine, Identity
 
 
 class Merged(NamedTuple):
@@ -30,12 +28,12 @@ class Unpool(Protocol):
 
 class Merge(Protocol):
     def __call__(
-        self, parts: tuple[Contribution, ...], height: int, size: int, packed: bool
+        self, parts: tuple[IndexedSlices, ...], height: int, size: int, packed: bool
     ) -> Merged: ...
 
 
 class MergeInOrder(Protocol):
-    def __call__(self, parts: tuple[Contribution, ...], height: int, size: int) -> Merged: ...
+    def __call__(self, parts: tuple[IndexedSlices, ...], height: int, size: int) -> Merged: ...
 
 
 class Scan(Protocol):
@@ -75,10 +73,10 @@ class Backend(NamedTuple):
     add_distinct_rows: Callable[[Array, Array, Array], Array]
     """`add_rows`, where only the id that is no row may repeat."""
 
-    add_to_table: Callable[[Array, tuple[Contribution, ...]], Array]
+    add_to_table: Callable[[Array, tuple[IndexedSlices, ...]], Array]
     """A table plus a sparse gradient of its dtype."""
 
-    add_distinct_to_table: Callable[[Array, tuple[Contribution, ...]], Array]
+    add_distinct_to_table: Callable[[Array, tuple[IndexedSlices, ...]], Array]
     """`add_to_table`, where only the id that is no row may repeat."""
 
     update_rows: Callable[[list[TableUpdate]], list[Updated]]
@@ -90,7 +88,7 @@ class Backend(NamedTuple):
     scan: Scan
     """For each state along axis 0, all those before it combined. It has no loop."""
 
-    fence: Callable[[list[Array]], list[Array]]
+    barrier: Callable[[list[Array]], list[Array]]
     """The same arrays, all of which are computed before any is used."""
 
     quick_if_finite: Arrays

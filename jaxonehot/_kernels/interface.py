@@ -1,18 +1,25 @@
-"""Reading, writing, adding and merging rows, on whichever platform the program runs."""
+"""Reading, writing, adding and merging rows, on whichever platform the program runs.
 
-from typing import Any
+Keeping XLA from copying a donated table.
+
+XLA writes into a table in place only if it can see that every read comes first. It freely fuses a
+lookup into whatever uses it, the loss say, and then nothing orders that read before the write.
+"""
+
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
 
 from jaxonehot._core.sharding import vary_like
+from jaxonehot._core.trees import is_tracer, partition
 from jaxonehot._kernels import reference
-from jaxonehot._kernels.atomics import warn_if_slow_to_collide
 from jaxonehot._kernels.backend import Arrays, Merged
-from jaxonehot._kernels.contribution import Contribution, all_ids, all_rows
 from jaxonehot._kernels.dispatch import dispatch
-from jaxonehot._kernels.native.scope import warn_unless_written_in_place
-from jaxonehot._kernels.scanning import Combine, Identity
+from jaxonehot._kernels.indexed_slices import IndexedSlices, all_ids, all_rows
+from jaxonehot._kernels.native.kernels import warn_unless_written_in_place
+from jaxonehot._kernels.platforms import warn_if_slow_to_collide
+from jaxonehot._kernels.scans import Combine, Identity
 
 
 @jax.jit(static_argnums=0, inline=True)
@@ -53,7 +60,7 @@ def add_rows_in_order(table: Array, ids: Array, rows: Array, distinct: bool = Fa
     return compiled("add_distinct_rows" if distinct else "add_rows", table, ids, rows)
 
 
-def add_to_table(table: Array, parts: tuple[Contribution, ...], distinct: bool = False) -> Array:
+def add_to_table(table: Array, parts: tuple[IndexedSlices, ...], distinct: bool = False) -> Array:
     """`table` plus the sum of `parts`, which have its dtype. Their ids may be `distinct`."""
     if _has_symbolic_size(parts):
         return reference.add_to_table(vary_like(table, parts), parts)
@@ -62,7 +69,7 @@ def add_to_table(table: Array, parts: tuple[Contribution, ...], distinct: bool =
 
 
 @jax.jit(static_argnums=(1, 2))
-def merge(parts: tuple[Contribution, ...], height: int, chunk: int | None = None) -> Merged:
+def merge(parts: tuple[IndexedSlices, ...], height: int, chunk: int | None = None) -> Merged:
     """Add up the rows that share an id, at a cost that follows the ids and not the table.
 
     The `parts` share a dtype. The result has a place for each id, or for each row of the table if
@@ -80,7 +87,7 @@ def merge(parts: tuple[Contribution, ...], height: int, chunk: int | None = None
 
 
 @jax.jit(static_argnums=1)
-def merge_in_order(parts: tuple[Contribution, ...], height: int) -> Merged:
+def merge_in_order(parts: tuple[IndexedSlices, ...], height: int) -> Merged:
     """`merge`, with the ids in ascending order. It takes a sort on any platform."""
     size = _most_distinct_ids(parts, height)
     if not size:
@@ -105,9 +112,33 @@ def _has_symbolic_size(arrays: Any) -> bool:
     return any(jax.export.is_symbolic_dim(array.size) for array in jax.tree.leaves(arrays))
 
 
-def _most_distinct_ids(parts: tuple[Contribution, ...], height: int) -> int:
+def _most_distinct_ids(parts: tuple[IndexedSlices, ...], height: int) -> int:
     return jax.core.min_dim(sum(part.ids.size for part in parts), height)
 
 
-def _nothing(parts: tuple[Contribution, ...]) -> Merged:
+def _nothing(parts: tuple[IndexedSlices, ...]) -> Merged:
     return Merged(all_ids(parts)[:0], all_rows(parts)[:0])
+
+
+T = TypeVar("T")
+
+
+def barrier(tree: T) -> T:
+    """`tree`, all of whose arrays are computed before any of them is used."""
+    arrays, combine = partition(tree, lambda leaf: is_tracer(leaf) and leaf.size > 0)
+    if not arrays:
+        return tree
+    return combine(_barrier(arrays))
+
+
+@jax.custom_jvp
+def _barrier(arrays: list[Array]) -> list[Array]:
+    return dispatch("barrier", arrays)
+
+
+@_barrier.defjvp
+def _barrier_jvp(
+    primals: tuple[list[Array]], tangents: tuple[list[Array]]
+) -> tuple[list[Array], list[Array]]:
+    # A barrier may be a loop, which reverse mode cannot go through. Tangents go around it.
+    return _barrier(*primals), tangents[0]

@@ -27,12 +27,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jaxonehot._core.sharding import Axes, vary_like
-from jaxonehot._kernels.atomics import warn_if_slow_to_collide
 from jaxonehot._kernels.backend import Backend
-from jaxonehot._kernels.contribution import Entries, row_per_id, weighted
 from jaxonehot._kernels.dispatch import dispatch, implement
-from jaxonehot._kernels.fetching import SplitTable, pool_from_owners
+from jaxonehot._kernels.exchange import SplitTable, pool_from_owners
+from jaxonehot._kernels.indexed_slices import Entries, row_per_id, weighted
 from jaxonehot._kernels.packed import PackedTable, Table
+from jaxonehot._kernels.platforms import warn_if_slow_to_collide
 from jaxonehot._kernels.reference import pooled_dtype, read_rows_clipped, sum_by_bag
 
 pool_p = Primitive("jaxonehot_pool")

@@ -1,6 +1,15 @@
-"""Every kernel in plain JAX. It is right on any platform, and makes no attempt at speed."""
+"""Every kernel in plain JAX. It is right on any platform, and makes no attempt at speed.
 
-from collections.abc import Sequence
+Merging without a sort: all copies of an id get one slot, and their rows are added into it.
+
+The slot of an id is a position that holds it, its representative:
+
+    ids              [7, 3, 7, 9]
+    representatives  [0, 1, 0, 3]
+    merged ids       [7, 3, -, 9],  or once packed  [7, 3, 9, -]
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,22 +17,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import wide_dtype
 from jaxonehot._core.sharding import vary_like, varying_axes
-from jaxonehot._kernels import scanning, updating
+from jaxonehot._kernels import scans, strategies
 from jaxonehot._kernels.backend import Arrays, Backend, Merged
-from jaxonehot._kernels.contribution import (
-    Contribution,
+from jaxonehot._kernels.indexed_slices import (
     Entries,
+    IndexedSlices,
+    Unmerged,
     all_ids,
     all_rows,
+    in_groups,
     row_per_id,
     weighted,
 )
-from jaxonehot._kernels.joining import Unmerged, in_groups
 from jaxonehot._kernels.packed import PackedTable, Table
-from jaxonehot._kernels.table_update import TableUpdate, Updated
-from jaxonehot._kernels.totals import total_of_merged
+from jaxonehot._kernels.row_program import TableUpdate, Updated, total_of_merged
 
 
 def read_rows(table: Array, ids: Array) -> Array:
@@ -44,7 +53,7 @@ def add_rows(table: Array, ids: Array, rows: Array) -> Array:
     return table.at[ids].add(rows, mode="drop", wrap_negative_indices=False)
 
 
-def add_to_table(table: Array, parts: tuple[Contribution, ...]) -> Array:
+def add_to_table(table: Array, parts: tuple[IndexedSlices, ...]) -> Array:
     return add_rows(table, all_ids(parts), all_rows(parts))
 
 
@@ -81,14 +90,14 @@ def unpool(rows: Array, entries: Entries, height: int) -> Array:
     return add_rows(zeros, entries.ids, added)
 
 
-def merge(parts: tuple[Contribution, ...], height: int, size: int, packed: bool) -> Merged:
+def merge(parts: tuple[IndexedSlices, ...], height: int, size: int, packed: bool) -> Merged:
     ids = all_ids(parts)
     distinct = jnp.unique(ids, size=size, fill_value=height)
     places = jnp.where(ids < height, jnp.searchsorted(distinct, ids), size)
     return Merged(distinct, jax.ops.segment_sum(all_rows(parts), places, size))
 
 
-def merge_in_order(parts: tuple[Contribution, ...], height: int, size: int) -> Merged:
+def merge_in_order(parts: tuple[IndexedSlices, ...], height: int, size: int) -> Merged:
     """Sort the ids, and add the rows of each run of equal ones."""
     ids = all_ids(parts)
     positions = vary_like(jnp.arange(ids.size, dtype=jnp.int32), ids)
@@ -108,10 +117,10 @@ def merge_together(gradients: Sequence[Unmerged]) -> list[Merged]:
 
 
 def update_rows(updates: list[TableUpdate]) -> list[Updated]:
-    return updating.run_strategies(BACKEND, updates)
+    return strategies.run_strategies(BACKEND, updates)
 
 
-def fence(arrays: list[Array]) -> list[Array]:
+def barrier(arrays: list[Array]) -> list[Array]:
     """Inside `shard_map`, one barrier would mark all the arrays as varying wherever any does."""
     return in_groups(lax.optimization_barrier, arrays, [varying_axes(array) for array in arrays])
 
@@ -134,7 +143,54 @@ BACKEND = Backend(
     add_distinct_to_table=add_to_table,
     update_rows=update_rows,
     total=total_of_merged,
-    scan=scanning.by_pairs,
-    fence=fence,
+    scan=scans.by_pairs,
+    barrier=barrier,
     quick_if_finite=quick_if_finite,
 )
+
+
+FEW_IDS = 64
+"""Up to this many ids, comparing every pair is the quickest way to find the copies."""
+
+
+def representatives_by_comparing(ids: Array, height: int) -> Array:
+    """For each id, the first position that holds it."""
+    return lax.argmax(ids[:, None] == ids[None, :], 1, np.int32)
+
+
+def add_at_once(sums: Array, part: IndexedSlices) -> Array:
+    """`sums` plus `part`, by one scatter."""
+    return add_rows(sums, part.ids, part.row_per_id())
+
+
+def merge_by_slots(
+    parts: tuple[IndexedSlices, ...],
+    height: int,
+    size: int,
+    packed: bool,
+    find_representatives: Callable[[Array, int], Array],
+    add: Callable[[Array, IndexedSlices], Array],
+) -> Merged:
+    """A back end's `merge`, from its ways to find representatives and to add one part."""
+    ids = all_ids(parts)
+    if packed:
+        slots = _numbered_in_order(find_representatives(ids, height), ids < height)
+    elif ids.size < height:
+        slots = find_representatives(ids, height)
+    else:
+        slots = ids  # There is a place for every row of the table.
+    slots = jnp.where(ids < height, slots, size).astype(jnp.int32)
+
+    rows = parts[0].rows
+    sums = vary_like(jnp.zeros((size, *rows.shape[1:]), rows.dtype), ids)
+    slots_of_parts = lax.split(slots, [part.ids.size for part in parts])
+    for part, part_slots in zip(parts, slots_of_parts, strict=True):
+        sums = add(sums, part._replace(ids=part_slots.reshape(part.ids.shape)))
+    return Merged(write_rows(jnp.full(size, height, ids.dtype), slots, ids), sums)
+
+
+def _numbered_in_order(representatives: Array, is_row: Array) -> Array:
+    """Slots that count up from 0, with no gap where a position represents nothing."""
+    is_representative = (representatives == jnp.arange(representatives.size)) & is_row
+    numbers = jnp.cumsum(is_representative, dtype=jnp.int32) - 1
+    return read_rows_clipped(numbers, representatives)

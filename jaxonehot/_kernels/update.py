@@ -15,27 +15,34 @@ from jaxonehot._core.arrays import padded
 from jaxonehot._core.sharding import Axes, vary_like
 from jaxonehot._core.trees import partition
 from jaxonehot._jaxpr.compat import is_staged
-from jaxonehot._kernels import reference, updating
+from jaxonehot._kernels import reference, strategies
 from jaxonehot._kernels.backend import Merged
-from jaxonehot._kernels.contribution import Contribution, all_ids, all_rows
-from jaxonehot._kernels.cpu.bfloat16 import warn_if_not_folded
-from jaxonehot._kernels.cpu.updating import chunk_length
-from jaxonehot._kernels.delivery import is_worth_delivering, update_by_delivery
+from jaxonehot._kernels.cpu import chunk_length
 from jaxonehot._kernels.dispatch import dispatch
-from jaxonehot._kernels.fence import fence
-from jaxonehot._kernels.interface import add_rows_in_order, compiled, merge
-from jaxonehot._kernels.joining import Unmerged, in_groups
-from jaxonehot._kernels.native.scope import warn_unless_written_in_place
-from jaxonehot._kernels.owners import is_for_owners, update_on_owners
-from jaxonehot._kernels.row_program import RowProgram, Write
-from jaxonehot._kernels.slots import FEW_IDS
-from jaxonehot._kernels.table_update import TableUpdate, Updated
-from jaxonehot._kernels.totals import Total, total_of_merged
+from jaxonehot._kernels.indexed_slices import IndexedSlices, Unmerged, all_ids, all_rows, in_groups
+from jaxonehot._kernels.interface import add_rows_in_order, barrier, compiled, merge
+from jaxonehot._kernels.native.kernels import warn_unless_written_in_place
+from jaxonehot._kernels.platforms import warn_if_not_folded
+from jaxonehot._kernels.reference import FEW_IDS
+from jaxonehot._kernels.row_program import (
+    RowProgram,
+    TableUpdate,
+    Total,
+    Updated,
+    Write,
+    total_of_merged,
+)
+from jaxonehot._kernels.sharded_update import (
+    is_for_owners,
+    is_worth_delivering,
+    update_by_delivery,
+    update_on_owners,
+)
 
 
 def plan_update(
     program: RowProgram,
-    gradient: tuple[Contribution, ...],
+    gradient: tuple[IndexedSlices, ...],
     height: int,
     tables: Sequence[Array],
     shared: Sequence[Array],
@@ -58,13 +65,13 @@ def plan_update(
     )
 
 
-def merge_for_update(gradient: tuple[Contribution, ...], height: int) -> Merged:
+def merge_for_update(gradient: tuple[IndexedSlices, ...], height: int) -> Merged:
     """`merge`, laid out so that `update_rows` need not merge the same gradient again."""
     return merge(gradient, height, _chunk_length(gradient, height, []))
 
 
 def merge_all_for_update(
-    gradients: Sequence[tuple[Contribution, ...]], heights: Sequence[int]
+    gradients: Sequence[tuple[IndexedSlices, ...]], heights: Sequence[int]
 ) -> list[Merged]:
     """`merge_for_update` for each of several tables, which share what work they can."""
     layouts = [_laid_out(*each, []) for each in zip(gradients, heights, strict=True)]
@@ -80,7 +87,7 @@ def _merge_on_platform(gradients: list[Unmerged]) -> list[Merged]:
 
 def total(
     terms: RowProgram,
-    gradient: tuple[Contribution, ...],
+    gradient: tuple[IndexedSlices, ...],
     height: int,
     merged: Merged,
     shared: Sequence[Array],
@@ -99,7 +106,7 @@ def update_rows(updates: Sequence[TableUpdate]) -> list[Updated]:
     return [_unchanged(each) if _is_update(each) else each for each in combine(done)]
 
 
-def add_on_owners(table: Array, gradient: tuple[Contribution, ...], owners: Axes) -> Array:
+def add_on_owners(table: Array, gradient: tuple[IndexedSlices, ...], owners: Axes) -> Array:
     """`table` plus `gradient`, whose rows may be wider. Each sum is rounded once."""
     row = jax.ShapeDtypeStruct(table.shape[1:], gradient[0].rows.dtype)
     operands = [jax.ShapeDtypeStruct((), gradient[0].ids.dtype), row, row.update(dtype=table.dtype)]
@@ -121,16 +128,18 @@ def scatter_into_zeros(ids: Array, rows: Array, height: int, dtype: DTypeLike) -
     return add_rows_in_order(zeros, ids, rows.astype(dtype), distinct=True)
 
 
-def _num_ids(gradient: tuple[Contribution, ...]) -> int:
+def _num_ids(gradient: tuple[IndexedSlices, ...]) -> int:
     return sum(part.ids.size for part in gradient)
 
 
-def _chunk_length(gradient: tuple[Contribution, ...], height: int, tables: Sequence[Array]) -> int:
+def _chunk_length(gradient: tuple[IndexedSlices, ...], height: int, tables: Sequence[Array]) -> int:
     most_rows = min(_num_ids(gradient), height)
     return chunk_length(most_rows, gradient[0].rows.shape[1:], tables)
 
 
-def _laid_out(gradient: tuple[Contribution, ...], height: int, tables: Sequence[Array]) -> Unmerged:
+def _laid_out(
+    gradient: tuple[IndexedSlices, ...], height: int, tables: Sequence[Array]
+) -> Unmerged:
     places = min(_num_ids(gradient), height)
     chunk = _chunk_length(gradient, height, tables)
     if chunk:
@@ -194,7 +203,7 @@ def _with_whole_gradients(updates: list[TableUpdate]) -> list[Updated]:
         return update_on_owners(updates, _on_platform)
     # The owners' results are added up, so each row must have one place on all of them.
     merger = reference.BACKEND._replace(merge_together=_merge_on_platform)
-    each = zip(updates, updating.merged_gradients(merger, updates), strict=True)
+    each = zip(updates, strategies.merged_gradients(merger, updates), strict=True)
     merged = [dataclasses.replace(update, merged=gradient) for update, gradient in each]
     return update_on_owners(merged, _kernel_by_kernel)
 
@@ -214,9 +223,9 @@ def _kernel_by_kernel(updates: list[TableUpdate]) -> list[Updated]:
         write_rows=functools.partial(compiled, "write_rows"),
         add_rows=functools.partial(compiled, "add_rows"),
         add_distinct_rows=functools.partial(compiled, "add_distinct_rows"),
-        fence=fence,
+        barrier=barrier,
     )
-    return updating.run_strategies(backend, updates)
+    return strategies.run_strategies(backend, updates)
 
 
 def _merge_one_by_one(gradients: Sequence[Unmerged]) -> list[Merged]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import wide_dtype
 from jaxonehot._core.ids import id_dtype, static_count
 from jaxonehot._kernels.packed import PackedTable, Table
 from jaxonehot._losses.ruled_out import is_ruled_out, rows_in_play

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import wide_dtype
 from jaxonehot._core.ids import PAD, past_the_end
 from jaxonehot._core.sharding import partitioned, vary_like
 from jaxonehot._encoding.bags import Bags

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import wide_dtype
 from jaxonehot._core.ids import PAD, is_class, past_the_end
 from jaxonehot._core.sharding import partitioned
 from jaxonehot._encoding.bags import Bags, Padded

@@ -19,7 +19,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import wide_dtype
 from jaxonehot._core.sharding import vary_like
 from jaxonehot._losses.blocks import (
     Classes,

@@ -10,14 +10,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import wide_dtype
 from jaxonehot._core.ids import PAD, is_bad, poison, static_count
 from jaxonehot._core.sharding import partitioned, spec_of, vary_like
-from jaxonehot._encoding.bags import Bags, extremes
+from jaxonehot._encoding.bags import Bags, extremes, product_dtype
 from jaxonehot._encoding.base import Encoding
 from jaxonehot._encoding.flat import Flat
 from jaxonehot._encoding.onehot import OneHot
-from jaxonehot._encoding.products import product_dtype
 from jaxonehot._kernels.packed import PackedTable, stored_array
 from jaxonehot._losses.arguments import as_factors_to_read, for_each_class
 from jaxonehot._losses.blocks import Classes, as_block_size

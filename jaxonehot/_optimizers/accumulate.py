@@ -1,5 +1,9 @@
-"""Gradient accumulation whose memory follows the ids."""
+"""Gradient accumulation whose memory follows the ids.
 
+The gradients that `accumulate` holds for one leaf.
+"""
+
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -9,27 +13,17 @@ import optax
 from jax import Array
 from jax.tree_util import keystr
 
-from jaxonehot._core.ids import static_count
+from jaxonehot._core.arrays import on_devices_of, padded, wide_dtype
+from jaxonehot._core.ids import PAD, id_dtype, is_class, past_the_end, static_count
+from jaxonehot._core.sharding import partitioned, spec_of
 from jaxonehot._core.trees import is_array, is_tracer
+from jaxonehot._kernels import IndexedSlices, merge
 from jaxonehot._optimizers import checks
-from jaxonehot._optimizers.gathered import (
-    Gathered,
-    Gradient,
-    cleared,
-    fitted,
-    id_shape,
-    layout_of,
-    nothing,
-    shape_of,
-    total_of,
-    with_gradient,
-    with_room,
-)
-from jaxonehot._optimizers.layouts import in_layout, is_of_cells
+from jaxonehot._optimizers.checks import state_error
 from jaxonehot._optimizers.lazy import optimizer_of
+from jaxonehot._optimizers.plan import in_layout, is_of_cells
 from jaxonehot._optimizers.precision import float_dtypes, widest
-from jaxonehot._optimizers.state_fit import state_error
-from jaxonehot._optimizers.transformation import LazyTransformation, Optimizer, Request
+from jaxonehot._optimizers.transformation import LazyTransformation, Optimizer, StepRequest
 from jaxonehot._optimizers.trees import (
     Tree,
     arrays_by_path,
@@ -39,7 +33,181 @@ from jaxonehot._optimizers.trees import (
     replaced,
     sparse_by_path,
 )
-from jaxonehot._rowsparse import Layout
+from jaxonehot._rowsparse import RowLayout, RowSparse
+
+Gradient = Array | RowSparse
+
+Resize = tuple[tuple[int, ...], tuple[int, ...]]
+"""The shape of an array before `grow`, and after it."""
+
+
+class Accumulator(NamedTuple):
+    """One leaf's share of the state: its gradients since the last step."""
+
+    total: Array
+    ids: Array
+    rows: Array
+
+    @property
+    def has_rows(self) -> bool:
+        return self.ids.ndim > 0
+
+
+def shape_of(grad: Gradient | float) -> tuple[int, ...]:
+    return getattr(grad, "shape", ())
+
+
+def layout_of(held: Accumulator, grad: Gradient) -> RowLayout:
+    """The layout of the rows that `held` has, or must have beside a sparse `grad`."""
+    if isinstance(grad, RowSparse):
+        return grad._layout
+    num_axes = held.ids.shape[2] if held.ids.ndim == 3 else 1
+    return RowLayout(shape_of(grad), tuple(range(num_axes)))
+
+
+def id_shape(layout: RowLayout) -> tuple[int, ...]:
+    """An id of a stack is kept as its place along each axis, which `grow` does not change."""
+    return () if len(layout.axes) == 1 else (len(layout.axes),)
+
+
+def _stored_ids(ids: Array, layout: RowLayout) -> Array:
+    """The stored format marks a spare place with `PAD`, where a kernel has the height."""
+    if not id_shape(layout):
+        return jnp.where(ids < layout.height, ids, PAD)
+    return jnp.where((ids < layout.height)[:, None], jnp.stack(layout.places(ids), -1), PAD)
+
+
+def _from_stored(ids: Array, layout: RowLayout) -> Array:
+    if not id_shape(layout):
+        return past_the_end(ids, layout.height)
+    places = list(jnp.moveaxis(ids, -1, 0))
+    is_row = jnp.stack(list(map(is_class, places, layout.index_shape))).all(0)
+    return layout.ids(places, is_row)
+
+
+def nothing(param: Array | None) -> tuple[Array | None, ...]:
+    if param is None:
+        return None, None, None
+    dtype = wide_dtype(jnp.result_type(param))
+    return Accumulator(jnp.zeros((), dtype), jnp.full((), PAD, jnp.int32), jnp.zeros((), dtype))
+
+
+def with_room(held: Accumulator, grad: Gradient | None, every: int) -> Accumulator:
+    """`held`, grown if need be to take `grad`."""
+    if grad is None:
+        return held
+    if not isinstance(grad, RowSparse):
+        if held.total.shape == shape_of(grad):
+            return held
+        return held._replace(total=jnp.zeros(shape_of(grad), held.total.dtype))
+
+    height, *row_shape = grad._layout.flat_shape
+    room = max(min(grad._num_ids, height), 1)  # Orbax cannot save an empty array.
+    if not held.has_rows:
+        ids = jnp.full((every, room, *id_shape(grad._layout)), PAD, id_dtype(height))
+        return held._replace(ids=ids, rows=jnp.zeros((every, room, *row_shape), held.rows.dtype))
+    return _with_places(held, room)
+
+
+def _with_places(held: Accumulator, room: int) -> Accumulator:
+    if room <= held.ids.shape[1]:
+        return held
+    return held._replace(ids=padded(held.ids, 1, room, PAD), rows=padded(held.rows, 1, room, 0))
+
+
+def with_gradient(held: Accumulator, grad: Gradient, turn: Array) -> Accumulator:
+    if not isinstance(grad, RowSparse):
+        return held._replace(total=held.total + jnp.asarray(grad, held.total.dtype))
+    ids, rows = partitioned(_stored, held.ids, held.rows, grad, turn, out_specs=jax.P)
+    return held._replace(ids=ids, rows=rows)
+
+
+def _stored(all_ids: Array, all_rows: Array, grad: RowSparse, turn: Array) -> tuple[Array, Array]:
+    """The ids and rows of the round, with those of `grad` at `turn`."""
+    height = grad._layout.height
+    room = all_ids.shape[1]
+    ids, rows = merge(grad._parts, height)
+    ids = padded(_stored_ids(ids, grad._layout), 0, room, PAD)
+    rows = padded(rows, 0, room, 0).astype(all_rows.dtype)
+    return jnp.asarray(all_ids).at[turn].set(ids), jnp.asarray(all_rows).at[turn].set(rows)
+
+
+def total_of(held: Accumulator, grad: Gradient, is_due: Array) -> Gradient:
+    """The sum of the round's gradients. Until it is due, it touches no row."""
+    if not held.has_rows:
+        return held.total
+    layout = layout_of(held, grad)
+    ids = jnp.where(is_due, _from_stored(held.ids, layout), layout.height)
+    parts = [IndexedSlices.of(ids, held.rows)]
+    sparse_total = RowSparse._of(parts, grad.shape, held.rows.dtype, axes=layout.axes)
+    if held.total.ndim == 0:
+        return sparse_total
+    return held.total + sparse_total
+
+
+def cleared(held: Accumulator, is_due: Array) -> Accumulator:
+    """Rows need no clearing, since they count only beside an id."""
+    return held._replace(
+        total=jnp.where(is_due, 0, held.total), ids=jnp.where(is_due, PAD, held.ids)
+    )
+
+
+def prepared_to_grow(
+    old: Accumulator, into: Accumulator, inner_shapes: Collection[Resize], name: str
+) -> tuple[Accumulator, Accumulator]:
+    """The old and the fresh share of one leaf, such that the first fits into the second.
+
+    Args:
+        old: The share of the run so far.
+        into: That of the fresh state.
+        inner_shapes: Those of each array that the inner optimizer keeps for the leaf.
+        name: What a message calls its ids.
+    """
+    if old.total.ndim:
+        old = old._replace(total=_grown_total(old.total, into.total, inner_shapes))
+        if not into.total.ndim:
+            into = into._replace(total=on_devices_of(old.total, into.total))
+    elif into.total.ndim:
+        old = old._replace(total=into.total)
+
+    # The room for sparse gradients follows the batch, so either may have more.
+    if not (old.has_rows and into.has_rows):
+        sized = old if old.has_rows else into
+        ids, rows = on_devices_of(sized.ids, into.ids), on_devices_of(sized.rows, into.rows)
+        return old._replace(ids=ids, rows=rows), into._replace(ids=ids, rows=rows)
+    if len(old.ids) != len(into.ids):
+        raise ValueError(
+            f"grow got {name} from accumulate with every={len(old.ids)}, and a fresh "
+            f"one with every={len(into.ids)}. Make the fresh state with the same optimizer."
+        )
+    return old, _with_places(into, old.ids.shape[1])
+
+
+def _grown_total(total: Array, fresh: Array, inner_shapes: Collection[Resize]) -> Array:
+    """A fresh total is a scalar until it is needed, but the inner state may show the new shape."""
+    shapes = {new for old, new in inner_shapes if old == total.shape}
+    if fresh.ndim or len(shapes) == 1:
+        return _with_shape(total, fresh.shape or shapes.pop())
+    return total[None]  # One more axis tells the next step to pad it.
+
+
+def fitted(total: Array, shape: tuple[int, ...]) -> Array:
+    """`total`, in `shape` if `grow` has marked it with one more axis."""
+    is_marked = total.ndim > len(shape) > 0 and total.shape[0] == 1
+    return _with_shape(total, shape) if is_marked else total
+
+
+def _with_shape(total: Array, shape: tuple[int, ...]) -> Array:
+    """`total` without any mark, and padded with zeros. One that does not fit stays as it is."""
+    extra = total.ndim - len(shape)
+    if extra < 0 or set(total.shape[:extra]) - {1}:
+        return total
+    widths = [(0, new - old) for old, new in zip(total.shape[extra:], shape, strict=True)]
+    if any(after < 0 for _, after in widths):
+        return total
+    pad = lambda total: jnp.pad(total.reshape(total.shape[extra:]), widths)
+    return partitioned(pad, total, out_specs=lambda: jax.P(*spec_of(total)[extra:]))
+
 
 _OTHER_TREE = "it gathers gradients for another tree of parameters"
 
@@ -90,11 +258,11 @@ def accumulate(
     def init(params: Tree, grads: Tree) -> AccumulateState:
         gathered = map_to_many(nothing, 3, params)
         if grads is not None:
-            sized = lambda grad, *held: with_room(Gathered(*held), grad, every)
+            sized = lambda grad, *held: with_room(Accumulator(*held), grad, every)
             gathered = map_to_many(sized, 3, _as_stored(grads, None), *gathered)
         return AccumulateState(jnp.int32(0), jnp.int32(0), inner.init(params, grads), *gathered)
 
-    def run(request: Request) -> tuple[Tree, AccumulateState]:
+    def run(request: StepRequest) -> tuple[Tree, AccumulateState]:
         grads, state, params, _ = request.arguments
         checks.check_sparse_gradients(grads, params)
         _check_is_ours(state)
@@ -106,7 +274,7 @@ def accumulate(
         def gather(grad: Gradient | None, *held: Array) -> tuple[Any, ...]:
             if grad is None:
                 return None, *held
-            gathered = Gathered(*held)
+            gathered = Accumulator(*held)
             gathered = gathered._replace(total=fitted(gathered.total, shape_of(grad)))
             gathered = with_room(gathered, grad, every)
             gathered = with_gradient(gathered, grad, turn)
@@ -138,7 +306,9 @@ def _as_stored(grads: Tree, stored_ids: Tree) -> Tree:
     stored = {}
     for path, grad in sparse_by_path(grads).items():
         joins_rows = is_of_cells(grad._layout) and path in ids and ids[path].ndim == 2
-        stored[path] = in_layout(grad, Layout(grad.shape) if joins_rows else grad._layout.leading)
+        stored[path] = in_layout(
+            grad, RowLayout(grad.shape) if joins_rows else grad._layout.leading
+        )
     return replaced(grads, stored)
 
 
@@ -158,14 +328,14 @@ def _check_state(state: AccumulateState, grads: Tree, every: int) -> None:
 
     for (path, grad), *arrays in zip(leaves, *held, strict=True):
         if grad is not None:
-            _check_leaf(Gathered(*arrays), keystr(path), grad, every)
+            _check_leaf(Accumulator(*arrays), keystr(path), grad, every)
         elif any(getattr(array, "ndim", 0) > 0 for array in arrays):
             raise state_error(f"it gathers gradients for {leaf_name(path)}, whose gradient is None")
     if _is_known_to_hold((state.mini_step < 0) | (state.mini_step >= every)):
         raise state_error(f"it is {state.mini_step} gradients into a round, but every is {every}")
 
 
-def _check_leaf(held: Gathered, path: str, grad: Gradient, every: int) -> None:
+def _check_leaf(held: Accumulator, path: str, grad: Gradient, every: int) -> None:
     shape = shape_of(grad)
     if not all(map(is_array, held)):
         raise state_error(_OTHER_TREE)

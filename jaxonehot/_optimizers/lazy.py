@@ -9,28 +9,28 @@ import optax
 from jax import Array
 
 from jaxonehot._core.sharding import partitioned, spec_of
-from jaxonehot._optimizers import checks, models
-from jaxonehot._optimizers.evaluation import evaluate, row_owners
-from jaxonehot._optimizers.placement import split_like
+from jaxonehot._optimizers import checks, trees
+from jaxonehot._optimizers.checks import with_state_checked
+from jaxonehot._optimizers.plan import evaluate, row_owners
+from jaxonehot._optimizers.planner import read_update
 from jaxonehot._optimizers.precision import Precision, cast, float_dtypes, is_narrow, widened
-from jaxonehot._optimizers.reading import read_update
 from jaxonehot._optimizers.rounding import stored_at_random
-from jaxonehot._optimizers.state_fit import with_state_checked
 from jaxonehot._optimizers.tracing import (
     Arguments,
+    DenseOptimizer,
     DenseUpdate,
-    Rule,
     is_tracing,
     is_tracing_a_step,
     trace_update,
 )
-from jaxonehot._optimizers.transformation import LazyTransformation, Optimizer, Request
+from jaxonehot._optimizers.transformation import LazyTransformation, Optimizer, StepRequest
 from jaxonehot._optimizers.trees import (
     Tree,
     arrays_by_path,
     partition_arrays,
     replaced,
     sparse_by_path,
+    split_like,
 )
 from jaxonehot._rowsparse import RowSparse
 
@@ -80,7 +80,7 @@ def optimizer_of(tx: optax.GradientTransformation | optax.MultiSteps) -> Optimiz
         raise TypeError(f"Expected an Optax optimizer, such as optax.adam(1e-3), got {tx!r}.")
     if not isinstance(tx, optax.MultiSteps):
         tx = optax.with_extra_args_support(tx)
-    rule = Rule(tx.init, models.on_trained_state(with_state_checked(tx.update, tx.init)))
+    rule = DenseOptimizer(tx.init, trees.on_trained_state(with_state_checked(tx.update, tx.init)))
 
     def init(params: Tree, grads: Tree) -> Tree:
         context = contextvars.copy_context()
@@ -91,7 +91,7 @@ def optimizer_of(tx: optax.GradientTransformation | optax.MultiSteps) -> Optimiz
     return Optimizer(init, lambda request: run_lazily(rule, request), rule)
 
 
-def if_due(rule: Rule, request: Request) -> tuple[Rule, Request]:
+def if_due(rule: DenseOptimizer, request: StepRequest) -> tuple[DenseOptimizer, StepRequest]:
     """The same step, with the request's `is_due` made a part of the rule."""
     if request.is_due is None:
         return rule, request
@@ -104,10 +104,12 @@ def if_due(rule: Rule, request: Request) -> tuple[Rule, Request]:
         return updates, jax.tree.map(lambda new, old: jnp.where(is_due, new, old), new_state, state)
 
     extra = {"is_due": request.is_due, "extra": request.arguments.extra}
-    return Rule(rule.init, update), request.with_arguments(extra=extra)._replace(is_due=None)
+    return DenseOptimizer(rule.init, update), request.with_arguments(extra=extra)._replace(
+        is_due=None
+    )
 
 
-def run_lazily(rule: Rule, request: Request) -> tuple[Tree, Tree]:
+def run_lazily(rule: DenseOptimizer, request: StepRequest) -> tuple[Tree, Tree]:
     """The updates or the new parameters, and the new state."""
     rule, request = if_due(rule, request)
     grads, state, params, extra = request.arguments
@@ -131,7 +133,7 @@ def run_lazily(rule: Rule, request: Request) -> tuple[Tree, Tree]:
     return cast(result, {path: dtypes[path] for path in sparse if path in dtypes}), state
 
 
-def _dense_update(rule: Rule, request: Request, precision: Precision) -> DenseUpdate:
+def _dense_update(rule: DenseOptimizer, request: StepRequest, precision: Precision) -> DenseUpdate:
     """The whole step, from stored values to stored values. Its keywords are `seed` and `extra`."""
     applies = request.applies
     gradients = sparse_by_path(request.arguments.grads)
@@ -146,7 +148,7 @@ def _dense_update(rule: Rule, request: Request, precision: Precision) -> DenseUp
 
         params = None
         if applies or seed is not None:
-            params = optax.apply_updates(models.where_trained(updates, wide.params), updates)
+            params = optax.apply_updates(trees.where_trained(updates, wide.params), updates)
         if seed is None:
             update_dtypes, state_dtypes = precision.stored_dtypes(rule, given)
         else:

@@ -17,14 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath
 
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import wide_dtype
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn
-from jaxonehot._jaxpr.inlining import inline
+from jaxonehot._jaxpr.control_flow import inline
 from jaxonehot._jaxpr.interpreter import interpret, plain_step, trace
 from jaxonehot._jaxpr.primitives import ELEMENTWISE
 from jaxonehot._kernels.rounding import NARROW_FLOATS
-from jaxonehot._optimizers.tracing import Arguments, Rule
+from jaxonehot._optimizers.tracing import Arguments, DenseOptimizer
 from jaxonehot._optimizers.trees import Tree, arrays_by_path, parameter_of, replaced, result_types
 from jaxonehot._rowsparse import is_row_sparse
 
@@ -109,7 +109,7 @@ class Precision:
         grads, state, params, extra = self.widen_gradients(arguments)
         return Arguments(grads, cast(state, self._wide_state), cast(params, self._wide), extra)
 
-    def update(self, rule: Rule, wide: Arguments) -> tuple[Tree, Tree]:
+    def update(self, rule: DenseOptimizer, wide: Arguments) -> tuple[Tree, Tree]:
         """The updates and the new state for arguments from `widen`, not yet rounded."""
         grads, state, params, extra = wide
         if self._is_wide:
@@ -125,7 +125,7 @@ class Precision:
             program = inline(program, _has_narrow_values)
         return combine(widened(interpret(program, [], _wide_step)))
 
-    def stored_dtypes(self, rule: Rule, arguments: Arguments) -> tuple[Dtypes, Dtypes]:
+    def stored_dtypes(self, rule: DenseOptimizer, arguments: Arguments) -> tuple[Dtypes, Dtypes]:
         """The dtypes that `rule` by itself gives to dense updates and to the new state."""
         if self._is_wide:
             return {}, {}

@@ -14,14 +14,14 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import GetAttrKey, KeyPath, keystr
 
-from jaxonehot._core.dtypes import wide_dtype
-from jaxonehot._jaxpr.frames import stacklevel_of_caller
+from jaxonehot._core.arrays import wide_dtype
+from jaxonehot._jaxpr.call_stack import stacklevel_of_caller
 from jaxonehot._kernels.rounding import mixed, rounded_at_random
+from jaxonehot._optimizers.checks import state_error
 from jaxonehot._optimizers.precision import is_narrow
-from jaxonehot._optimizers.state_fit import state_error
 from jaxonehot._optimizers.trees import Tree, arrays_by_path, parameter_of, replaced
-from jaxonehot._rowsparse import Layout, is_row_sparse
-from jaxonehot._rowsparse.sealed import Sealed, SealedLeaf
+from jaxonehot._rowsparse import RowLayout, is_row_sparse
+from jaxonehot._rowsparse.opaque import Sealed, SealedLeaf
 
 Seed = Array
 """An int32 from which some noise follows."""
@@ -70,7 +70,9 @@ def split(seed: Seed, number: int) -> Seed:
     return lax.bitcast_convert_type(bits, jnp.int32)
 
 
-def stored_at_random(new: Tree, old: Tree, seed: Seed, layouts: Mapping[KeyPath, Layout]) -> Tree:
+def stored_at_random(
+    new: Tree, old: Tree, seed: Seed, layouts: Mapping[KeyPath, RowLayout]
+) -> Tree:
     """`new`, rounded wherever `old` has 16 bits. `layouts` are those of the sparse gradients."""
     olds = arrays_by_path(old)
     rounded = {}

@@ -19,11 +19,11 @@ from jax.extend.core import Literal, Var
 
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
+from jaxonehot._jaxpr.control_flow import inline
 from jaxonehot._jaxpr.custom_derivatives import has_own_derivative, row_wise
-from jaxonehot._jaxpr.inlining import inline
 from jaxonehot._jaxpr.interpreter import plain_step, trace
 from jaxonehot._jaxpr.primitives import ELEMENTWISE
-from jaxonehot._jaxpr.row_wise import RowWise, shape_of
+from jaxonehot._jaxpr.row_rules import RowWise, shape_of
 
 Axes = tuple[int | None, ...]
 """For each index axis of a table, the axis of a value that runs along it, if it has one."""

@@ -11,12 +11,16 @@ from jax import Array
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
-from jaxonehot._core.arrays import expand
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import expand, wide_dtype
 from jaxonehot._optimizers.lazy import lazy, shown_gradients
-from jaxonehot._optimizers.placement import one_for_each_row
 from jaxonehot._optimizers.transformation import LazyTransformation
-from jaxonehot._optimizers.trees import Tree, leaf_name, map_to_many, sparse_by_path
+from jaxonehot._optimizers.trees import (
+    Tree,
+    leaf_name,
+    map_to_many,
+    one_for_each_row,
+    sparse_by_path,
+)
 from jaxonehot._rowsparse import RowSparse
 
 

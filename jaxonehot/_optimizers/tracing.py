@@ -19,7 +19,7 @@ from jaxonehot._optimizers.trees import (
     leaf_name,
     partition_arrays,
 )
-from jaxonehot._rowsparse import Layout, RowSparse
+from jaxonehot._rowsparse import RowLayout, RowSparse
 
 is_tracing = contextvars.ContextVar("is_tracing", default=False)
 """Whether an enclosing `lazy` is tracing the update, which then sees its tables as dense."""
@@ -37,7 +37,7 @@ class Arguments(NamedTuple):
     extra: dict[str, Any]
 
 
-class Rule(NamedTuple):
+class DenseOptimizer(NamedTuple):
     """An optimizer for dense gradients. Its `update` takes the parameters, and any keywords."""
 
     init: Callable[[Tree], Tree]
@@ -52,7 +52,7 @@ class SparseInput(NamedTuple):
     """Where an update takes a sparse gradient, and the table that it is the gradient of."""
 
     name: str
-    layout: Layout
+    layout: RowLayout
     gradient: int
     table: int | None
     """None if the update is not given the parameters."""

@@ -4,7 +4,7 @@ A user holds a `LazyTransformation`. Its `update` is an `Optimizer`, and wrapper
 
     accumulate(lazy(adam, stochastic_rounding=key), 2)
 
-makes an `Optimizer` whose `run` gathers gradients and then hands a `Request` to the inner `run`.
+makes an `Optimizer` whose `run` gathers gradients and hands a `StepRequest` to the inner `run`.
 It takes over the inner key. Only the outermost optimizer is ever called as an `update`, so models
 are taken apart once and the key's state lies outermost, whichever part was given the key.
 """
@@ -16,15 +16,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import optax
 from jax import Array
 
-from jaxonehot._core.frameworks import split
-from jaxonehot._optimizers import models, rounding
+from jaxonehot._core.models import split
+from jaxonehot._optimizers import rounding, trees
 from jaxonehot._optimizers.precision import Dtypes
 from jaxonehot._optimizers.rounding import RoundingState, Seed
-from jaxonehot._optimizers.tracing import Arguments, Rule, is_tracing
+from jaxonehot._optimizers.tracing import Arguments, DenseOptimizer, is_tracing
 from jaxonehot._optimizers.trees import Tree
 
 
-class Request(NamedTuple):
+class StepRequest(NamedTuple):
     """One step that an optimizer is asked for."""
 
     arguments: Arguments
@@ -37,7 +37,7 @@ class Request(NamedTuple):
     gradient_dtypes: Dtypes | None = None
     """The dtypes of the user's gradients, where a wrapper hands on wider ones."""
 
-    def with_arguments(self, **changed: Any) -> "Request":
+    def with_arguments(self, **changed: Any) -> "StepRequest":
         return self._replace(arguments=self.arguments._replace(**changed))
 
 
@@ -47,9 +47,9 @@ class Optimizer:
 
     init: Callable[[Tree, Tree], Tree]
     """The state for the trained parameters. The second argument is their gradients, or None."""
-    run: Callable[[Request], tuple[Tree, Tree]]
+    run: Callable[[StepRequest], tuple[Tree, Tree]]
     """The updates or the new parameters, and the new state."""
-    rule: Rule
+    rule: DenseOptimizer
     """The dense optimizer that it steps by."""
     key: Array | None = None
     """The key for stochastic rounding."""
@@ -64,7 +64,7 @@ class Optimizer:
 
     def start(self, params: Tree, grads: Tree = None) -> Tree:
         """The public `init`."""
-        params = models.trainable(params)
+        params = trees.trainable(params)
         state = self.init(params, grads)
         if self.key is None:
             return state
@@ -79,22 +79,22 @@ class Optimizer:
         if not split(updates).is_equinox:
             return self._run(Arguments(updates, state, params, extra_args), applies=False)
         if params is not None:
-            params = models.where_trained(updates, params)
+            params = trees.where_trained(updates, params)
         updates, state = self._run(Arguments(updates, state, params, extra_args), applies=False)
-        return models.as_leaves(updates, knows_dtypes=params is not None), state
+        return trees.as_leaves(updates, knows_dtypes=params is not None), state
 
     def step(self, arguments: Arguments) -> tuple[Tree, Tree]:
-        trained = models.where_trained(arguments.grads, arguments.params)
+        trained = trees.where_trained(arguments.grads, arguments.params)
         trained, state = self._run(arguments._replace(params=trained), applies=True)
-        return models.with_the_rest(trained, arguments.params), state
+        return trees.with_the_rest(trained, arguments.params), state
 
     def _run(self, arguments: Arguments, applies: bool) -> tuple[Tree, Tree]:
         if self.key is None:
-            return self.run(Request(arguments, applies))
+            return self.run(StepRequest(arguments, applies))
         _check_can_round(arguments)
         state = arguments.state
         seed = rounding.seed_of_step(state)
-        request = Request(arguments._replace(state=state.inner_state), applies, seed)
+        request = StepRequest(arguments._replace(state=state.inner_state), applies, seed)
         result, inner_state = self.run(request)
         if not applies:
             result = rounding.sealed(result, arguments.params, as_leaves=split(result).is_equinox)

@@ -18,12 +18,11 @@ from jax import Array, lax
 
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
+from jaxonehot._jaxpr.control_flow import inline
 from jaxonehot._jaxpr.custom_derivatives import has_own_derivative, row_wise
-from jaxonehot._jaxpr.inlining import inline
 from jaxonehot._jaxpr.interpreter import Symbolic, all_built, built, interpret, plain_step
 from jaxonehot._jaxpr.primitives import REDUCTIONS
-from jaxonehot._jaxpr.row_rules import is_map
-from jaxonehot._jaxpr.row_wise import shape_of
+from jaxonehot._jaxpr.row_rules import is_map, shape_of
 
 Shape = tuple[int, ...]
 

@@ -10,8 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxonehot._core.arrays import padded
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import padded, wide_dtype
 from jaxonehot._core.ids import PAD, canonical_ids, is_bad, past_the_end, poison, static_count
 from jaxonehot._core.sharding import partitioned, spec_of, vary_like
 from jaxonehot._products.kinds import Cumprod, Prod, SegmentProd

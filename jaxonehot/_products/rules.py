@@ -19,7 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxonehot._core.derivatives import with_forward_mode
-from jaxonehot._jaxpr.lowering import is_partitioned
+from jaxonehot._jaxpr.compat import is_partitioned
 from jaxonehot._kernels import Backend, register_lowering
 from jaxonehot._products.kinds import Cumprod, Kind, Request, SegmentProd
 

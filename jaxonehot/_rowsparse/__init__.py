@@ -6,8 +6,8 @@ stored. `arithmetic.py` computes with one gradient, and `reductions.py` with tre
 an update that has been rounded.
 """
 
-from jaxonehot._rowsparse.layout import Layout
+from jaxonehot._rowsparse.layout import RowLayout
 from jaxonehot._rowsparse.reductions import global_norm, pmean
 from jaxonehot._rowsparse.rowsparse import RowSparse, is_row_sparse, todense
 
-__all__ = ["Layout", "RowSparse", "global_norm", "is_row_sparse", "pmean", "todense"]
+__all__ = ["RowLayout", "RowSparse", "global_norm", "is_row_sparse", "pmean", "todense"]

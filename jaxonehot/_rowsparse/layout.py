@@ -21,17 +21,17 @@ from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jaxonehot._core.ids import id_dtype
-from jaxonehot._kernels import Contribution
+from jaxonehot._kernels import IndexedSlices
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """A dense shape, and its index axes in ascending order."""
 
     shape: tuple[int, ...]
     axes: tuple[int, ...] = (0,)
 
     @classmethod
-    def checked(cls, shape: tuple[int, ...], axes: int | Sequence[int]) -> "Layout":
+    def checked(cls, shape: tuple[int, ...], axes: int | Sequence[int]) -> "RowLayout":
         if not shape:
             raise ValueError("RowSparse needs a shape with a row axis, got ().")
         normalized = normalize_axis_tuple(axes, len(shape), "index_axes")
@@ -62,12 +62,12 @@ class Layout(NamedTuple):
         return (self.height, *self.row_shape)
 
     @property
-    def leading(self) -> "Layout":
+    def leading(self) -> "RowLayout":
         """The layout with the fewest more index axes in which they lead."""
         return self.with_axes(range(self.axes[-1]))
 
-    def with_axes(self, more: Iterable[int]) -> "Layout":
-        return Layout(self.shape, tuple(sorted({*self.axes, *more})))
+    def with_axes(self, more: Iterable[int]) -> "RowLayout":
+        return RowLayout(self.shape, tuple(sorted({*self.axes, *more})))
 
     def ids(self, places: Sequence[Array], is_row: Array) -> Array:
         """The ids at `places`, which hold an array for each index axis."""
@@ -85,23 +85,25 @@ class Layout(NamedTuple):
             places.append(place)
         return [ids, *reversed(places)]
 
-    def refined(self, parts: Sequence[Contribution], finer: "Layout") -> tuple[Contribution, ...]:
+    def refined(
+        self, parts: Sequence[IndexedSlices], finer: "RowLayout"
+    ) -> tuple[IndexedSlices, ...]:
         """The same sum in a layout with more index axes, along which each row is cut up."""
         if finer == self:
             return tuple(parts)
         return tuple(self._cut_up(part, finer) for part in parts)
 
-    def as_whole_rows(self, parts: Sequence[Contribution]) -> tuple[Contribution, ...]:
+    def as_whole_rows(self, parts: Sequence[IndexedSlices]) -> tuple[IndexedSlices, ...]:
         """The same sum of a matrix's cells along axis 0, each cell in a row of zeros."""
 
-        def widened(part: Contribution) -> Contribution:
+        def widened(part: IndexedSlices) -> IndexedSlices:
             rows, columns = self.places(part.ids)
             is_cell = columns[..., None] == jnp.arange(self.shape[1])
-            return Contribution.of(rows, jnp.where(is_cell, part.row_per_id()[..., None], 0))
+            return IndexedSlices.of(rows, jnp.where(is_cell, part.row_per_id()[..., None], 0))
 
         return tuple(map(widened, parts))
 
-    def _cut_up(self, part: Contribution, finer: "Layout") -> Contribution:
+    def _cut_up(self, part: IndexedSlices, finer: "RowLayout") -> IndexedSlices:
         new_axes = [axis for axis in finer.axes if axis not in self.axes]
         rows = part.row_per_id().reshape(part.ids.size, *self.row_shape)
         in_rows = [1 + self.row_axes.index(axis) for axis in new_axes]
@@ -113,4 +115,4 @@ class Layout(NamedTuple):
         for position, axis in enumerate(new_axes, start=1):
             places[axis] = lax.broadcasted_iota(ids.dtype, shape, position)
         finer_ids = finer.ids([places[axis] for axis in finer.axes], ids < self.height)
-        return Contribution.of(finer_ids, rows)
+        return IndexedSlices.of(finer_ids, rows)

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxonehot import _kernels
-from jaxonehot._core.arrays import expand
+from jaxonehot._core.arrays import expand, wide_dtype
 from jaxonehot._core.derivatives import with_value
-from jaxonehot._core.dtypes import wide_dtype
 from jaxonehot._core.sharding import Axes, vary_like, varying_axes
-from jaxonehot._kernels import Contribution, RowProgram, all_ids, all_rows
+from jaxonehot._kernels import IndexedSlices, RowProgram, all_ids, all_rows
+from jaxonehot._rowsparse.opaque import unsealed
 from jaxonehot._rowsparse.rowsparse import RowSparse, is_row_sparse
-from jaxonehot._rowsparse.sealed import unsealed
 
 
 def global_norm(tree: Any) -> Array:
@@ -85,7 +84,7 @@ def _psum(g: RowSparse, axes: tuple[Hashable, ...]) -> RowSparse:
     return RowSparse._of(parts, g.shape, g.dtype, axes=g.index_axes)
 
 
-def joined_over(parts: tuple[Contribution, ...], axis: Hashable) -> tuple[Contribution, ...]:
+def joined_over(parts: tuple[IndexedSlices, ...], axis: Hashable) -> tuple[IndexedSlices, ...]:
     """The terms of all the devices along `axis`, on each of them."""
     number = lax.axis_index(axis)
     blocks = vary_like(tuple(part.as_block(number) for part in parts), number)

@@ -16,17 +16,16 @@ from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jaxonehot import _compat
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import wide_dtype
 from jaxonehot._core.ids import canonical_ids, id_dtype, past_the_end, static_count
 from jaxonehot._core.sharding import Axes, owners_of, partitioned, spec_of
 from jaxonehot._core.trees import HasCompactForm, StandIn, compactly, is_tracer
-from jaxonehot._jaxpr.traces import TraceRef
-from jaxonehot._kernels import Contribution, is_worth_exchanging
-from jaxonehot._rowsparse import arithmetic
-from jaxonehot._rowsparse.forms import Leaves, Terms, as_leaves, as_terms
-from jaxonehot._rowsparse.layout import Layout
-from jaxonehot._rowsparse.opaque import ADVICE
-from jaxonehot._rowsparse.sealed import unsealed
+from jaxonehot._jaxpr.tracers import TraceRef
+from jaxonehot._kernels import IndexedSlices, is_worth_exchanging
+from jaxonehot._rowsparse import representations
+from jaxonehot._rowsparse.layout import RowLayout
+from jaxonehot._rowsparse.opaque import ADVICE, unsealed
+from jaxonehot._rowsparse.representations import Leaves, Terms, as_leaves, as_terms
 
 _FLATTENED: "weakref.WeakValueDictionary[int, RowSparse]" = weakref.WeakValueDictionary()
 """Each gradient that has kept its leaves, by the `id` of its float leaf."""
@@ -63,7 +62,7 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
     [[0.0, 0.0, 1.0], [0.0, 0.0, 2.0]]
     """
 
-    _layout: Layout
+    _layout: RowLayout
     _own_terms: Terms | None = None
     """What it was made of, unless it was made of leaves."""
     _leaves: Leaves | None = None
@@ -79,7 +78,7 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
         shape: Sequence[int],
         index_axes: int | Sequence[int] = 0,
     ) -> None:
-        layout = Layout.checked(tuple(static_count(size, "shape") for size in shape), index_axes)
+        layout = RowLayout.checked(tuple(static_count(size, "shape") for size in shape), index_axes)
         rows = jnp.asarray(rows)
         ids = past_the_end(canonical_ids(indices, layout.height, what="RowSparse"), layout.height)
         if rows.shape != ids.shape + layout.row_shape:
@@ -87,25 +86,25 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
                 f"RowSparse needs one row of shape {layout.row_shape} for each index, so rows of "
                 f"shape {ids.shape + layout.row_shape}, got {rows.shape}."
             )
-        parts = [Contribution.of(ids, rows)]
+        parts = [IndexedSlices.of(ids, rows)]
         vars(self).update(vars(self._of(parts, layout.shape, rows.dtype, axes=layout.axes)))
 
     @classmethod
     def _of(
         cls,
-        parts: Sequence[Contribution],
+        parts: Sequence[IndexedSlices],
         shape: tuple[int, ...],
         dtype: DTypeLike,
         distinct: bool = False,
         axes: tuple[int, ...] = (0,),
     ) -> Self:
         """The sum of `parts`, whose rows may be wider than `dtype`."""
-        height, *row_shape = Layout(shape, axes).flat_shape
+        height, *row_shape = RowLayout(shape, axes).flat_shape
         if not parts:
             no_ids = jnp.zeros(0, id_dtype(height))
-            parts = [Contribution.of(no_ids, jnp.zeros((0, *row_shape), dtype))]
+            parts = [IndexedSlices.of(no_ids, jnp.zeros((0, *row_shape), dtype))]
         parts = tuple(part._replace(ids=past_the_end(part.ids, height)) for part in parts)
-        return cls._of_terms(Terms(parts, jnp.zeros(0, dtype), Layout(shape, axes), distinct))
+        return cls._of_terms(Terms(parts, jnp.zeros(0, dtype), RowLayout(shape, axes), distinct))
 
     @classmethod
     def _of_terms(cls, terms: Terms) -> Self:
@@ -135,18 +134,18 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
         """How many ids each gradient of a batch stores."""
         return self._form.num_ids
 
-    def _refined(self, finer: Layout) -> "RowSparse":
+    def _refined(self, finer: RowLayout) -> "RowSparse":
         """The same array with more index axes."""
         if finer == self._layout:
             return self
-        return self._each(lambda g: arithmetic.refined(g, finer))
+        return self._each(lambda g: representations.refined(g, finer))
 
     def _flattened(self) -> "RowSparse":
         """The same array along axis 0, reshaped so that all axes up to the last index are one."""
         leading = self._refined(self._layout.leading)
-        return leading._reshaped(Layout(leading._layout.flat_shape))
+        return leading._reshaped(RowLayout(leading._layout.flat_shape))
 
-    def _reshaped(self, layout: Layout) -> "RowSparse":
+    def _reshaped(self, layout: RowLayout) -> "RowSparse":
         """The same ids and rows, in a layout with as many rows of that shape."""
         return self._with(layout=layout)
 
@@ -160,7 +159,7 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
         return self._form.distinct
 
     @property
-    def _parts(self) -> tuple[Contribution, ...]:
+    def _parts(self) -> tuple[IndexedSlices, ...]:
         """The terms, in the dtype in which they are to be added."""
         return self._terms.wide_parts
 
@@ -214,16 +213,16 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
     @property
     def indices(self) -> Array:
         """The row numbers, as a vector. They may repeat, and `PAD` marks a spare place."""
-        return self._each(arithmetic.indices)
+        return self._each(representations.indices)
 
     @property
     def rows(self) -> Array:
         """One row for each of `indices`; zeros at `PAD`."""
-        return self._each(arithmetic.rows)
+        return self._each(representations.rows)
 
     def todense(self) -> Array:
         """The dense array. It costs the whole table."""
-        return self._each(arithmetic.dense)
+        return self._each(representations.dense)
 
     def coalesce(self) -> "RowSparse":
         """The same array with each id once, in ascending order.
@@ -233,7 +232,7 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
         >>> joh.RowSparse([2, 0, 2], jnp.array([1.0, 2.0, 4.0]), (4,)).coalesce().indices.tolist()
         [0, 2, -1]
         """
-        return self._each(arithmetic.coalesce)
+        return self._each(representations.coalesce)
 
     def sum(self, axis: int | Sequence[int] = 0) -> "RowSparse":
         """The sum over batch axes, which `jax.vmap` or `jax.lax.scan` added.
@@ -298,7 +297,7 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
             return self._of_terms(Terms(first.parts + second.parts, marker, layout, distinct=False))
         table = jnp.asarray(other, dtype)
         owners = () if self._batch else owners_of(jax.typeof(table))
-        add = functools.partial(arithmetic.add_to, owners=owners)
+        add = functools.partial(representations.add_to, owners=owners)
         return self._each(add, table, spec=spec_of(table))
 
     __radd__ = __add__
@@ -365,7 +364,7 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
             _FLATTENED[id(leaves.rows)] = self
         return leaves
 
-    def _flattens_to(self, leaves: Leaves, layout: Layout) -> bool:
+    def _flattens_to(self, leaves: Leaves, layout: RowLayout) -> bool:
         assert self._leaves is not None
         return self._layout == layout and all(map(operator.is_, self._leaves, leaves))
 
@@ -373,7 +372,7 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
     def tree_unflatten(cls, static: Any, children: Any) -> "RowSparse":
         if len(children) == 2:
             return _unpickle(*_compat.row_sparse_fields(static, *children))
-        leaves, layout = Leaves(*children), Layout(*static)
+        leaves, layout = Leaves(*children), RowLayout(*static)
         # Frameworks take trees apart only to put them together again. The terms then come back,
         # and XLA drops the merge.
         source = _FLATTENED.get(id(leaves.rows))
@@ -392,9 +391,9 @@ def _unpickle(
     distinct: bool,
     axes: tuple[int, ...] = (0,),
 ) -> RowSparse:
-    """Pickles name this function. Each of `parts` holds the fields of a `Contribution`."""
-    layout = Layout(shape, axes)
-    terms = tuple(Contribution(past_the_end(ids, layout.height), *rest) for ids, *rest in parts)
+    """Pickles name this function. Each of `parts` holds the fields of a `IndexedSlices`."""
+    layout = RowLayout(shape, axes)
+    terms = tuple(IndexedSlices(past_the_end(ids, layout.height), *rest) for ids, *rest in parts)
     return RowSparse._of_terms(Terms(terms, marker, layout, distinct))
 
 

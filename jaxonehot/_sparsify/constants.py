@@ -12,16 +12,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxonehot._core.trees import is_tracer
-from jaxonehot._jaxpr.compat import Eqn
-from jaxonehot._jaxpr.constants import (
+from jaxonehot._jaxpr.analysis import (
     LARGEST_COMPUTED,
     ON_THE_HOST,
     is_readable,
     on_the_host,
     read_if_cheap,
 )
+from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import Symbolic, built
-from jaxonehot._jaxpr.row_wise import axes_other_than
+from jaxonehot._jaxpr.row_rules import axes_other_than
 from jaxonehot._sparsify.thunks import Application, Thunk, can_wait
 
 SHORTEST_COUNT = 16

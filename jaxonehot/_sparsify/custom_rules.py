@@ -13,7 +13,7 @@ from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import has_bodies
 from jaxonehot._jaxpr.interpreter import plain_step, trace
 from jaxonehot._jaxpr.sources import is_library_call
-from jaxonehot._sparsify.origins import gives_zeros
+from jaxonehot._sparsify.sparsity import gives_zeros
 
 
 def vjp(fun: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any, ...]:

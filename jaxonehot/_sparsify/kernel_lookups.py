@@ -3,10 +3,17 @@
 It changes values only in how they are computed. Each equation still runs, and gives the derivative
 as before. Its own result is then unused, so XLA never stores a row for each id. Nor does it
 convert a whole bfloat16 table, as some versions do for a lookup inside a loop.
+
+What acts at once when a loss is replayed outside `jit`: moves, and checks of ids.
+
+Running a normal form, with each large lookup in a split table sent to the owners of its rows.
+
+Only an Explicit mesh shows who they are, and `data_parallel` and our own functions make the mesh
+Auto. So a table is followed from where its type shows its owners to where it is looked up.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,22 +21,145 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Literal
 
-from jaxonehot._core.arrays import expand
+from jaxonehot._core.arrays import expand, wide_dtype
 from jaxonehot._core.derivatives import with_value
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.ids import checked_p
+from jaxonehot._core.sharding import Axes, owners_of, partitioned
+from jaxonehot._core.trees import is_tracer
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
-from jaxonehot._jaxpr.interpreter import interpret
+from jaxonehot._jaxpr.gather_spec import ids_shape, indices_of, reads_whole_rows, windows_of
+from jaxonehot._jaxpr.interpreter import Symbolic, all_built, built, interpret, plain_step
 from jaxonehot._jaxpr.rebuilding import can_rebuild, rebuild
-from jaxonehot._jaxpr.windows import ids_shape, indices_of, reads_whole_rows
-from jaxonehot._kernels import Entries, beats_a_gather, pool, read_rows
-from jaxonehot._sparsify import owner_lookups
-from jaxonehot._sparsify.eager import eager_step
+from jaxonehot._kernels import (
+    Entries,
+    beats_a_gather,
+    is_worth_exchanging,
+    pool,
+    pool_p,
+    read_rows,
+    split_operands,
+)
+
+
+def eager_step(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
+    """`plain_step`, except where the equation was staged and would have done more if it had run."""
+    if eqn.primitive is checked_p and not compat.is_staged():
+        args = all_built(args)
+        if not any(map(is_tracer, args)):
+            # The ids are known after all, so a bad one raises.
+            interpret(compat.bodies(eqn)[0], args, _raising_step)
+    if eqn.primitive.name == "device_put":
+        # Called anew, a move notes where its array is now, and sends the gradient back there.
+        return list(map(jax.device_put, all_built(args), eqn.params["devices"]))
+    return plain_step(eqn, args)
+
+
+def _raising_step(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
+    if eqn.primitive.name == "check":
+        return compat.bind(eqn, args, debug=False)
+    return plain_step(eqn, args)
+
+
+KEEPS_ROWS = (*compat.PLACEMENTS, "convert_element_type", "stop_gradient", "copy", "name")
+"""Primitives that stand between a table and its lookup, and leave each row where it is."""
+
+PoolFrom = Callable[[Any, Entries, int | None], Array]
+"""From a table, some bags and the `num_bags` of ragged ones, their sums."""
+
+
+class _SplitArray(Symbolic):
+    """An array and its `owners`, which its type does not show on an Auto mesh."""
+
+    def __init__(self, array: Array, owners: Axes) -> None:
+        self.array = array
+        self.owners = owners
+
+    def build(self) -> Array:
+        return self.array
+
+
+def has_split_rows(program: Program) -> bool:
+    atoms = (atom for eqn in program.eqns for atom in eqn.invars)
+    return any(isinstance(x.aval, jax.core.ShapedArray) and owners_of(x.aval) for x in atoms)
+
+
+def run_on_owners(program: Program, args: Sequence[Any]) -> list[Any]:
+    """The results of `program`."""
+    return all_built(interpret(program, args, _step))
+
+
+def _step(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
+    all_owners = [_owners(atom, arg) for atom, arg in zip(eqn.invars, args, strict=True)]
+    if any(all_owners) and can_rebuild(eqn) and eqn.primitive.name != "shard_map":
+        return rebuild(eqn, args, lambda _, body, inputs: interpret(body, inputs, _step))
+    if not (all_owners and (owners := all_owners[0])):
+        return eager_step(eqn, args)
+
+    if not is_for_owners(eqn, owners):
+        results = eager_step(eqn, args)
+        if eqn.primitive.name in KEEPS_ROWS and not eqn.outvars[0].aval.sharding.mesh.explicit_axes:
+            return [_SplitArray(results[0], owners)]
+        return results
+    if eqn.primitive is pool_p:
+        return compat.bind(eqn, all_built(args), owners=owners)
+
+    # The gather still gives the derivative, in the form in which the backward rules know it.
+    from_owners = lambda table, entries, num_bags: pool(table, entries, num_bags, owners=owners)
+    rows = looked_up(eqn, lax.stop_gradient(built(args[0])), args[1:], from_owners)
+    return [with_value(plain_step(eqn, args)[0], rows)]
+
+
+def _owners(atom: Any, value: Any) -> Axes:
+    if isinstance(value, _SplitArray):
+        return value.owners
+    return owners_of(atom.aval) if isinstance(atom.aval, jax.core.ShapedArray) else ()
+
+
+def is_for_owners(eqn: Eqn, owners: Axes) -> bool:
+    """Whether `eqn` looks up whole rows of floats, and so many that their ids are best sent."""
+    if eqn.primitive is pool_p and not eqn.params["mapped"]:
+        num_ids = eqn.invars[1].aval.size
+    elif eqn.primitive.name == "gather" and eqn.invars[0].aval.ndim and reads_whole_rows(eqn):
+        num_ids = math.prod(ids_shape(eqn))
+    else:
+        return False
+    table = eqn.invars[0].aval
+    if not (jnp.issubdtype(table.dtype, jnp.inexact) and table.size):
+        return False
+    return is_worth_exchanging(num_ids, table.shape[0], owners, table.sharding.mesh)
+
+
+def looked_up(eqn: Eqn, table: Any, others: Sequence[Any], pool_from: PoolFrom) -> Array:
+    """The result of a lookup that `is_for_owners`, by `pool_from`. `table` is a pytree."""
+    result = eqn.outvars[0].aval
+
+    def of_bags(table: Any, *others: Array) -> Array:
+        return pool_from(*split_operands([table, *others], eqn.params), eqn.params["num_bags"])
+
+    def of_ids(table: Any, indices: Array) -> Array:
+        windows = windows_of(eqn)
+        assert windows is not None
+        starts, is_in_bounds = windows.starts(indices)
+        rows = pool_from(table, Entries(starts[0][..., None]), None).astype(result.dtype)
+        if windows.mode == lax.GatherScatterMode.FILL_OR_DROP:
+            fill = jnp.asarray(eqn.params["fill_value"], result.dtype)
+            rows = jnp.where(expand(is_in_bounds, rows.ndim), rows, fill)
+        return rows.reshape(result.shape)
+
+    mesh = eqn.invars[0].aval.sharding.mesh
+    with jax.sharding.use_abstract_mesh(mesh):
+        if not mesh.explicit_axes:
+            table = jax.sharding.reshard(table, jax.NamedSharding(mesh, jax.P()))
+        operands = table, *map(jnp.asarray, all_built(others))
+        fun = of_bags if eqn.primitive is pool_p else of_ids
+        return partitioned(fun, *operands, out_specs=lambda: result.sharding.spec)
+
 
 _READS = ("gather", "dynamic_slice")
 
 
-class _Lookup(NamedTuple):
+class _WeightedLookup(NamedTuple):
     """A value that is `weights * table[ids]`. None of these arrays has a derivative."""
 
     table: Array
@@ -41,9 +171,9 @@ class _Lookup(NamedTuple):
 
 def run(program: Program, args: Sequence[Any]) -> list[Any]:
     """The results of `program`."""
-    if compat.is_staged() and owner_lookups.has_split_rows(program):
-        return owner_lookups.run(program, args)
-    lookups: dict[Any, _Lookup] = {}
+    if compat.is_staged() and has_split_rows(program):
+        return run_on_owners(program, args)
+    lookups: dict[Any, _WeightedLookup] = {}
 
     def step(eqn: Eqn, operands: list[Any]) -> Sequence[Any]:
         if read := _read_for_the_kernels(eqn):
@@ -88,16 +218,16 @@ def _holds_a_lookup(eqn: Eqn) -> bool:
     return any(_read_for_the_kernels(each) or _holds_a_lookup(each) for each in inner)
 
 
-def _lookup_made_by(eqn: Eqn, read: Eqn, operands: list[Any]) -> _Lookup:
+def _lookup_made_by(eqn: Eqn, read: Eqn, operands: list[Any]) -> _WeightedLookup:
     table, *starts = operands
     if read is not eqn:
         starts = interpret(compat.bodies(eqn)[0]._replace(outvars=read.invars[1:]), operands)
     ids = indices_of(read, [table, *starts])[..., 0].reshape(ids_shape(read))
     clipped = jnp.clip(ids, 0, len(table) - 1)
     if read.params.get("mode") != lax.GatherScatterMode.FILL_OR_DROP:
-        return _Lookup(lax.stop_gradient(table), clipped, fill=None)
+        return _WeightedLookup(lax.stop_gradient(table), clipped, fill=None)
     ids = jnp.where(ids == clipped, ids, len(table))
-    return _Lookup(lax.stop_gradient(table), ids, read.params["fill_value"])
+    return _WeightedLookup(lax.stop_gradient(table), ids, read.params["fill_value"])
 
 
 def _read_of_first_operand(eqn: Eqn) -> Eqn | None:
@@ -114,7 +244,9 @@ def _read_of_first_operand(eqn: Eqn) -> Eqn | None:
     return last if is_such_a_read else None
 
 
-def _lookup_after(eqn: Eqn, operands: list[Any], position: int, lookup: _Lookup) -> _Lookup | None:
+def _lookup_after(
+    eqn: Eqn, operands: list[Any], position: int, lookup: _WeightedLookup
+) -> _WeightedLookup | None:
     """What `eqn` makes of a lookup, if it only squeezes it, widens it or weights each row."""
     if eqn.primitive.name == "squeeze" and _are_of_ids(eqn.params["dimensions"], lookup):
         squeezed = lambda per_id: lax.squeeze(per_id, eqn.params["dimensions"])
@@ -138,18 +270,18 @@ def _lookup_after(eqn: Eqn, operands: list[Any], position: int, lookup: _Lookup)
     return lookup._replace(weights=jnp.broadcast_to(weights, lookup.ids.shape))
 
 
-def _sums_rows(eqn: Eqn, lookup: _Lookup) -> bool:
+def _sums_rows(eqn: Eqn, lookup: _WeightedLookup) -> bool:
     return eqn.primitive.name == "reduce_sum" and _are_of_ids(eqn.params["axes"], lookup)
 
 
-def _are_of_ids(axes: Sequence[int], lookup: _Lookup) -> bool:
+def _are_of_ids(axes: Sequence[int], lookup: _WeightedLookup) -> bool:
     return max(axes, default=lookup.ids.ndim) < lookup.ids.ndim
 
 
 # Computing them.
 
 
-def _rows(lookup: _Lookup) -> Array:
+def _rows(lookup: _WeightedLookup) -> Array:
     rows = read_rows(lookup.table, lookup.ids)
     if lookup.fill is None:
         return rows
@@ -157,7 +289,7 @@ def _rows(lookup: _Lookup) -> Array:
     return jnp.where(is_row, rows, jnp.asarray(lookup.fill, rows.dtype))
 
 
-def _sums(lookup: _Lookup, axes: Sequence[int]) -> Array:
+def _sums(lookup: _WeightedLookup, axes: Sequence[int]) -> Array:
     def in_bags(per_id: Array) -> Array:
         kept = per_id.ndim - len(axes)
         return lax.collapse(jnp.moveaxis(per_id, axes, range(kept, per_id.ndim)), kept)

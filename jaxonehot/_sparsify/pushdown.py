@@ -3,11 +3,22 @@
     (A @ B)[1:][ids]    becomes    A[ids + 1] @ B
     stack[3].T[:, ids]  becomes    stack[3, ids].T
 
-`Entries.at(x, {0: i, 2: j})` is `x[i, :, j]`, for scalars `i` and `j`. The record of each
+`EntryCache.at(x, {0: i, 2: j})` is `x[i, :, j]`, for scalars `i` and `j`. The record of each
 primitive says which entries of its operands that takes. Many ids are a `jax.vmap` of this.
 
 An entry of `h[1:] + h[:-1]` takes two of `h`, so that of `n` such layers has `2**n` paths to the
 table. A lookup that fans out like this gives up. It reads an array, and its gradient is one too.
+
+A mark on an array in which a lookup could not be pushed down.
+
+The transpose of that lookup is a sum of rows, which would fan out along the same paths. The mark is
+its own transpose and has no rule for sums, so from there on the backward program runs on arrays.
+
+A lookup in pieces of one array that were joined again, as by `jnp.roll` and `jnp.pad`.
+
+    concatenate([x[-1:], x[:-1]])[i]    becomes    x[where(i < 1, len(x) - 1, i - 1)]
+
+To read each piece and then choose would take 27 entries of a padded 3-D grid for every point.
 """
 
 import functools
@@ -15,20 +26,23 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from jaxonehot._core.ids import id_dtype
 from jaxonehot._core.sharding import owners_of, partitioned, unsplit, vary_like
 from jaxonehot._core.trees import partition
-from jaxonehot._jaxpr import compat
+from jaxonehot._jaxpr import compat, move_rules
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.custom_derivatives import row_wise_with_derivative
+from jaxonehot._jaxpr.gather_spec import READS, can_number, windows_of
 from jaxonehot._jaxpr.interpreter import (
-    Step,
+    EqnHandler,
     all_built,
     as_part_of,
     built,
@@ -37,19 +51,16 @@ from jaxonehot._jaxpr.interpreter import (
     plain_step,
     trace,
 )
-from jaxonehot._jaxpr.move_rules import Picks, Request
-from jaxonehot._jaxpr.primitives import record_of
-from jaxonehot._jaxpr.row_wise import axes_other_than, size_of
-from jaxonehot._jaxpr.windows import READS, can_number, windows_of
+from jaxonehot._jaxpr.move_rules import EntryRequest, Picks
+from jaxonehot._jaxpr.primitives import record_of, row_wise
+from jaxonehot._jaxpr.row_rules import axes_other_than, size_of
 from jaxonehot._kernels import SplitTable, pool, pool_from_owners, pool_p, split_operands
-from jaxonehot._sparsify import owner_lookups
+from jaxonehot._sparsify import kernel_lookups
 from jaxonehot._sparsify.custom_rules import has_linear_pullback
-from jaxonehot._sparsify.dense_cotangent import with_dense_cotangent
-from jaxonehot._sparsify.rearrangements import from_one_source
 from jaxonehot._sparsify.thunks import (
     Application,
     Lazy,
-    Table,
+    LookupTable,
     Thunk,
     can_wait,
     holds_table,
@@ -57,6 +68,82 @@ from jaxonehot._sparsify.thunks import (
     thunks_of,
     type_of,
 )
+
+_mark_p = Primitive("jaxonehot_dense_cotangent")
+
+
+def with_dense_cotangent(array: Array) -> Array:
+    """The identity."""
+    return _mark_p.bind(array)
+
+
+_mark_p.def_impl(lambda array: array)
+_mark_p.def_abstract_eval(lambda aval: aval)
+mlir.register_lowering(_mark_p, lambda ctx, array: [array])
+ad.deflinear2(_mark_p, lambda cotangent, _: [with_dense_cotangent(cotangent)])
+batching.defvectorized(_mark_p)
+
+
+def from_one_source(request: EntryRequest) -> Array | None:
+    """The entry of a `concatenate` whose operands all copy places of one array along its axis."""
+    if request.eqn.primitive.name != "concatenate":
+        return None
+    axis = request.params["dimension"]
+    if axis not in request.picks:
+        return None
+    source, *others = (_source(x, axis) for x in request.args if type_of(x).shape[axis] != 0)
+    if any(other is not source for other in others):
+        return None
+
+    # The place is the same all along the other axes, so their first entry serves.
+    picks = dict.fromkeys(range(request.aval.ndim), 0) | {axis: request.picks[axis]}
+    places = _Places(source, axis)
+    place = move_rules.concatenate(request._replace(picks=picks, is_read=None, entries=places))
+    return request.entries.at(source, {**request.picks, axis: place}, request.is_read)
+
+
+def _source(value: Any, axis: int) -> Any:
+    """The earliest array from which `value` is copied, with a change along `axis` alone."""
+    across = lambda x: [(i, size) for i, size in enumerate(type_of(x).shape) if i != axis]
+    kept = [i for i, size in across(value) if size != 1]
+    source, axes = value, kept
+    while isinstance(value, Thunk) and _copies_its_operand(value):
+        rules = [row_wise(value.eqn, each) for each in axes]
+        axes = [x for rule in rules if rule for x in rule.operand_axes if x is not None]
+        if len(axes) < len(kept):
+            break
+        (value,) = value.args
+        has_same_rank = type_of(value).ndim == type_of(source).ndim
+        if axes == kept and has_same_rank and across(value) == across(source):
+            source = value
+    return source
+
+
+def _copies_its_operand(thunk: Thunk) -> bool:
+    eqn = thunk.eqn
+    return record_of(eqn).only_copies and len(eqn.invars) == 1 and not move_rules.transposes(eqn)
+
+
+class _Places(NamedTuple):
+    """Gives the entries that the pieces would have if `source` counted along `axis`."""
+
+    source: Any
+    axis: int
+
+    def anew(self) -> "_Places":
+        return self
+
+    def at(self, value: Any, picks: Picks, is_read: Array | None) -> Array:
+        if value is self.source:
+            shape = type_of(value).shape
+            unpicked = [shape[axis] for axis in axes_other_than(picks, len(shape))]
+            return jnp.full(unpicked, picks.get(self.axis, 0), int)
+        move = record_of(value.eqn).move
+        request = EntryRequest(value.eqn, value.args, value.number, picks, None, self)
+        place = move(request) if move else None
+        assert place is not None
+        return place
+
 
 MOST_PATHS = 32
 """How many entries of one value a lookup may compute. A stencil of 3 x 3 x 3 takes 27."""
@@ -68,7 +155,7 @@ class _TooManyPaths(Exception):
     """A lookup has asked for more entries of a value than it may."""
 
 
-class Entries:
+class EntryCache:
     """Computes entries, each of them once, and at most `limit` of any one lazy value."""
 
     def __init__(self, limit: int, counts: Counter[Lazy]) -> None:
@@ -76,8 +163,8 @@ class Entries:
         self._counts = counts
         self._done: dict[Any, tuple[Array, Any]] = {}
 
-    def anew(self) -> "Entries":
-        return Entries(self._limit, self._counts)
+    def anew(self) -> "EntryCache":
+        return EntryCache(self._limit, self._counts)
 
     def at(self, value: Any, picks: Picks, is_read: Array | None) -> Array:
         """`value`, indexed by `picks`, which are in bounds. No mesh axis splits the result."""
@@ -90,13 +177,15 @@ class Entries:
         return self._done[key][0]
 
     def _compute(self, value: Any, picks: Picks, is_read: Array | None) -> Array:
-        if isinstance(value, Thunk | Table):
+        if isinstance(value, Thunk | LookupTable):
             self._counts[value] += 1
             if self._counts[value] > self._limit:
                 raise _TooManyPaths
         if isinstance(value, Thunk):
             fixed_axes = value.application.fixed_axes
-            request = Request(value.eqn, value.args, value.number, picks, is_read, self, fixed_axes)
+            request = EntryRequest(
+                value.eqn, value.args, value.number, picks, is_read, self, fixed_axes
+            )
             move = record_of(value.eqn).move
             with as_part_of(value.eqn):
                 for rule in filter(None, (from_one_source, move, _of_row_wise)):
@@ -109,21 +198,21 @@ class Entries:
         return _indexed(jnp.asarray(built(value)), picks, is_read)
 
 
-def _entries_for(value: Any) -> Entries:
+def _entries_for(value: Any) -> EntryCache:
     """For one lookup in `value`. It may take one more path for each fork in the thunks."""
     unvisited = [value] if isinstance(value, Thunk) else []
     seen: set[Lazy] = set()
     forks = 0
     while unvisited:
-        operands = {arg for arg in unvisited.pop().args if isinstance(arg, Thunk | Table)}
+        operands = {arg for arg in unvisited.pop().args if isinstance(arg, Thunk | LookupTable)}
         forks += len(operands & seen)
         unvisited += [operand for operand in operands - seen if isinstance(operand, Thunk)]
         seen |= operands
-    return Entries(MOST_PATHS + forks, Counter())
+    return EntryCache(MOST_PATHS + forks, Counter())
 
 
 def _indexed(array: Array, picks: Picks, is_read: Array | None) -> Array:
-    """`Entries.at` for an array. Its gradient is one scatter, with an index for each long axis."""
+    """`EntryCache.at` for an array. Its gradient is one scatter, indexed along each long axis."""
     shape = [size for axis, size in enumerate(array.shape) if axis not in picks]
     axes = tuple(sorted(int(axis) for axis in picks if array.shape[axis] != 1))
     if not axes and (0 not in picks or not array.size):
@@ -154,7 +243,7 @@ def _indexed(array: Array, picks: Picks, is_read: Array | None) -> Array:
     return partitioned(entry, array, index, is_read, out_specs=jax.P)
 
 
-def _of_row_wise(request: Request) -> Array | None:
+def _of_row_wise(request: EntryRequest) -> Array | None:
     """Run the equation on one row, along the first picked axis on which it treats rows alone."""
     eqn = request.eqn
     for axis in sorted(request.picks):
@@ -196,7 +285,7 @@ def _row(array: Array, place: Array, axis: int) -> Array:
 
 
 def entries_at(value: Any, places: Mapping[int, Array], is_read: Array) -> Array:
-    """`Entries.at` for arrays of places, which broadcast. Their axes come first in the result."""
+    """`EntryCache.at` for arrays of places, which broadcast. Their axes lead the result."""
     is_read, *arrays = jnp.broadcast_arrays(is_read, *places.values())
 
     def entry(is_read: Array, *picks: Array) -> Array:
@@ -230,11 +319,17 @@ def run(eqn: Eqn, args: list[Any], fixed_axes: frozenset[int] = frozenset()) -> 
     name = eqn.primitive.name
     if name in (*compat.PLACEMENTS, *compat.ONE_TO_ONE):
         pairs = zip(args, plain_step(eqn, args), strict=True)
-        return [Table(result) if isinstance(arg, Table) else result for arg, result in pairs]
+        return [
+            LookupTable(result) if isinstance(arg, LookupTable) else result for arg, result in pairs
+        ]
     if not (name in (*READS, pool_p.name) or is_slice(eqn)) or not holds_table(args[0]):
         return plain_step(eqn, args)
     table = args[0]
-    if is_empty(eqn) or not size_of(table) or (isinstance(table, Table) and is_plain_lookup(eqn)):
+    if (
+        is_empty(eqn)
+        or not size_of(table)
+        or (isinstance(table, LookupTable) and is_plain_lookup(eqn))
+    ):
         return plain_step(eqn, args)
 
     if (rows := _computed_by_owners(eqn, args)) is not None:
@@ -246,7 +341,7 @@ def run(eqn: Eqn, args: list[Any], fixed_axes: frozenset[int] = frozenset()) -> 
         axes = sorted([*windows.cut_axes])
         return plain_step(eqn, [_rows_that_are_read(eqn, args, axes), *args[1:]])
     move = record_of(eqn).move
-    request = Request(eqn, args, 0, {}, None, _entries_for(table), fixed_axes)
+    request = EntryRequest(eqn, args, 0, {}, None, _entries_for(table), fixed_axes)
     try:
         result = move(request) if move else None
     except _TooManyPaths:
@@ -262,11 +357,11 @@ def _computed_by_owners(eqn: Eqn, args: list[Any]) -> Array | None:
     """
     source = args[0]
     dtypes: list[Any] = []
-    while isinstance(source, Thunk) and source.eqn.primitive.name in owner_lookups.KEEPS_ROWS:
+    while isinstance(source, Thunk) and source.eqn.primitive.name in kernel_lookups.KEEPS_ROWS:
         dtypes.insert(0, source.aval.dtype)
         (source,) = source.args
     owners = owners_of(type_of(source))
-    if not (owners and isinstance(source, Lazy) and owner_lookups.is_for_owners(eqn, owners)):
+    if not (owners and isinstance(source, Lazy) and kernel_lookups.is_for_owners(eqn, owners)):
         return None
     if (blocks := source.on_owners(owners)) is None:
         return None
@@ -282,7 +377,7 @@ def _computed_by_owners(eqn: Eqn, args: list[Any]) -> Array | None:
         table = SplitTable(owners, aval.shape, aval.dtype, arrays, blocks.specs, read)
         return pool_from_owners(pool, table, bags, num_bags)
 
-    return owner_lookups.looked_up(eqn, blocks.arrays, args[1:], pool_from)
+    return kernel_lookups.looked_up(eqn, blocks.arrays, args[1:], pool_from)
 
 
 def _pool(eqn: Eqn, args: list[Any]) -> Array:
@@ -332,13 +427,13 @@ def hold(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
     lazy = [arg for arg in args if isinstance(arg, Lazy)]
     if lazy and name in compat.CALLS:
         return interpret(compat.bodies(eqn)[0], args, hold)
-    is_placed_table = name in compat.PLACEMENTS and isinstance(args[0], Table)
+    is_placed_table = name in compat.PLACEMENTS and isinstance(args[0], LookupTable)
     if not lazy or is_placed_table or not can_wait(eqn, args) or is_empty(eqn):
         return run(eqn, args)
     return thunks_of(Application(eqn, args, run))
 
 
-def lazily(fun: Callable[..., Any], *args: Any, step: Step = hold) -> Any:
+def lazily(fun: Callable[..., Any], *args: Any, step: EqnHandler = hold) -> Any:
     """`fun(*args)`, where some leaves of `args` are lazy, and so may some of the result be."""
     leaves, with_leaves = partition(args, lambda leaf: isinstance(leaf, Lazy | jax.Array))
     program, combine = trace(lambda *leaves: fun(*with_leaves(leaves)), *map(type_of, leaves))

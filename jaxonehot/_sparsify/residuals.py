@@ -19,23 +19,24 @@ from jax import Array, lax
 
 from jaxonehot._core.sharding import vary_like
 from jaxonehot._core.trees import is_tracer
-from jaxonehot._encoding.tag import tag_p
+from jaxonehot._encoding.array_methods import tag_p
 from jaxonehot._jaxpr import compat, tracers
 from jaxonehot._jaxpr.compat import Eqn, Program
-from jaxonehot._jaxpr.control_flow import Crossing, Nest
-from jaxonehot._jaxpr.interpreter import Blocks, Step, Symbolic, built, conform, interpret
+from jaxonehot._jaxpr.control_flow import HigherOrder, OperandKind
+from jaxonehot._jaxpr.interpreter import Blocks, EqnHandler, Symbolic, built, conform, interpret
 from jaxonehot._jaxpr.rebuilding import OfBranch, Sums, blocks_of, rebuild
-from jaxonehot._jaxpr.row_wise import size_of
+from jaxonehot._jaxpr.row_rules import size_of
 from jaxonehot._sparsify import one_hots
 from jaxonehot._sparsify.constants import as_inspected, known, known_fill
-from jaxonehot._sparsify.origins import Origin
+from jaxonehot._sparsify.one_hot_patterns import densified
 from jaxonehot._sparsify.pushdown import entry_of_stack, hold, lazily
+from jaxonehot._sparsify.sparsity import Origin
 from jaxonehot._sparsify.sums import SumOfRows
 from jaxonehot._sparsify.thunks import Application, Lazy, Making, Thunk, type_of, type_of_entry
 from jaxonehot._sparsify.uses import Use
 
 
-def may_leave_unbuilt(nest: Nest, position: int, origin: Origin, use: Use) -> bool:
+def may_leave_unbuilt(nest: HigherOrder, position: int, origin: Origin, use: Use) -> bool:
     """Whether a result is a one-hot that a product follows, or is only looked up."""
     name = nest.eqn.primitive.name
     if name not in ("scan", "cond", "shard_map") or not size_of(nest.eqn.outvars[position]):
@@ -64,7 +65,7 @@ def _varying(var: Any) -> frozenset[Any]:
 # Recipes.
 
 
-def remember(eqn: Eqn, args: list[Any], results: Sequence[Any], step: Step) -> None:
+def remember(eqn: Eqn, args: list[Any], results: Sequence[Any], step: EqnHandler) -> None:
     """Note in each lazy result that `step` made it from `args`."""
     if eqn.primitive is tag_p:
         # The marked matrix is no ingredient, since the other operands say what it is.
@@ -74,13 +75,13 @@ def remember(eqn: Eqn, args: list[Any], results: Sequence[Any], step: Step) -> N
             result.making = Making(functools.partial(_result, step, eqn, number), args)
 
 
-def _result(step: Step, eqn: Eqn, number: int, args: list[Any]) -> Any:
+def _result(step: EqnHandler, eqn: Eqn, number: int, args: list[Any]) -> Any:
     with eqn.ctx.manager:
         return step(eqn, args)[number]
 
 
-def _of_encoding(step: Step, eqn: Eqn, leaves: list[Any]) -> Sequence[Any]:
-    return step(eqn, [Thunk(Application(eqn, leaves, one_hots.densified)), *leaves])
+def _of_encoding(step: EqnHandler, eqn: Eqn, leaves: list[Any]) -> Sequence[Any]:
+    return step(eqn, [Thunk(Application(eqn, leaves, densified)), *leaves])
 
 
 class Recipe(NamedTuple):
@@ -146,7 +147,11 @@ def _is_activation(value: Lazy) -> bool:
 
 
 def rebuild_with_recipes(
-    nest: Nest, args: list[Any], steps: list[Step], sums: dict[int, Sums], unbuilt: list[int]
+    nest: HigherOrder,
+    args: list[Any],
+    steps: list[EqnHandler],
+    sums: dict[int, Sums],
+    unbuilt: list[int],
 ) -> list[Any]:
     """`rebuild`, by one step for each body. The results at `unbuilt` may stay lazy."""
     name = nest.eqn.primitive.name
@@ -160,7 +165,8 @@ def rebuild_with_recipes(
         from_outside = {
             position: x
             for position, x in enumerate(inputs)
-            if isinstance(x, Lazy) or nest.inputs[position] in (Crossing.SHARED, Crossing.SHARDED)
+            if isinstance(x, Lazy)
+            or nest.inputs[position] in (OperandKind.SHARED, OperandKind.SHARDED)
         }
         for position in unbuilt:
             recipe, ingredients = _recipe_of(results[position], from_outside)
@@ -246,9 +252,9 @@ def _entry(stack: Any, turn: Array) -> Any:
 
 
 def _out_of_scan(
-    nest: Nest, position: int, recipe: Recipe, inputs: list[Any], ingredients: list[Array]
+    nest: HigherOrder, position: int, recipe: Recipe, inputs: list[Any], ingredients: list[Array]
 ) -> Stacked:
-    is_stacked = [nest.inputs[each] is Crossing.STACKED for each in recipe.inputs]
+    is_stacked = [nest.inputs[each] is OperandKind.STACKED for each in recipe.inputs]
 
     def entry(turn: Array) -> Any:
         of_turn = [
@@ -310,7 +316,9 @@ def _select(index: Array, cases: list[Array]) -> Array:
 class _Sharded(Thunk):
     """A result of a `shard_map`. Another takes the operands in its place, and makes it again."""
 
-    def __init__(self, nest: Nest, position: int, step: Step, operands: list[Any]) -> None:
+    def __init__(
+        self, nest: HigherOrder, position: int, step: EqnHandler, operands: list[Any]
+    ) -> None:
         super().__init__(Application(nest.eqn, operands), position)
         self.holds_table = False  # No lookup can be pushed through it.
         (body,) = nest.bodies

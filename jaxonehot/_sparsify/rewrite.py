@@ -8,35 +8,34 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxonehot._jaxpr import compat
-from jaxonehot._jaxpr.analysis import Findings
+from jaxonehot._jaxpr.analysis import AbstractValues
 from jaxonehot._jaxpr.compat import Eqn, Program
-from jaxonehot._jaxpr.control_flow import Crossing, nest_of
+from jaxonehot._jaxpr.control_flow import OperandKind, nest_of
 from jaxonehot._jaxpr.custom_derivatives import row_wise_with_derivative
 from jaxonehot._jaxpr.interpreter import all_built, built, interpret, plain_step, trace
 from jaxonehot._jaxpr.rebuilding import Sums, can_rebuild
-from jaxonehot._jaxpr.row_wise import size_of
+from jaxonehot._jaxpr.row_rules import size_of
 from jaxonehot._sparsify import one_hots, pushdown, residuals, sum_rules
 from jaxonehot._sparsify.constants import as_inspected
-from jaxonehot._sparsify.lookups import fixed_axes_of
-from jaxonehot._sparsify.origins import Origin, of_known_array, origins_in, sum_through_map
+from jaxonehot._sparsify.sparsity import Origin, of_known_array, origins_in, sum_through_map
 from jaxonehot._sparsify.sums import RowSums, SumOfRows
 from jaxonehot._sparsify.thunks import (
     Application,
     Lazy,
-    Table,
+    LookupTable,
     Thunk,
     can_wait,
     holds_table,
     thunks_of,
 )
 from jaxonehot._sparsify.use_analysis import uses_in
-from jaxonehot._sparsify.uses import RESULT, Use, is_dead, keeps_little, waits
+from jaxonehot._sparsify.uses import RESULT, Use, fixed_axes_of, is_dead, keeps_little, waits
 
 
 class Rewrite:
     """A program, where its values come from, and how they are used."""
 
-    def __init__(self, origins: Findings[Origin], uses: Findings[Use]) -> None:
+    def __init__(self, origins: AbstractValues[Origin], uses: AbstractValues[Use]) -> None:
         self.program = origins.program
         self.origins = origins
         self.uses = uses
@@ -63,7 +62,7 @@ class Rewrite:
 
         def rewritten(*args: Array) -> list[Array]:
             values = zip([*program.consts, *args], is_table, strict=True)
-            marked = [Table(value) if flag else value for value, flag in values]
+            marked = [LookupTable(value) if flag else value for value, flag in values]
             opened = program._replace(constvars=[], consts=[], invars=inputs)
             return list(map(jnp.asarray, all_built(interpret(opened, marked, self._step))))
 
@@ -116,7 +115,9 @@ class Rewrite:
 
         fixed_axes = fixed_axes_of(eqn, origins)
         run = functools.partial(_run, fixed_axes=fixed_axes)
-        is_placed_table = eqn.primitive.name in compat.PLACEMENTS and isinstance(args[0], Table)
+        is_placed_table = eqn.primitive.name in compat.PLACEMENTS and isinstance(
+            args[0], LookupTable
+        )
         if waits(eqn, uses) and can_wait(eqn, args) and not is_placed_table:
             return thunks_of(Application(eqn, args, run, fixed_axes))
         return run(eqn, args)
@@ -176,14 +177,14 @@ def _run(eqn: Eqn, args: list[Any], fixed_axes: frozenset[int]) -> Sequence[Any]
     """`pushdown.run`, but a slice of a table, or of most of a thunk, is no lookup."""
     if pushdown.is_slice(eqn):
         is_most = 2 * size_of(eqn.outvars[0]) > size_of(eqn.invars[0])
-        if is_most or isinstance(args[0], Table):
+        if is_most or isinstance(args[0], LookupTable):
             return plain_step(eqn, args)
     return pushdown.run(eqn, args, fixed_axes)
 
 
-def _crossing(arg: Any, crossing: Crossing, use_inside: Use) -> Any:
+def _crossing(arg: Any, crossing: OperandKind, use_inside: Use) -> Any:
     """What a body is given for an operand."""
-    if crossing is not Crossing.STACKED or isinstance(arg, residuals.Stacked):
+    if crossing is not OperandKind.STACKED or isinstance(arg, residuals.Stacked):
         return arg
     if holds_table(arg) and use_inside.is_only_looked_up and size_of(arg):
         return residuals.Scanned(arg)

@@ -2,20 +2,34 @@
 
 A scatter into zeros is one. So is the result of a linear operation on such sums, unless it mixes
 all their rows. The rewrite may still have to build one, but a zero that is found here is certain.
+
+Finding which values of a program are mostly zeros: one-hots, and sums of rows.
+
+    classes = jnp.arange(n)                 # It counts along axis 0, and depends on no data.
+    x = ids[:, None] == classes             # Its class axis is 1.
+    y = jnp.concatenate([x, numbers], 1)    # So is this one's.
+    z = jnp.zeros(shape).at[ids].add(rows)  # It is a sum of rows, along axis 0.
+
+This is a taint analysis, which follows a class axis through any operation. Whether the value really
+is a one-hot shows when `one_hots/` tries to match it. If it is not, the user is told.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
-from jaxonehot._jaxpr.compat import Eqn
-from jaxonehot._jaxpr.control_flow import Crossing, Nest
+from jaxonehot._encoding.array_methods import tag_p
+from jaxonehot._jaxpr import compat
+from jaxonehot._jaxpr.analysis import AbstractValues, ForwardAnalysis, is_key, read_if_cheap
+from jaxonehot._jaxpr.compat import Eqn, Program
+from jaxonehot._jaxpr.control_flow import HigherOrder, OperandKind
+from jaxonehot._jaxpr.gather_spec import windows_of
 from jaxonehot._jaxpr.primitives import Groups, axis_pairs, keeps_rows_apart, record_of
-from jaxonehot._jaxpr.row_rules import is_map
-from jaxonehot._jaxpr.row_wise import are_static, is_known_less, shape_of
-from jaxonehot._jaxpr.windows import windows_of
+from jaxonehot._jaxpr.row_rules import are_static, is_known_less, is_map, shape_of
 from jaxonehot._kernels import unpool_p
+from jaxonehot._sparsify import constants
 
 PSUMS = ("psum", "psum_invariant")
 
@@ -107,11 +121,11 @@ def _has_few_rows(product: Eqn) -> bool:
     return all(is_known_less(size, shape[1 - summed[0]]) for size in sizes)
 
 
-def mapped_sum(nest: Nest, operands: Sequence[Sparsity | None]) -> int | None:
+def mapped_sum(nest: HigherOrder, operands: Sequence[Sparsity | None]) -> int | None:
     """If `nest` is a map over the rows of one sum of rows, the position of that."""
     if not is_map(nest.eqn):
         return None
-    stacked = [i for i, crossing in enumerate(nest.inputs) if crossing is Crossing.STACKED]
+    stacked = [i for i, crossing in enumerate(nest.inputs) if crossing is OperandKind.STACKED]
     sums = [position for position in stacked if operands[position] == ROWS]
     return sums[0] if len(sums) == 1 else None
 
@@ -152,21 +166,320 @@ def is_one_fixed_row(table_shape: Sequence[int], slice_shape: Sequence[int]) -> 
     return len(table_shape) > 1 and slice_shape[0] == 1 and table_shape[0] != 1
 
 
-def inward(outside: Sparsity | None, crossing: Crossing) -> Sparsity | None:
+def inward(outside: Sparsity | None, crossing: OperandKind) -> Sparsity | None:
     """The sparsity of an input of a body."""
-    return outside if crossing in (Crossing.INLINE, Crossing.SHARED, Crossing.ACCUMULATED) else None
+    return (
+        outside
+        if crossing in (OperandKind.INLINE, OperandKind.SHARED, OperandKind.ACCUMULATED)
+        else None
+    )
 
 
 def outward(
-    inside: Sparsity | None, crossing: Crossing, nest: Nest, position: int
+    inside: Sparsity | None, crossing: OperandKind, nest: HigherOrder, position: int
 ) -> Sparsity | None:
     """The sparsity of a result of an equation with bodies."""
-    if inside is None or crossing in (Crossing.CUSTOM, Crossing.CARRIED):
+    if inside is None or crossing in (OperandKind.CUSTOM, OperandKind.CARRIED):
         return None
-    if crossing is Crossing.STACKED and inside != ZERO:
+    if crossing is OperandKind.STACKED and inside != ZERO:
         return inside._replace(axes=frozenset([0, *(axis + 1 for axis in inside.axes)]))
-    if crossing is Crossing.SHARDED:
+    if crossing is OperandKind.SHARDED:
         spec = nest.eqn.params["out_specs"][position]
         first_whole_axis = 1 if 0 in inside.axes or inside == ZERO else 0
         return None if any(tuple(spec)[first_whole_axis:]) or spec.unreduced else inside
     return inside
+
+
+Axes = frozenset[int]
+
+
+class Origin(NamedTuple):
+    """What one value is made from. The default is ordinary data."""
+
+    is_fixed: bool = False
+    """Whether it depends on no input, as `jnp.arange` and `jnp.zeros` do not."""
+    counting_axes: Axes = frozenset()
+    """If it is fixed, the axes along which it counts."""
+    is_identity: bool = False
+    """Whether it is made from `jnp.eye` alone."""
+    class_axes: Axes = frozenset()
+    """The axes that come from the classes of a one-hot."""
+    measuring_axes: Axes = frozenset()
+    """The axes along which it sets data against a count, as `ids[:, None] - classes` does."""
+    fixed_columns: Axes = frozenset()
+    """If it is the joined indices of a gather, those of its columns that are fixed."""
+    sparsity: Sparsity | None = None
+    """If it is zero or a sum of rows, which."""
+
+    @property
+    def is_zero(self) -> bool:
+        return self.sparsity == ZERO
+
+
+_DATA = Origin()
+_FIXED = Origin(is_fixed=True)
+_ZERO = Origin(is_fixed=True, sparsity=ZERO)
+
+_MEASURING = ("sub", "lt", "le", "gt", "ge", "not", "convert_element_type", "broadcast_in_dim")
+"""The primitives that set data against a count, or hand such a result on."""
+
+
+def of_known_array(value: Any) -> Origin:
+    """An array from outside the function, such as one of `np.eye`, is known by its values."""
+    array = read_if_cheap(value)
+    if array is None:
+        return _DATA
+    if constants.is_count(array):
+        return Origin(is_fixed=True, counting_axes=frozenset([0]))
+    if constants.is_identity(array):
+        return Origin(is_fixed=True, is_identity=True)
+    if constants.is_one_hot(array):
+        return Origin(class_axes=frozenset([array.ndim - 1]))
+    return _FIXED if constants.is_blank(array) else _DATA
+
+
+def of_computed_array(value: Any) -> Origin:
+    """A loss that cannot be traced makes its one-hots before its program, as constants."""
+    if constants.may_be_made_from_one_hot(value):
+        return Origin(class_axes=frozenset(range(value.ndim)))
+    return of_known_array(value)
+
+
+def origins_in(
+    program: Program,
+    of_constant: Callable[[Any], Origin] = lambda value: _DATA,
+    enclosing: tuple[Eqn, ...] = (),
+) -> AbstractValues[Origin]:
+    """The origin of each value of `program`. By default its constants are not read."""
+    return _Origins(of_constant).walk(program, [_DATA] * len(program.invars), enclosing)
+
+
+def gives_zeros(program: Program, first_zero_input: int) -> bool:
+    """Whether the results are zero if the last inputs are, by linear operations alone."""
+    inputs = [_DATA] * first_zero_input + [_ZERO] * (len(program.invars) - first_zero_input)
+    return all(x.is_zero for x in _Origins(lambda value: _DATA).walk(program, inputs).results)
+
+
+def sum_through_map(nest: HigherOrder, origins: AbstractValues[Origin]) -> int | None:
+    """If `nest` is a map that need only run on the rows of a sum, the position of that."""
+    if not all(result.sparsity == ROWS for result in origins.of(nest.eqn.outvars)):
+        return None
+    return mapped_sum(nest, [x.sparsity for x in origins.of(nest.eqn.invars)])
+
+
+class _Origins(ForwardAnalysis[Origin]):
+    def __init__(self, of_constant: Callable[[Any], Origin]) -> None:
+        self._of_constant = of_constant
+
+    def of_literal(self, value: Any) -> Origin:
+        if np.ndim(value):
+            return self.of_constant(value)
+        return _ZERO if value == 0 else _FIXED
+
+    def of_constant(self, value: Any) -> Origin:
+        return self._of_constant(value)
+
+    def of_results(self, eqn: Eqn, operands: list[Origin]) -> list[Origin]:
+        name = eqn.primitive.name
+        if name in compat.ONE_TO_ONE:
+            return operands
+        if name == "while":
+            return self._of_while(eqn, operands)
+        results = [_inherited(eqn, operands, result) for result in range(len(eqn.outvars))]
+        if source := _SOURCES.get(name):
+            results = [source(eqn, operands, results[0])]
+        sparsities = [operand.sparsity for operand in operands]
+        for number, result in enumerate(results):
+            found = of_result(eqn, sparsities, number, result.class_axes)
+            results[number] = result._replace(sparsity=if_static(found, eqn, number))
+        return results
+
+    def _of_nest(
+        self, nest: HigherOrder, operands: list[Origin], findings: AbstractValues[Origin]
+    ) -> list[Origin]:
+        results = super()._of_nest(nest, operands, findings)
+        position = mapped_sum(nest, [operand.sparsity for operand in operands])
+        if position is None:
+            return results
+        # A map that takes each row of zeros to zeros keeps a sum of rows.
+        inputs = [_ZERO if each == position else _DATA for each in range(len(operands))]
+        if all(result.is_zero for result in self.walk(nest.bodies[0], inputs).results):
+            return [result._replace(sparsity=ROWS) for result in results]
+        return results
+
+    def _of_while(self, eqn: Eqn, operands: list[Origin]) -> list[Origin]:
+        """A `while` has no `HigherOrder`, but may build a one-hot. Its first turn shows that."""
+        body, first_input = compat.while_body(eqn)
+        results = self.walk(body, operands[first_input:]).results
+        return [Origin(class_axes=result.class_axes) for result in results]
+
+    def join(self, one: Origin, other: Origin) -> Origin:
+        if one == other:
+            return one
+        either = of_sum([one.sparsity, other.sparsity])
+        return Origin(class_axes=one.class_axes | other.class_axes, sparsity=either)
+
+    def inward(
+        self, finding: Origin, crossing: OperandKind, nest: HigherOrder, position: int
+    ) -> Origin:
+        inside = inward(finding.sparsity, crossing)
+        if crossing is OperandKind.STACKED:
+            finding = Origin(class_axes=frozenset(axis - 1 for axis in finding.class_axes if axis))
+        return finding._replace(sparsity=inside)
+
+    def outward(
+        self, finding: Origin, crossing: OperandKind, nest: HigherOrder, position: int
+    ) -> Origin:
+        outside = outward(finding.sparsity, crossing, nest, position)
+        if crossing is OperandKind.STACKED:
+            finding = Origin(class_axes=frozenset(axis + 1 for axis in finding.class_axes))
+        if crossing in (OperandKind.CARRIED, OperandKind.ACCUMULATED):
+            finding = Origin(class_axes=finding.class_axes)
+        return finding._replace(sparsity=if_static(outside, nest.eqn, position))
+
+
+def _inherited(eqn: Eqn, operands: list[Origin], result: int) -> Origin:
+    """What a result takes over from the operands, along the axes that lead to it."""
+
+    def carried(axes_of: Callable[[Origin], Axes]) -> Axes:
+        targets: set[int] = set()
+        for position, axes in enumerate(map(axes_of, operands)):
+            if axes:
+                pairs = axis_pairs(eqn, position, result)
+                targets.update(target for source, target in pairs if source in axes)
+        return frozenset(targets)
+
+    if operands and all(x in (_DATA, _FIXED, _ZERO) for x in operands):
+        is_fixed = all(x.is_fixed for x in operands) and not is_key(eqn.outvars[result].aval)
+        return _FIXED if is_fixed else _DATA
+    class_axes = carried(lambda operand: operand.class_axes)
+    counting_axes = carried(lambda operand: operand.counting_axes)
+
+    # Random numbers are data, even if their seed is written in the loss.
+    is_random = is_key(eqn.outvars[result].aval)
+    if all(operand.is_fixed for operand in operands) and not is_random:
+        is_identity = any(operand.is_identity for operand in operands)
+        return Origin(True, counting_axes, is_identity, class_axes)
+    if eqn.primitive.name not in _MEASURING:
+        return Origin(class_axes=class_axes)
+    measuring_axes = counting_axes | carried(lambda operand: operand.measuring_axes)
+    return Origin(class_axes=class_axes, measuring_axes=measuring_axes)
+
+
+def _with_classes(origin: Origin, axes: Iterable[int]) -> Origin:
+    return origin._replace(class_axes=origin.class_axes | frozenset(axes))
+
+
+def _iota(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    return result._replace(counting_axes=frozenset([eqn.params["dimension"]]))
+
+
+def _equal(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`ids[:, None] == classes` or its negation, and the comparison of counts in `jnp.eye`."""
+    for count, other in (operands, operands[::-1]):
+        if count.counting_axes and not other.is_fixed:
+            return _with_classes(result, count.counting_axes)
+        if count.measuring_axes:
+            return _with_classes(result, count.measuring_axes)
+
+    # The classes vary where the ids are repeated. If both sides do that, either could be them.
+    rank = eqn.outvars[0].aval.ndim
+    left, right = (var.aval.shape or (1,) * rank for var in eqn.invars)
+    only_left = [axis for axis in range(rank) if right[axis] == 1 and left[axis] not in (0, 1)]
+    only_right = [axis for axis in range(rank) if left[axis] == 1 and right[axis] not in (0, 1)]
+    both_are_data = not any(operand.is_fixed for operand in operands)
+    if (only_left and only_right) or both_are_data:
+        return _with_classes(result, only_left + only_right)
+    return result._replace(is_identity=result.is_fixed and len(result.counting_axes) > 1)
+
+
+def _distance(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`abs(x[:, None] - classes)`, which is then compared or made into a hat function."""
+    return _with_classes(result, operands[0].measuring_axes)
+
+
+def _between(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`(lower <= x[:, None]) & (x[:, None] < upper)`, which sorts `x` into bins."""
+    left, right = operands
+    return _with_classes(result, left.measuring_axes & right.measuring_axes)
+
+
+def _gather(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`jnp.eye(n)[ids]`, and `x[:, order]` for a one-hot `x`."""
+    numbers = eqn.params["dimension_numbers"]
+    if operands[0].is_identity:
+        return _with_classes(result, numbers.offset_dims)
+    if numbers.offset_dims and operands[0].class_axes.intersection(numbers.collapsed_slice_dims):
+        all_axes = frozenset(range(eqn.outvars[0].aval.ndim))
+        return _with_classes(result, all_axes.difference(numbers.offset_dims))
+    return result
+
+
+def _dynamic_slice(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`jnp.eye(n)[id]`."""
+    if not operands[0].is_identity:
+        return result
+    sizes = zip(eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape, strict=True)
+    return _with_classes(result, (axis for axis, (old, new) in enumerate(sizes) if old == new))
+
+
+def _writes_marks(target: Origin, updates: Origin, window_sizes: Iterable[int]) -> bool:
+    """Whether a write puts single numbers, or fixed ones, into an array that holds no data."""
+    return target.is_fixed and (updates.is_fixed or all(size == 1 for size in window_sizes))
+
+
+def _scatter(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`jnp.zeros(shape).at[rows, ids].set(1)`."""
+    numbers = eqn.params["dimension_numbers"]
+    window_sizes = [eqn.invars[2].aval.shape[axis] for axis in numbers.update_window_dims]
+    if not _writes_marks(operands[0], operands[2], window_sizes):
+        return result
+    return _with_classes(result, numbers.scatter_dims_to_operand_dims)
+
+
+def _update_slice(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`lax.dynamic_update_index_in_dim(jnp.zeros(n), 1, id, 0)`."""
+    window_sizes = eqn.invars[1].aval.shape
+    if result.is_fixed or not _writes_marks(operands[0], operands[1], window_sizes):
+        return result
+    sizes = zip(eqn.invars[0].aval.shape, window_sizes, strict=True)
+    return _with_classes(result, (axis for axis, (old, new) in enumerate(sizes) if new != old))
+
+
+def _unpool(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """`x.sum(0)` and `x.T @ y`, for an encoding `x`."""
+    return _with_classes(result, [eqn.params["mapped"]])
+
+
+def _tagged(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    return Origin(class_axes=frozenset([eqn.outvars[0].aval.ndim - 1]))
+
+
+def _joined(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    """JAX joins one column for each indexed axis into the indices of a gather."""
+    if any(shape_of(var)[-1] != 1 for var in eqn.invars):
+        return result
+    return result._replace(fixed_columns=frozenset(i for i, x in enumerate(operands) if x.is_fixed))
+
+
+def _sparse_to_dense(eqn: Eqn, operands: list[Origin], result: Origin) -> Origin:
+    return _with_classes(result, range(eqn.outvars[0].aval.ndim))
+
+
+_SOURCES: dict[str, Callable[[Eqn, list[Origin], Origin], Origin]] = {
+    "iota": _iota,
+    tag_p.name: _tagged,
+    "concatenate": _joined,
+    **dict.fromkeys(["eq", "ne"], _equal),
+    "abs": _distance,
+    "and": _between,
+    "gather": _gather,
+    "dynamic_slice": _dynamic_slice,
+    "dynamic_update_slice": _update_slice,
+    unpool_p.name: _unpool,
+    **dict.fromkeys(["scatter", "scatter-add", "scatter-max"], _scatter),
+    **dict.fromkeys(
+        ["bcoo_todense", "bcsr_todense", "coo_todense", "csr_todense"], _sparse_to_dense
+    ),
+}
+"""The primitives that can give their result more than it inherits."""

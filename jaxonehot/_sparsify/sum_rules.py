@@ -23,22 +23,24 @@ from jaxonehot._core.arrays import expand
 from jaxonehot._core.sharding import owners_of, vary_over
 from jaxonehot._core.trees import partition
 from jaxonehot._jaxpr import compat
+from jaxonehot._jaxpr.analysis import is_known_zero
 from jaxonehot._jaxpr.compat import Eqn
-from jaxonehot._jaxpr.constants import is_known_zero
-from jaxonehot._jaxpr.control_flow import Crossing, Nest
+from jaxonehot._jaxpr.control_flow import HigherOrder, OperandKind
+from jaxonehot._jaxpr.gather_spec import GatherSpec, indices_of, windows_of
 from jaxonehot._jaxpr.interpreter import all_built, built, conform, interpret, plain_step, trace
 from jaxonehot._jaxpr.primitives import row_wise
-from jaxonehot._jaxpr.row_wise import axes_other_than, size_of
-from jaxonehot._jaxpr.windows import Windows, indices_of, windows_of
-from jaxonehot._kernels import Contribution, merge_in_order, split_operands, unpool_p
-from jaxonehot._rowsparse import Layout
+from jaxonehot._jaxpr.row_rules import axes_other_than, size_of
+from jaxonehot._kernels import IndexedSlices, merge_in_order, split_operands, unpool_p
+from jaxonehot._rowsparse import RowLayout
 from jaxonehot._sparsify import one_hots
 from jaxonehot._sparsify.constants import Inspected, unrepeated
 from jaxonehot._sparsify.pushdown import entries_at, hold, lazily
-from jaxonehot._sparsify.selections import Axes, Reader, Selection, operand_axes, repeated
 from jaxonehot._sparsify.sparsity import PSUMS, WRITES, linear_groups
 from jaxonehot._sparsify.sums import (
     MOST_TERMS,
+    Axes,
+    RowReader,
+    RowSelection,
     SumOfRows,
     Term,
     Terms,
@@ -46,9 +48,18 @@ from jaxonehot._sparsify.sums import (
     each_part,
     laid_out,
     layout_for,
+    operand_axes,
     part_for,
+    repeated,
 )
-from jaxonehot._sparsify.thunks import Application, Table, Thunk, can_wait, is_empty, thunks_of
+from jaxonehot._sparsify.thunks import (
+    Application,
+    LookupTable,
+    Thunk,
+    can_wait,
+    is_empty,
+    thunks_of,
+)
 
 Results = Sequence[Any] | None
 
@@ -96,7 +107,7 @@ def _same(eqn: Eqn, args: list[Any]) -> Terms | None:
     if mesh.empty or (mesh == before.sharding.mesh and owners_of(after) == owners_of(before)):
         return args[0].terms
 
-    def moved(part: Contribution) -> Contribution:
+    def moved(part: IndexedSlices) -> IndexedSlices:
         specs = layout_for(after, part)
         return jax.sharding.reshard(part, jax.tree.map(lambda x: jax.NamedSharding(mesh, x), specs))
 
@@ -155,12 +166,12 @@ def _each_alone(eqn: Eqn, args: list[Any]) -> list[Any]:
     return [SumOfRows(y, var.aval) if isinstance(x, SumOfRows) else y for x, y, var in triples]
 
 
-def mapped(nest: Nest, args: list[Any], position: int) -> Results:
+def mapped(nest: HigherOrder, args: list[Any], position: int) -> Results:
     """A map over the rows of the sum at `position`, which takes zeros to zeros."""
     total = args[position]
     if not (isinstance(total, SumOfRows) and total.terms):
         return None
-    layout = Layout(total.aval.shape)
+    layout = RowLayout(total.aval.shape)
     count = sum(size_of(term.part.ids) for term in total.terms)
     if not isinstance(layout.height, int) or count >= layout.height:
         return None
@@ -171,7 +182,7 @@ def mapped(nest: Nest, args: list[Any], position: int) -> Results:
     picks = {0: jnp.minimum(ids, layout.height - 1)}
     stacked = {position: rows.astype(total.aval.dtype)}
     for each, crossing in enumerate(nest.inputs):
-        if crossing is Crossing.STACKED and each != position:
+        if crossing is OperandKind.STACKED and each != position:
             stacked[each] = entries_at(args[each], picks, ids < layout.height)
 
     def on_row(entries: dict[int, Array]) -> list[Array]:
@@ -180,7 +191,7 @@ def mapped(nest: Nest, args: list[Any], position: int) -> Results:
         return interpret(body, [entries.get(i, arg) for i, arg in enumerate(args)])
 
     pairs = zip(lax.map(on_row, stacked), nest.eqn.outvars, strict=True)
-    return [SumOfRows((Term(Contribution.of(ids, x), (0,)),), var.aval) for x, var in pairs]
+    return [SumOfRows((Term(IndexedSlices.of(ids, x), (0,)),), var.aval) for x, var in pairs]
 
 
 # The transposes of plain lookups, which are where rows come from.
@@ -190,7 +201,7 @@ def _unpool(eqn: Eqn, args: list[Any]) -> Terms | None:
     if eqn.params["mapped"] or 0 in eqn.outvars[0].aval.shape:
         return None
     rows, entries = split_operands(list(map(jnp.asarray, all_built(args))), eqn.params)
-    return (Term(part_for(eqn.outvars[0].aval, Contribution.of_bags, entries, rows), (0,)),)
+    return (Term(part_for(eqn.outvars[0].aval, IndexedSlices.of_bags, entries, rows), (0,)),)
 
 
 def _write(eqn: Eqn, args: list[Any]) -> Terms | None:
@@ -221,7 +232,7 @@ def _adds(write: Eqn, target: Any) -> bool:
     return write.primitive.name == "scatter-add" or not target.terms
 
 
-def _factors(windows: Windows, updates: Any) -> tuple[Array, Array | None]:
+def _factors(windows: GatherSpec, updates: Any) -> tuple[Array, Array | None]:
     """`updates` as rows, which may have axes of size 1, times one weight for each window.
 
     The gradient of `table[ids].sum(1)` repeats one row for all the ids of a bag. Kept like this,
@@ -241,10 +252,10 @@ def _factors(windows: Windows, updates: Any) -> tuple[Array, Array | None]:
 
 
 def _of_rows(
-    windows: Windows, shape: tuple[int, ...], indices: Array, base: Array, scale: Array | None
-) -> Contribution:
+    windows: GatherSpec, shape: tuple[int, ...], indices: Array, base: Array, scale: Array | None
+) -> IndexedSlices:
     """The updates, of `shape`, are `base * scale`. Ids that share a row of `base` form a bag."""
-    layout = Layout(windows.shape, windows.index_axes)
+    layout = RowLayout(windows.shape, windows.index_axes)
     window_axes = list(windows.numbers.offset_dims)
     index_axes = axes_other_than(window_axes, len(shape))
     within_bags = [axis for axis in index_axes if base.shape[axis] != shape[axis]]
@@ -266,7 +277,7 @@ def _of_rows(
     rows = jnp.broadcast_to(base, one_row_per_bag).transpose(
         across_bags + within_bags + window_axes
     )
-    return Contribution(in_bags(ids), rows.reshape(num_bags, *layout.row_shape), weights)
+    return IndexedSlices(in_bags(ids), rows.reshape(num_bags, *layout.row_shape), weights)
 
 
 _SCALINGS: dict[str, Callable[..., Array]] = {
@@ -340,10 +351,10 @@ def _result_axes(eqn: Eqn, position: int, term: Term) -> Axes:
     return numbers if list(numbers.values()) == list(range(len(term.axes))) else {}
 
 
-def _opened(term: Term, aval: Any) -> tuple[Selection, Reader, Array]:
+def _opened(term: Term, aval: Any) -> tuple[RowSelection, RowReader, Array]:
     """What reads other values at the ids of `term`, and its rows. Those of no id become zeros."""
-    selection = term.selection if term.selection.is_at_home else Selection()
-    reader = selection.reader(term.part.ids, Layout(aval.shape, term.axes))
+    selection = term.selection if term.selection.is_at_home else RowSelection()
+    reader = selection.reader(term.part.ids, RowLayout(aval.shape, term.axes))
     rows = term.rows().astype(aval.dtype)
     return selection, reader, jnp.where(expand(reader.is_row, rows.ndim), rows, 0)
 
@@ -354,7 +365,7 @@ def _through(thunk: Thunk, position: int, term: Term, axes: Axes) -> Term:
     sources = operand_axes(thunk.eqn, axes)
     assert sources is not None
     rows = reader.through(thunk, axes, sources, {position: rows})
-    return Term(Contribution.of(term.part.ids.ravel(), rows), tuple(axes), selection)
+    return Term(IndexedSlices.of(term.part.ids.ravel(), rows), tuple(axes), selection)
 
 
 def _product_over_rows(eqn: Eqn, args: list[Any], side: int, term: Term) -> Array:
@@ -416,7 +427,7 @@ def _by_transposition(eqn: Eqn, args: list[Any], group: Sequence[int]) -> list[A
         return one_hots.step(eqn, args, is_inspected=False) or hold(eqn, args)
 
     def read(*tables: Array) -> list[Any]:
-        wholes = lazily(transposed, list(map(Table, tables)), others, step=step)
+        wholes = lazily(transposed, list(map(LookupTable, tables)), others, step=step)
         return [_read_like(x, whole) for x, whole in zip(operands, wholes, strict=True)]
 
     def scatter(*tables: Array) -> Sequence[Array]:
@@ -435,7 +446,7 @@ def _read_like(operand: Any, whole: Any) -> Any:
         return built(whole)
     rows = []
     for term in operand.terms:
-        layout = Layout(operand.aval.shape, term.axes)
+        layout = RowLayout(operand.aval.shape, term.axes)
         places = layout.places(jnp.minimum(term.part.ids, layout.height - 1))
         picks = dict(zip(term.axes, places, strict=True))
         rows.append(entries_at(whole, picks, term.part.ids < layout.height))
@@ -449,7 +460,7 @@ def _rows_of(operand: Any) -> Any:
     rows = []
     for term in operand.terms:
         each = term.part.row_per_id()
-        is_row = term.part.ids < Layout(operand.aval.shape, term.axes).height
+        is_row = term.part.ids < RowLayout(operand.aval.shape, term.axes).height
         rows.append(jnp.where(expand(is_row, each.ndim), each, 0))
     return rows
 

@@ -1,16 +1,24 @@
-"""A sum of rows: the transpose of some lookups, with no table of zeros under it."""
+"""A sum of rows: the transpose of some lookups, with no table of zeros under it.
+
+The rows that one term of a sum names, on which row-wise operations then run.
+
+    scatter(ids, rows) * tanh(table)      is      scatter(ids, rows * tanh(table[ids]))
+
+The ids stay the same, so the terms that a residual connection brings together add up row by row.
+Each layer's gradient reads the layers below it at those ids, and a `RowReader` computes them once.
+"""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxonehot._core.dtypes import wide_dtype
+from jaxonehot._core.arrays import wide_dtype
 from jaxonehot._core.ids import id_dtype
 from jaxonehot._core.sharding import (
     in_shares,
@@ -20,13 +28,110 @@ from jaxonehot._core.sharding import (
     spec_of,
     vary_like,
 )
-from jaxonehot._jaxpr.interpreter import conform
+from jaxonehot._jaxpr import compat, tracers
+from jaxonehot._jaxpr.compat import Eqn
+from jaxonehot._jaxpr.control_flow import has_bodies
+from jaxonehot._jaxpr.custom_derivatives import row_wise_with_derivative
+from jaxonehot._jaxpr.interpreter import conform, interpret, trace
 from jaxonehot._jaxpr.rebuilding import Sums
-from jaxonehot._jaxpr.row_wise import is_known_less
-from jaxonehot._kernels import Contribution, is_worth_exchanging
-from jaxonehot._rowsparse import Layout, RowSparse
-from jaxonehot._sparsify.selections import Selection
-from jaxonehot._sparsify.thunks import Lazy, Thunk
+from jaxonehot._jaxpr.row_rules import axes_other_than, is_known_less
+from jaxonehot._kernels import IndexedSlices, is_worth_exchanging
+from jaxonehot._rowsparse import RowLayout, RowSparse
+from jaxonehot._sparsify.pushdown import entries_at, lazily
+from jaxonehot._sparsify.thunks import Application, Lazy, LookupTable, Thunk
+
+Axes = Mapping[int, int]
+"""Some axes of a value, each with the number of the term's index axis that runs along it."""
+
+
+class RowSelection:
+    """Terms that share one have the same ids, in the same order."""
+
+    def __init__(self) -> None:
+        self._home = tracers.current_trace()
+        self._reader: RowReader | None = None
+
+    @property
+    def is_at_home(self) -> bool:
+        """Whether what is computed now lives as long as the ids. In a loop's body it does not."""
+        return self._home is tracers.current_trace()
+
+    def reader(self, ids: Array, layout: RowLayout) -> "RowReader":
+        if self._reader is None:
+            self._reader = RowReader(ids, layout)
+        return self._reader
+
+
+class RowReader:
+    """Computes the rows of any value at some ids. The ids lie along axis 0 of each result."""
+
+    def __init__(self, ids: Array, layout: RowLayout) -> None:
+        ids = ids.ravel()
+        self.is_row = ids < layout.height
+        self._places = layout.places(jnp.minimum(ids, layout.height - 1))
+        self._done: dict[Any, tuple[Array, Any]] = {}
+
+    def rows_of(self, value: Any, axes: Axes) -> Array:
+        key = id(value), *sorted(axes.items())
+        if key not in self._done:
+            # The value is kept too, so that no other object can take its `id`.
+            self._done[key] = self._compute(value, axes), value
+        return self._done[key][0]
+
+    def _compute(self, value: Any, axes: Axes) -> Array:
+        if isinstance(value, Thunk) and (sources := operand_axes(value.eqn, axes)):
+            return self.through(value, axes, sources, {})
+        places = {axis: self._places[number] for axis, number in axes.items()}
+        return entries_at(value, places, self.is_row)
+
+    def through(
+        self, thunk: Thunk, axes: Axes, sources: list[Axes], given: Mapping[int, Array]
+    ) -> Array:
+        """The rows of a row-wise `thunk`. Those of its operands are read, unless `given`."""
+        rows = {
+            position: given[position] if position in given else self.rows_of(arg, source)
+            for position, (arg, source) in enumerate(zip(thunk.args, sources, strict=True))
+            if source
+        }
+
+        def entry(places: list[Array], is_row: Array, rows: dict[int, Array]) -> Array:
+            args = list(thunk.args)
+            for position, row in rows.items():
+                args[position] = repeated(row, thunk.eqn.invars[position].aval, sources[position])
+            application = Application(thunk.eqn, args, fixed_axes=thunk.application.fixed_axes)
+            picks = {axis: places[number] for axis, number in axes.items()}
+            return entries_at(Thunk(application, thunk.number), picks, is_row)
+
+        # Replaying a trace leaves out the arithmetic on places that no row depends on.
+        operands = self._places, self.is_row, rows
+        program, _ = trace(jax.vmap(entry), *operands)
+        return interpret(program, jax.tree.leaves(operands))[0]
+
+
+def repeated(row: Array, aval: Any, axes: Collection[int]) -> Any:
+    """A thunk with the shape of `aval`, which has `row` at every place along `axes`."""
+    row_axes = axes_other_than(axes, aval.ndim)
+    return lazily(lambda row: lax.broadcast_in_dim(row, aval.shape, row_axes), LookupTable(row))
+
+
+def operand_axes(eqn: Eqn, axes: Axes) -> list[Axes] | None:
+    """If `eqn` treats rows alone along all these axes of its results, those of each operand."""
+    if eqn.primitive.name in compat.PLACEMENTS:
+        before, after = (x.aval.sharding.mesh for x in (eqn.invars[0], eqn.outvars[0]))
+        if before.explicit_axes != after.explicit_axes:
+            return None  # The ids would have to change their mesh too.
+    if has_bodies(eqn) and compat.operation_name(eqn) != "custom_jvp_call":
+        return None  # It may hold a `custom_vjp` rule, which `pushdown.py` has to judge.
+    sources: list[dict[int, int]] = [{} for _ in eqn.invars]
+    for axis, number in axes.items():
+        rule = row_wise_with_derivative(eqn, axis)
+        if rule is None:
+            return None
+        for source, operand_axis in zip(sources, rule.operand_axes, strict=True):
+            if operand_axis is not None:
+                source[int(operand_axis)] = number
+    return list(sources)
+
 
 MOST_TERMS = 4
 """An operation runs on each term. Any more than this along the same axes are joined first."""
@@ -39,9 +144,9 @@ MOST_KEPT_TERMS = 128
 class Term:
     """The rows of one lookup, and the axes that it indexed."""
 
-    part: Contribution
+    part: IndexedSlices
     axes: tuple[int, ...]
-    selection: Selection = dataclasses.field(default_factory=Selection, compare=False)
+    selection: RowSelection = dataclasses.field(default_factory=RowSelection, compare=False)
 
     def rows(self) -> Array:
         """The row of each id, along axis 0."""
@@ -99,10 +204,10 @@ class SumOfRows(Lazy):
         axes = common_axes([term.axes for term in self.terms] or [axes_if_zero])
         if axes is None:
             return None
-        parts = [laid_out(term, Layout(self.aval.shape, axes)) for term in self.terms]
+        parts = [laid_out(term, RowLayout(self.aval.shape, axes)) for term in self.terms]
         return self._row_sparse(parts, axes)
 
-    def _row_sparse(self, parts: Sequence[Contribution], axes: tuple[int, ...]) -> RowSparse:
+    def _row_sparse(self, parts: Sequence[IndexedSlices], axes: tuple[int, ...]) -> RowSparse:
         return RowSparse._of(on_every_device(parts), self.aval.shape, self.aval.dtype, axes=axes)
 
 
@@ -113,12 +218,12 @@ def _compacted(total: SumOfRows) -> SumOfRows:
         if len(alike) > MOST_TERMS:
             ids = jnp.concatenate([term.part.ids.ravel() for term in alike])
             rows = jnp.concatenate([_wide_rows(term, total.aval) for term in alike])
-            alike = [Term(Contribution.of(ids, rows), axes)]
-        terms += [_at_most_its_table(term, Layout(total.aval.shape, axes)) for term in alike]
+            alike = [Term(IndexedSlices.of(ids, rows), axes)]
+        terms += [_at_most_its_table(term, RowLayout(total.aval.shape, axes)) for term in alike]
     return SumOfRows(tuple(terms), total.aval)
 
 
-def _at_most_its_table(term: Term, layout: Layout) -> Term:
+def _at_most_its_table(term: Term, layout: RowLayout) -> Term:
     if not is_known_less(layout.height, term.part.ids.size):
         return term
     merged = replicated(functools.partial(in_rows, fine=layout, coarse=layout), term.part)
@@ -133,7 +238,7 @@ def added(terms: Terms, aval: Any) -> Terms:
         if key in sums:
             term = term.whole()
             rows = _wide_rows(sums[key].whole(), aval) + _wide_rows(term, aval)
-            term = Term(Contribution.of(term.part.ids.ravel(), rows), term.axes, term.selection)
+            term = Term(IndexedSlices.of(term.part.ids.ravel(), rows), term.axes, term.selection)
         sums[key] = term
     terms = tuple(sums.values())
     return SumOfRows(terms, aval).compact().terms if len(terms) > MOST_KEPT_TERMS else terms
@@ -155,21 +260,21 @@ def common_axes(all_axes: Sequence[tuple[int, ...]]) -> tuple[int, ...] | None:
     return tuple(sorted({axis for axes in all_axes for axis in axes if axis <= last}))
 
 
-def laid_out(term: Term, layout: Layout) -> Contribution:
+def laid_out(term: Term, layout: RowLayout) -> IndexedSlices:
     """The same sum, along the index axes of `layout`."""
     if term.axes == layout.axes:
         return term.part
-    kept = Layout(layout.shape, tuple(axis for axis in term.axes if axis in layout.axes))
+    kept = RowLayout(layout.shape, tuple(axis for axis in term.axes if axis in layout.axes))
 
-    def convert(part: Contribution) -> Contribution:
+    def convert(part: IndexedSlices) -> IndexedSlices:
         if kept.axes != term.axes:
-            part = in_rows(part, Layout(layout.shape, term.axes), kept)
+            part = in_rows(part, RowLayout(layout.shape, term.axes), kept)
         return kept.refined([part], layout)[0]
 
     return replicated(convert, term.part)
 
 
-def in_rows(part: Contribution, fine: Layout, coarse: Layout) -> Contribution:
+def in_rows(part: IndexedSlices, fine: RowLayout, coarse: RowLayout) -> IndexedSlices:
     """`part` scattered into rows of zeros, which lie along the first of its index axes."""
     per_row = fine.height // coarse.height
     ids, within = jnp.divmod(part.ids.ravel(), per_row)
@@ -187,7 +292,7 @@ def in_rows(part: Contribution, fine: Layout, coarse: Layout) -> Contribution:
     rows = rows.reshape(ids.size, *(fine.shape[axis] for axis in dropped), *fine.row_shape)
     targets = [1 + coarse.row_axes.index(axis) for axis in dropped]
     rows = jnp.moveaxis(rows, range(1, 1 + len(dropped)), targets)
-    return Contribution.of(ids.astype(id_dtype(coarse.height)), rows)
+    return IndexedSlices.of(ids.astype(id_dtype(coarse.height)), rows)
 
 
 def replicated(fun: Callable[..., Any], *args: Any) -> Any:
@@ -195,7 +300,7 @@ def replicated(fun: Callable[..., Any], *args: Any) -> Any:
     return on_every_device(partitioned(fun, *args, out_specs=jax.P))
 
 
-def part_for(aval: Any, make: Callable[..., Contribution], *args: Any) -> Contribution:
+def part_for(aval: Any, make: Callable[..., IndexedSlices], *args: Any) -> IndexedSlices:
     """`make(*args)` on any mesh, laid out as a term of the gradient of a table of type `aval`."""
 
     def specs() -> Any:
@@ -205,7 +310,7 @@ def part_for(aval: Any, make: Callable[..., Contribution], *args: Any) -> Contri
     return partitioned(make, *args, out_specs=specs)
 
 
-def layout_for(aval: Any, part: Contribution) -> Any:
+def layout_for(aval: Any, part: IndexedSlices) -> Any:
     """The owners of a table's rows share a large term. Any other is whole on every device."""
     mesh, owners = aval.sharding.mesh, owners_of(aval)
     if not (owners and is_worth_exchanging(part.ids.size, aval.shape[0], owners, mesh)):
@@ -213,13 +318,13 @@ def layout_for(aval: Any, part: Contribution) -> Any:
     return jax.tree.map(lambda array: in_shares(array, mesh, owners), part)
 
 
-def _of_turns(stacked: Contribution) -> Contribution:
+def _of_turns(stacked: IndexedSlices) -> IndexedSlices:
     """The sum of a loop's terms, which is split as each of them was."""
     specs = lambda: jax.tree.map(lambda array: jax.P(spec_of(array)[1]), stacked)
-    return partitioned(Contribution.summed, stacked, out_specs=specs)
+    return partitioned(IndexedSlices.summed, stacked, out_specs=specs)
 
 
-def each_part(fun: Callable[[Contribution], Contribution], terms: Terms) -> Terms:
+def each_part(fun: Callable[[IndexedSlices], IndexedSlices], terms: Terms) -> Terms:
     return tuple(Term(fun(term.part), term.axes) for term in terms)
 
 
@@ -237,7 +342,7 @@ class RowSums(Sums):
             return conform(jnp.full(like.shape, fill, like.dtype), like)
 
         def without_ids(term: Term) -> Term:
-            no_ids = full(term.part.ids, Layout(aval.shape, term.axes).height)
+            no_ids = full(term.part.ids, RowLayout(aval.shape, term.axes).height)
             return Term(jax.tree.map(full, term.part)._replace(ids=no_ids), term.axes)
 
         return tuple(map(without_ids, layout))
@@ -248,10 +353,10 @@ class RowSums(Sums):
     def of_stack(self, stacked: Terms, aval: Any) -> Terms:
         terms = []
         for term in map(Term.whole, stacked):
-            layout = Layout(aval.shape, (0, *(axis + 1 for axis in term.axes)))
+            layout = RowLayout(aval.shape, (0, *(axis + 1 for axis in term.axes)))
             turns = lax.broadcasted_iota(id_dtype(layout.height), term.part.ids.shape, 0)
             part = _as_one_of(
-                term.part, turns, Layout(aval.shape[1:], term.axes).height, layout.height
+                term.part, turns, RowLayout(aval.shape[1:], term.axes).height, layout.height
             )
             terms.append(Term(part.summed(), layout.axes))
         return tuple(terms)
@@ -260,7 +365,7 @@ class RowSums(Sums):
         number = lax.axis_index(axes)
         terms = []
         for term in value.terms:
-            block = Layout(value.aval.shape, term.axes).with_axes([0])
+            block = RowLayout(value.aval.shape, term.axes).with_axes([0])
             part = laid_out(term, block).as_block(number)
             part = _as_one_of(part, number, block.height, block.height * lax.axis_size(axes))
             terms.append(Term(part, block.axes))
@@ -270,7 +375,7 @@ class RowSums(Sums):
         return replicated(lambda terms: terms, terms) if terms else terms
 
 
-def _as_one_of(part: Contribution, number: Array, block_height: int, height: int) -> Contribution:
+def _as_one_of(part: IndexedSlices, number: Array, block_height: int, height: int) -> IndexedSlices:
     """`part`, whose ids count within block `number` of a table, with the ids of the whole."""
     first_row = number.astype(id_dtype(height)) * block_height
     return part._replace(ids=jnp.where(part.ids < block_height, part.ids + first_row, height))

@@ -12,7 +12,7 @@ from jaxonehot._core.trees import is_tracer
 from jaxonehot._jaxpr import tracers
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.control_flow import has_bodies
-from jaxonehot._jaxpr.interpreter import Blocks, Step, Symbolic, as_part_of, built, plain_step
+from jaxonehot._jaxpr.interpreter import Blocks, EqnHandler, Symbolic, as_part_of, built, plain_step
 from jaxonehot._jaxpr.move_rules import Picks
 from jaxonehot._jaxpr.primitives import record_of
 
@@ -45,7 +45,7 @@ class Lazy(Symbolic):
 
     def in_blocks(self, eqn: Eqn, position: int) -> Blocks:
         blocks = super().in_blocks(eqn, position)
-        return blocks._replace(inside=Table) if self.holds_table else blocks
+        return blocks._replace(inside=LookupTable) if self.holds_table else blocks
 
     def on_owners(self, owners: Axes) -> Blocks | None:
         """How the devices that own its rows can compute them, if it has its own way."""
@@ -56,7 +56,7 @@ class Lazy(Symbolic):
         return None
 
 
-class Table(Lazy):
+class LookupTable(Lazy):
     """An array that is looked up, and that the rewrite pushes lookups down to."""
 
     holds_table = True
@@ -91,7 +91,7 @@ class Application:
         self,
         eqn: Eqn,
         args: list[Any],
-        run: Step = plain_step,
+        run: EqnHandler = plain_step,
         fixed_axes: frozenset[int] = frozenset(),
     ) -> None:
         self.eqn = eqn

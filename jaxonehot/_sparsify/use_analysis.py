@@ -11,40 +11,44 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxonehot._encoding.tag import tag_p
+from jaxonehot._encoding.array_methods import tag_p
 from jaxonehot._jaxpr import compat
-from jaxonehot._jaxpr.analysis import BackwardAnalysis, Findings
+from jaxonehot._jaxpr.analysis import AbstractValues, BackwardAnalysis
 from jaxonehot._jaxpr.compat import Eqn
-from jaxonehot._jaxpr.control_flow import Crossing, Nest, has_bodies
+from jaxonehot._jaxpr.control_flow import HigherOrder, OperandKind, has_bodies
 from jaxonehot._jaxpr.primitives import is_known
-from jaxonehot._jaxpr.row_rules import is_map, is_move
-from jaxonehot._jaxpr.row_wise import are_static, shape_of, size_of
+from jaxonehot._jaxpr.row_rules import are_static, is_map, is_move, shape_of, size_of
 from jaxonehot._jaxpr.sources import Site
 from jaxonehot._kernels import pool_p
-from jaxonehot._sparsify.lookups import (
-    Kind,
-    Lookup,
-    batch_axes_of_updates,
-    followed,
-    lookup_made_by,
-    suspected_lookups,
-)
-from jaxonehot._sparsify.origins import Origin, origins_in, sum_through_map
 from jaxonehot._sparsify.pushdown import is_plain_lookup
 from jaxonehot._sparsify.residuals import may_leave_unbuilt
-from jaxonehot._sparsify.sparsity import ROWS, WRITES, is_outer_product, linear_groups
+from jaxonehot._sparsify.sparsity import (
+    ROWS,
+    WRITES,
+    Origin,
+    is_outer_product,
+    linear_groups,
+    origins_in,
+    sum_through_map,
+)
 from jaxonehot._sparsify.uses import (
     LOSS,
     RESULT,
     UNUSED,
-    Blame,
+    Lookup,
+    LookupKind,
     Read,
     Use,
+    WholeUse,
+    batch_axes_of_updates,
+    followed,
     is_dead,
     joined,
     keeps_little,
+    lookup_made_by,
     mixes,
     most_blame,
+    suspected_lookups,
     waits,
 )
 
@@ -52,8 +56,8 @@ _WITHOUT_DERIVATIVE = ("stop_gradient", "sign", "floor", "ceil", "round")
 
 
 def uses_in(
-    origins: Findings[Origin], results: Sequence[Use], is_normal: bool = False
-) -> Findings[Use]:
+    origins: AbstractValues[Origin], results: Sequence[Use], is_normal: bool = False
+) -> AbstractValues[Use]:
     """The use of each value of the program that `origins` describes, from those of its results.
 
     `is_normal` says that it is the transpose of a normal form, whose lookups stay as they are.
@@ -74,7 +78,7 @@ class _Uses(BackwardAnalysis[Use, Origin]):
     def join(self, one: Use, other: Use) -> Use:
         return one.join(other)
 
-    def of_operands(self, eqn: Eqn, results: list[Use], given: Findings[Origin]) -> list[Use]:
+    def of_operands(self, eqn: Eqn, results: list[Use], given: AbstractValues[Origin]) -> list[Use]:
         if is_dead(eqn, results):
             return [UNUSED] * len(eqn.invars)
         if eqn.primitive.name in compat.ONE_TO_ONE:
@@ -84,10 +88,10 @@ class _Uses(BackwardAnalysis[Use, Origin]):
 
     def of_nest(
         self,
-        nest: Nest,
+        nest: HigherOrder,
         results: list[Use],
-        given: Findings[Origin],
-        inside: dict[int, Findings[Use]],
+        given: AbstractValues[Origin],
+        inside: dict[int, AbstractValues[Use]],
     ) -> list[Use]:
         eqn = nest.eqn
         pairs = enumerate(zip(results, given.of(eqn.outvars), strict=True))
@@ -95,13 +99,13 @@ class _Uses(BackwardAnalysis[Use, Origin]):
         uses = super().of_nest(nest, leaving, given, inside)
         uses[: nest.first_input] = [RESULT] * nest.first_input
         result = joined(results)
-        blame = Blame(Site(eqn, given.enclosing), is_certain=False)
+        blame = WholeUse(Site(eqn, given.enclosing), is_certain=False)
         summed = sum_through_map(nest, given) if result.as_rows else None
         picks_from_map = is_map(eqn) and any(0 in lookup.axes for lookup in result.lookups)
         for position, crossing in enumerate(nest.inputs, nest.first_input):
             use = uses[position]
             if (
-                crossing is Crossing.CUSTOM
+                crossing is OperandKind.CUSTOM
                 and result.has_gradient
                 and _is_float(eqn.invars[position])
             ):
@@ -110,40 +114,42 @@ class _Uses(BackwardAnalysis[Use, Origin]):
                 uses[position] = use._replace(blame=use.blame or blame)
             elif position == summed:
                 uses[position] = use._replace(as_rows=True)
-            elif crossing is Crossing.STACKED and summed is not None and not use.has_gradient:
+            elif crossing is OperandKind.STACKED and summed is not None and not use.has_gradient:
                 uses[position] = Use(
                     frozenset([Lookup(ROWS.axes, is_direct=False, is_plain=False)])
                 )
-            elif crossing is Crossing.STACKED and picks_from_map and not use.is_looked_up:
+            elif crossing is OperandKind.STACKED and picks_from_map and not use.is_looked_up:
                 # The body of a map is a function of one row, which a lookup can be pushed through.
                 uses[position] = _Equation(eqn, results, given, self._is_normal).use_of(position)
         return uses
 
-    def inward(self, finding: Use, crossing: Crossing, nest: Nest, position: int) -> Use:
-        return _of_one_entry(finding) if crossing is Crossing.STACKED else finding
+    def inward(self, finding: Use, crossing: OperandKind, nest: HigherOrder, position: int) -> Use:
+        return _of_one_entry(finding) if crossing is OperandKind.STACKED else finding
 
-    def outward(self, finding: Use, crossing: Crossing, nest: Nest, position: int) -> Use:
-        if crossing is Crossing.STACKED:
+    def outward(self, finding: Use, crossing: OperandKind, nest: HigherOrder, position: int) -> Use:
+        if crossing is OperandKind.STACKED:
             return _of_stack(finding)
-        if crossing in (Crossing.CARRIED, Crossing.ACCUMULATED):
+        if crossing in (OperandKind.CARRIED, OperandKind.ACCUMULATED):
             return finding._replace(is_whole=True, is_inspected=False)
-        if crossing is Crossing.CUSTOM:
+        if crossing is OperandKind.CUSTOM:
             return finding._replace(is_inspected=False, as_rows=False)
         return finding
 
 
-def _leaving(nest: Nest, position: int, origin: Origin, use: Use) -> Use:
+def _leaving(nest: HigherOrder, position: int, origin: Origin, use: Use) -> Use:
     """The use that a body must serve with one of its results."""
     if use == UNUSED and position not in dict(nest.carries).values():
         return use
-    if nest.outputs[position] is Crossing.INLINE or may_leave_unbuilt(nest, position, origin, use):
+    if nest.outputs[position] is OperandKind.INLINE or may_leave_unbuilt(
+        nest, position, origin, use
+    ):
         return use
     # A custom call or a checkpoint may be held back. Any other body builds its results.
     is_held = compat.operation_name(nest.eqn) in (*compat.CUSTOM_CALLS, *compat.CHECKPOINTS)
     return use._replace(is_inspected=False, is_whole=use.is_whole or not is_held)
 
 
-def _behind_custom_rule(use: Use, of_call: Blame) -> Use:
+def _behind_custom_rule(use: Use, of_call: WholeUse) -> Use:
     """The rule decides, and not the body. It may pass a gradient where that has none."""
     lookups = frozenset(lookup._replace(has_gradient=True) for lookup in use.lookups)
     is_beyond_the_call = use.blame and of_call.site.operation not in use.blame.site.enclosing
@@ -163,7 +169,7 @@ def _of_one_entry(stack: Use) -> Use:
 
 def _of_stack(entry: Use) -> Use:
     """The use of a stack of such entries. Only ids make a table of each."""
-    by_ids = {lookup for lookup in entry.lookups if lookup.kind is Kind.IDS}
+    by_ids = {lookup for lookup in entry.lookups if lookup.kind is LookupKind.IDS}
     axes_of = lambda lookup: frozenset([0, *(axis + 1 for axis in lookup.axes)])
     shifted = (lookup._replace(axes=axes_of(lookup), is_plain=False) for lookup in by_ids)
     is_swept = entry.is_swept or any(lookup.has_gradient for lookup in entry.lookups - by_ids)
@@ -174,7 +180,7 @@ class _Equation:
     """An equation without bodies, and the use that it makes of each operand."""
 
     def __init__(
-        self, eqn: Eqn, results: list[Use], given: Findings[Origin], is_normal: bool
+        self, eqn: Eqn, results: list[Use], given: AbstractValues[Origin], is_normal: bool
     ) -> None:
         self.eqn = eqn
         self.is_normal = is_normal
@@ -208,7 +214,7 @@ class _Equation:
             axes = frozenset([int(self.eqn.params["axis"])])
             use = self._looked_up(Lookup(axes, is_direct=False, is_plain=False), has_gradient)
         elif position in self.suspects:
-            blame = Blame(self.site, is_certain=False) if has_gradient else None
+            blame = WholeUse(self.site, is_certain=False) if has_gradient else None
             beyond = self._followed(position, has_gradient)
             beyond = beyond._replace(is_whole=False, is_swept=has_gradient, blame=blame)
             use = self._looked_up(self.suspects[position], has_gradient).join(beyond)
@@ -227,7 +233,7 @@ class _Equation:
                 return self._followed(0, has_gradient)  # It only says where those ids count from.
             # A slice within the rows that ids choose, as in `scores[:, :1]`, stays a fixed choice.
             last = max((axis for x in self.result.lookups for axis in x.axes), default=0)
-            kind = Kind.FIXED if min(lookup.axes, default=0) > last else Kind.IDS
+            kind = LookupKind.FIXED if min(lookup.axes, default=0) > last else LookupKind.IDS
             lookup = lookup._replace(kind=kind, is_direct=False)
         is_plain = not self.waits and (self.name == "slice" or is_plain_lookup(self.eqn))
         return self._looked_up(lookup._replace(is_plain=is_plain), has_gradient)
@@ -261,7 +267,7 @@ class _Equation:
                 )
                 is_mixed |= counts and mixes(self.eqn, lookup, number)
 
-        blame = Blame(self.site, is_certain=is_known(self.eqn) or self.eqn.primitive is pool_p)
+        blame = WholeUse(self.site, is_certain=is_known(self.eqn) or self.eqn.primitive is pool_p)
         read = self.result.largest_read if lookups else None
         if not has_gradient:
             return Use(frozenset(lookups), read, is_lost or not self.waits)
@@ -287,7 +293,7 @@ class _Equation:
                     and use.reads_less_than(size_of(var))
                     and not use.is_certainly_dense
                 ):
-                    by_ids = (lookup for lookup in use.lookups if lookup.kind is Kind.IDS)
+                    by_ids = (lookup for lookup in use.lookups if lookup.kind is LookupKind.IDS)
                     found.update({shape_of(var): x._replace(is_direct=False) for x in by_ids})
         shapes = enumerate(map(shape_of, self.eqn.invars))
         return {position: found[shape] for position, shape in shapes if shape in found}

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaxonehot as joh
-from jaxonehot._kernels import atomics
+from jaxonehot._kernels import platforms
 from tests.helpers import no_core, spec
 
 pytestmark = pytest.mark.filterwarnings("ignore:On a CPU this version of JAX")
@@ -123,7 +123,7 @@ def test_the_versions_that_warn_are_those_that_add_by_compare_and_swap(h100, mon
         return joh.OneHot(ids, 1000).T @ rows
 
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    atomics._warn_once.cache_clear()
+    platforms._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         h100.compile(*step_on_bags(SGD, "step", spec(1000, 8), 4))

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import pytest
 
-from jaxonehot._kernels import Contribution, plan_update, update_rows
+from jaxonehot._kernels import IndexedSlices, plan_update, update_rows
 from tests.helpers import MB, spec
 from tests.kernels.test_update import momentum_program
 from tests.optimizers import test_masked_rows, test_models, test_recipes
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:On a CPU this version of JAX")
 
 def test_update_rows_works_in_place_and_has_no_loop(h100):
     def update(tables, ids, rows, rate):
-        gradient = (Contribution.of(ids, rows),)
+        gradient = (IndexedSlices.of(ids, rows),)
         plan = plan_update(momentum_program(64), gradient, 10**6, tables, [rate])
         (updated,) = update_rows([plan])
         return updated.written

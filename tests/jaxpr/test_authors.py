@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxonehot._jaxpr.authors import functions_that_made
+from jaxonehot._jaxpr.sources import functions_that_made
 
 
 def make_rule():

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from jaxonehot._jaxpr import compat
-from jaxonehot._jaxpr.control_flow import Crossing, nest_of
+from jaxonehot._jaxpr.control_flow import OperandKind, nest_of
 from jaxonehot._jaxpr.interpreter import interpret, trace
 from jaxonehot._jaxpr.rebuilding import can_rebuild, rebuild
 from tests.helpers import assert_close
@@ -28,21 +28,21 @@ def mapped(x):
 
 
 NESTS = {
-    "jit": (jax.jit(lambda x: x + x), [Crossing.INLINE], [Crossing.INLINE]),
-    "checkpoint": (jax.checkpoint(lambda x: x * x), [Crossing.SHARED], [Crossing.SHARED]),
-    "custom_jvp": (jax.nn.relu, [Crossing.CUSTOM], [Crossing.CUSTOM]),
-    "custom_vjp": (_doubled, [Crossing.CUSTOM], [Crossing.CUSTOM]),
+    "jit": (jax.jit(lambda x: x + x), [OperandKind.INLINE], [OperandKind.INLINE]),
+    "checkpoint": (jax.checkpoint(lambda x: x * x), [OperandKind.SHARED], [OperandKind.SHARED]),
+    "custom_jvp": (jax.nn.relu, [OperandKind.CUSTOM], [OperandKind.CUSTOM]),
+    "custom_vjp": (_doubled, [OperandKind.CUSTOM], [OperandKind.CUSTOM]),
     "cond": (
         lambda x: lax.cond(x[0] > 0, jnp.sin, jnp.cos, x),
-        [Crossing.SHARED],
-        [Crossing.SHARED],
+        [OperandKind.SHARED],
+        [OperandKind.SHARED],
     ),
     "scan": (
         scanned,
-        [Crossing.SHARED, Crossing.CARRIED, Crossing.STACKED],
-        [Crossing.CARRIED, Crossing.STACKED],
+        [OperandKind.SHARED, OperandKind.CARRIED, OperandKind.STACKED],
+        [OperandKind.CARRIED, OperandKind.STACKED],
     ),
-    "shard_map": (mapped, [Crossing.SHARDED], [Crossing.SHARDED]),
+    "shard_map": (mapped, [OperandKind.SHARDED], [OperandKind.SHARDED]),
 }
 
 
@@ -68,4 +68,4 @@ def test_gradient_of_what_a_scan_closes_over_is_an_accumulator():
     backward = [eqn for eqn in program.eqns if eqn.primitive.name == "scan"][-1]
     pairs = zip(backward.outvars, nest_of(backward).outputs, strict=True)
     crossings = {var.aval.shape: crossing for var, crossing in pairs}
-    assert crossings == {(3,): Crossing.ACCUMULATED, (): Crossing.CARRIED}
+    assert crossings == {(3,): OperandKind.ACCUMULATED, (): OperandKind.CARRIED}

@@ -8,14 +8,14 @@ import pandas as pd
 import pytest
 
 from jaxonehot import ComponentArray
-from jaxonehot._jaxpr import frames
+from jaxonehot._jaxpr import call_stack
 
 
 @pytest.fixture(autouse=True)
 def _unchecked():
-    frames.self_check.cache_clear()
+    call_stack.self_check.cache_clear()
     yield
-    frames.self_check.cache_clear()
+    call_stack.self_check.cache_clear()
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def test_an_operator_of_jax_is_told_from_a_function(p, run):
 
 
 def test_a_jax_operator_that_is_not_recognised_warns_once(p, monkeypatch):
-    monkeypatch.setattr(frames, "_is_jax_operator", lambda frame: False)
+    monkeypatch.setattr(call_stack, "_is_jax_operator", lambda frame: False)
     with pytest.warns(RuntimeWarning, match=r"`array \* p` drops the names"):
         assert isinstance(jnp.ones(2) * p, jax.Array)
     assert (jnp.ones(2) * p).tolist() == [1, 2]
@@ -46,21 +46,21 @@ def test_the_operand_of_a_pandas_operator_is_found(p):
 
 @pytest.mark.parametrize("reader", ["_pandas_operand", "_pandas_factor"])
 def test_a_pandas_operator_that_is_not_recognised_warns(p, monkeypatch, reader):
-    monkeypatch.setattr(frames, reader, lambda frame: None)
+    monkeypatch.setattr(call_stack, reader, lambda frame: None)
     with pytest.warns(RuntimeWarning, match="go by position"):
         pd.Series([1.0, 2.0]) * p
 
 
 def test_a_probe_that_raises_warns():
     with pytest.warns(RuntimeWarning, match="so it breaks"):
-        frames.self_check(lambda: 1 / 0, consequence="it breaks.")
+        call_stack.self_check(lambda: 1 / 0, consequence="it breaks.")
 
 
 def test_a_probe_does_not_run_in_the_callers_mesh():
     meshes = []
     with jax.set_mesh(jax.make_mesh((1,), ("x",))):
         probe = lambda: meshes.append(jax.sharding.get_abstract_mesh()) is None
-        frames.self_check(probe, consequence="")
+        call_stack.self_check(probe, consequence="")
     assert [mesh.empty for mesh in meshes] == [True]
 
 

@@ -3,10 +3,10 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from jaxonehot._jaxpr.authors import functions_that_made
 from jaxonehot._jaxpr.compat import bodies, program_of
-from jaxonehot._jaxpr.inlining import LONGEST_SCAN, inline
+from jaxonehot._jaxpr.control_flow import LONGEST_SCAN, inline
 from jaxonehot._jaxpr.interpreter import interpret
+from jaxonehot._jaxpr.sources import functions_that_made
 from tests.helpers import assert_close
 
 X = jnp.array([1.0, -2.0, 3.0])

@@ -7,7 +7,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AxisType
 
-from jaxonehot._jaxpr.lowering import is_partitioned
+from jaxonehot._jaxpr.compat import is_partitioned
 
 
 def answer(transform, x):

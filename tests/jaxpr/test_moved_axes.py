@@ -7,7 +7,7 @@ import pytest
 from flax import linen, nnx
 
 from jaxonehot import ComponentArray
-from jaxonehot._jaxpr import frames, moved_axes
+from jaxonehot._jaxpr import call_stack
 
 
 class Empty(linen.Module):
@@ -50,20 +50,20 @@ def test_only_the_result_whose_axis_moved_refuses_its_names(name, axis):
         moved["b"]
 
 
-@pytest.mark.parametrize("name", moved_axes._PROBES)
+@pytest.mark.parametrize("name", call_stack._PROBES)
 def test_each_probe_passes_and_fails_without_the_rules(name, monkeypatch):
-    assert moved_axes.sees(name)
-    monkeypatch.setattr(moved_axes, "_RULES", {})
-    assert not moved_axes.sees(name)
+    assert call_stack.sees(name)
+    monkeypatch.setattr(call_stack, "_RULES", {})
+    assert not call_stack.sees(name)
 
 
 @pytest.mark.parametrize(
     "rule, transform", [(("jax", "vmap_f"), "vmap"), (("equinox", "combine"), "filter_vmap")]
 )
 def test_a_transform_that_is_not_recognised_warns(rule, transform, monkeypatch, request):
-    frames.self_check.cache_clear()
-    request.addfinalizer(frames.self_check.cache_clear)
-    monkeypatch.setitem(moved_axes._RULES, rule, lambda node, local, outer: local["renamed"])
+    call_stack.self_check.cache_clear()
+    request.addfinalizer(call_stack.self_check.cache_clear)
+    monkeypatch.setitem(call_stack._RULES, rule, lambda node, local, outer: local["renamed"])
     p = ComponentArray(a=1.0, b=10.0)
     with pytest.warns(RuntimeWarning, match="may leave names on the wrong axis") as caught:
         MAPS[transform](lambda s: s * p, out_axes=1)(jnp.ones(2))

@@ -1,10 +1,10 @@
 import pytest
 
-from jaxonehot._jit.history import ledger
+from jaxonehot._jit import step_history
 
 
 @pytest.fixture
 def small_ledgers(monkeypatch):
     """A table of 300 rows then has what one of 20 million has: long gaps, and three levels."""
-    monkeypatch.setattr(ledger, "SWEPT_ROWS", 1)
-    monkeypatch.setattr(ledger, "BLOCK", 16)
+    monkeypatch.setattr(step_history, "SWEPT_ROWS", 1)
+    monkeypatch.setattr(step_history, "BLOCK", 16)

@@ -12,8 +12,7 @@ from jax import lax
 from jax.sharding import AxisType
 
 import jaxonehot as joh
-from jaxonehot._jit import tables
-from jaxonehot._jit.history import ledger
+from jaxonehot._jit import deferred_table, step_history
 from tests.helpers import MB, assert_close, spec, temp_bytes
 from tests.jit.training import by_rows, dense_step, in_a_scan, start, train
 
@@ -44,14 +43,16 @@ def large_step(height, sharding=None):
 def large_todense(height, sharding=None):
     """What `todense` runs with `donate=True`, and its arguments. The last is to be donated."""
     deferral, history = large_history(height)
-    run = functools.partial(tables._caught_up_in_place, deferral)
+    run = functools.partial(deferred_table._caught_up_in_place, deferral)
     return run, *placed((history.debts(0), [spec(height, 64)] * 3), height, sharding)
 
 
 def large_history(height):
     step = by_rows(dense_step(ADAMW, loss))
     small, _, _ = step(*start(ADAMW, np.ones((300, 64), np.float32)), np.int32([0]))
-    deferral = small._record.deferral._replace(index_shape=(height,), lap=ledger.lap_for(height))
+    deferral = small._record.deferral._replace(
+        index_shape=(height,), lap=step_history.lap_for(height)
+    )
     history = jax.eval_shape(deferral.start, spec(height, 64))
     return deferral, history._replace(stamps=(spec(height, dtype=jnp.int32),))
 

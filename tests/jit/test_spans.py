@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxonehot._jit.history import drift, spans
+from jaxonehot._jit import transitions
 
 
 def span_of(form, steps):
     """The span of `steps`, whose numbers have a leading axis."""
-    extend = lambda span, step: (spans.extended(form, span, step), None)
+    extend = lambda span, step: (transitions.extended(form, span, step), None)
     steps = jax.tree.map(np.float32, steps)
     (span,), _ = lax.scan(extend, jnp.zeros((1, form.width)), steps)
     return lambda column: span[column]
@@ -24,10 +24,10 @@ def span_of(form, steps):
 def test_a_long_gap_keeps_small_decays_and_tiny_factors(length):
     decays = -np.linspace(2e-8, 0, length)  # Each is lost in a factor of float32.
     fading = np.full(length, -50 / length)
-    form = spans.Form(((0, 0), (1, 1)), None)
-    span = span_of(form, spans.Step({(0, 0): decays, (1, 1): fading}, None))
+    form = transitions.TransitionShape(((0, 0), (1, 1)), None)
+    span = span_of(form, transitions.IdleNumbers({(0, 0): decays, (1, 1): fading}, None))
 
-    new = spans.applied(form, [span], {0: 1.0, 1: 1.0})
+    new = transitions.applied(form, [span], {0: 1.0, 1: 1.0})
     np.testing.assert_allclose(new[0], np.expm1(np.log1p(decays).sum()), rtol=1e-6)
     np.testing.assert_allclose(new[1], np.exp(np.log1p(fading).sum()), rtol=1e-2)
 
@@ -38,18 +38,20 @@ def test_a_long_gap_keeps_small_decays_and_tiny_factors(length):
 )
 @pytest.mark.parametrize("first", [2, 10_000])
 def test_a_curve_is_right_for_any_ratio_of_the_moment_to_eps(b1, b2, bound, first):
-    sampling = drift.choose_sampling(b1, b2)
+    sampling = transitions.choose_sampling(b1, b2)
     counts = first + np.arange(sampling.lifetime)
     weights = b1 / (1 - b1**counts)
     slopes = np.sqrt(b2 / (1 - b2**counts))
     each = lambda number: np.full(len(counts), number)
-    form = spans.Form(((1, 1), (2, 2)), spans.Drift(1, 2, sampling))
+    form = transitions.TransitionShape(((1, 1), (2, 2)), transitions.Drift(1, 2, sampling))
     changes = {(1, 1): each(b1 - 1), (2, 2): each(b2 - 1)}
-    span = span_of(form, spans.Step(changes, drift.Step([weights], slopes, each(1e-8))))
+    span = span_of(
+        form, transitions.IdleNumbers(changes, transitions.AdamStep([weights], slopes, each(1e-8)))
+    )
 
     v = np.append(0, np.logspace(-26, 4, 300))
     idle = np.arange(len(counts))[:, None]
     divisors = slopes[:, None] * np.sqrt(v * b2**idle) + 1e-8
     expected = (weights[:, None] * b1**idle / divisors).sum(0)
-    moved = spans.applied(form, [span], {1: jnp.ones(len(v)), 2: jnp.asarray(v)})[0]
+    moved = transitions.applied(form, [span], {1: jnp.ones(len(v)), 2: jnp.asarray(v)})[0]
     np.testing.assert_allclose(moved, expected, rtol=bound)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxonehot._kernels import Contribution, Entries, cpu, cuda, gpu, native, reference
+from jaxonehot._kernels import Entries, IndexedSlices, cpu, cuda, gpu, native, reference
 
 BACKENDS = {
     "reference": reference.BACKEND,
@@ -60,7 +60,7 @@ def random_entries(rng, case, weighted):
 def random_contribution(rng, case, weighted):
     entries = random_entries(rng, case, weighted)
     rows = small_numbers(rng, case.num_bags, *case.row_shape)
-    return Contribution(entries.ids, rows, entries.weights, entries.segments)
+    return IndexedSlices(entries.ids, rows, entries.weights, entries.segments)
 
 
 def matrix_of(entries, case):

@@ -6,7 +6,7 @@ import pytest
 
 import jaxonehot as joh
 from jaxonehot import native
-from jaxonehot._kernels import Contribution, dispatch, merge, merge_in_order
+from jaxonehot._kernels import IndexedSlices, dispatch, merge, merge_in_order
 from tests.helpers import gpu_kernels, no_core
 from tests.kernels.cases import (
     BACKENDS,
@@ -84,7 +84,7 @@ def test_merge_in_a_table_far_taller_than_the_batch(backend, packed, rng):
     height = 2**30
     candidates = np.append(rng.integers(0, height, 400) // 8 * 8, [0, height - 1, height, height])
     ids = rng.choice(candidates, (300, 4)).astype(np.int32)
-    parts = (Contribution(ids, small_numbers(rng, 300, 1)),)
+    parts = (IndexedSlices(ids, small_numbers(rng, 300, 1)),)
     merged = jax.jit(lambda parts: backend.merge(parts, height, ids.size, packed))(parts)
     assert_is_merged(merged, parts, height, packed)
 
@@ -110,7 +110,7 @@ def test_rows_are_read_written_and_added_and_no_id_is_left_out(backend):
         read = backend.read_rows(table, np.int32([2, 3, 2]))
         written = backend.write_rows(table, np.int32([2, 3, 0]), rows)
         added = backend.add_rows(table, np.int32([2, 3, 2]), rows)
-        return backend.fence([read, written, added])
+        return backend.barrier([read, written, added])
 
     read, written, added = run(table)
     assert read.tolist() == [[5, 6], [0, 0], [5, 6]]

@@ -7,9 +7,9 @@ import optax
 import pytest
 
 import jaxonehot as joh
-from jaxonehot._kernels import Contribution, RowProgram, Write, cuda, reference
+from jaxonehot._kernels import IndexedSlices, RowProgram, Write, cuda, reference
 from jaxonehot._kernels.cuda import update as fused
-from jaxonehot._kernels.joining import Unmerged
+from jaxonehot._kernels.indexed_slices import Unmerged
 from tests.helpers import assert_close, no_core, spec
 from tests.kernels.cases import Case, random_contribution, runs_with_nan, small_numbers, table_of
 from tests.kernels.cuda_on_a_cpu import cuda_kernels
@@ -58,7 +58,7 @@ def test_runs_of_any_length_are_summed_and_nan_stays_in_its_own(rng):
         for lengths in [count], at_the_edges, rng.integers(1, 4000, 40):
             ids, rows = runs_with_nan(rng, lengths, count, height)
             order = rng.permutation(count)
-            merged = merge(Contribution.of(ids[order], rows[order]))
+            merged = merge(IndexedSlices.of(ids[order], rows[order]))
             sums = np.add.reduceat(rows[: sum(lengths)], np.cumsum([0, *lengths[:-1]]))
             np.testing.assert_array_equal(merged.ids[: len(lengths)], np.arange(len(lengths)))
             np.testing.assert_array_equal(merged.rows[: len(lengths)], sums)

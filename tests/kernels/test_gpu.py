@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxonehot._kernels import Contribution, Entries, add_rows_in_order, gpu, reference, scanning
-from jaxonehot._kernels.gpu import writing
-from jaxonehot._kernels.joining import Unmerged, joinable
+from jaxonehot._kernels import Entries, IndexedSlices, add_rows_in_order, gpu, reference, scans
+from jaxonehot._kernels.indexed_slices import Unmerged, joinable
 from tests.helpers import assert_close, spec
 from tests.kernels.cases import CASES, random_contribution, runs_with_nan, small_numbers
 from tests.kernels.test_backends import assert_is_merged
@@ -18,9 +17,9 @@ from tests.kernels.test_update import make_update, momentum_program, outcome, sg
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(gpu.merging, "_MOST_JOINED", 200)
-    monkeypatch.setattr(gpu.updating, "_MOST_AT_ONCE", 100)
-    monkeypatch.setattr(gpu.updating, "_NUM_CHUNKS", 3)
+    monkeypatch.setattr(gpu, "_MOST_JOINED", 200)
+    monkeypatch.setattr(gpu, "_MOST_AT_ONCE", 100)
+    monkeypatch.setattr(gpu, "_NUM_CHUNKS", 3)
     # A function of its own, so that no other test's trace of it is used.
     return gpu.BACKEND._replace(update_rows=lambda updates: gpu.update_rows(updates))
 
@@ -67,7 +66,7 @@ def test_runs_of_any_length_are_summed_and_nan_stays_in_its_own(rng):
     for lengths in [count], [1] * count, [8, 120, 128, 2048], [7, 2, 127, 129, 1, 2049, 9]:
         ids, rows = runs_with_nan(rng, lengths, count, height)
         order = rng.permutation(count)
-        part = Contribution.of(ids[order], rows[order])
+        part = IndexedSlices.of(ids[order], rows[order])
         assert_is_merged(merge(part), (part,), height, packed=True)
 
 
@@ -81,21 +80,21 @@ def test_a_long_bag_is_pooled_in_pieces_of_which_the_last_is_short(rng):
 
 @pytest.mark.parametrize("height", [5, 2**31 - 1])
 def test_spare_places_get_different_ids_that_are_no_row(height):
-    ids = writing.all_different(jnp.int32([[height, 4], [height, height]]), height).ravel().tolist()
+    ids = gpu.all_different(jnp.int32([[height, 4], [height, height]]), height).ravel().tolist()
     assert len(set(ids)) == 4
     assert [row for row in ids if 0 <= row < height] == [4]
 
 
 def test_every_promise_of_distinct_ids_is_kept(small_chunks, rng, monkeypatch):
     kept = []
-    all_different = writing.all_different
+    all_different = gpu.all_different
 
     def checked(ids, height):
         ids = all_different(ids, height)
         jax.debug.callback(lambda ids: kept.append(len(np.unique(ids)) == ids.size), ids)
         return ids
 
-    monkeypatch.setattr(writing, "all_different", checked)
+    monkeypatch.setattr(gpu, "all_different", checked)
     updates = [
         make_update(rng, sgd_program, 3, 5, 4),
         make_update(rng, momentum_program, 70, 2, 40),
@@ -138,7 +137,7 @@ def test_the_kernels_trace_under_strict_promotion(has_64_bits, small_chunks, rng
 
 
 @pytest.mark.parametrize("length, reverse", [(1, False), (4, True), (5, False), (39, True)])
-@pytest.mark.parametrize("scan", [scanning.by_pairs, functools.partial(scanning.by_blocks, 4)])
+@pytest.mark.parametrize("scan", [scans.by_pairs, functools.partial(scans.by_blocks, 4)])
 def test_scans_compose_affine_maps_in_order(scan, length, reverse, rng):
     slopes = rng.choice(np.float32([-1, 1]), (length, 1))
     offsets = small_numbers(rng, length, 3)

@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxonehot as joh
-from jaxonehot._kernels import Contribution, RowProgram, Write, plan_update, update_rows
+from jaxonehot._kernels import IndexedSlices, RowProgram, Write, plan_update, update_rows
 from tests.devices.programs import collectives
 from tests.helpers import assert_close, spec
 
@@ -78,7 +78,7 @@ def test_a_program_sees_the_ids_of_the_whole_table():
     def run(table):
         on_one_row = lambda row_id, gradient: [gradient * row_id]
         program = RowProgram.trace(on_one_row, [ids[0], spec()], [], [Write(0, adds=True)])
-        gradient = (Contribution.of(ids, jnp.ones(3)),)
+        gradient = (IndexedSlices.of(ids, jnp.ones(3)),)
         (updated,) = update_rows([plan_update(program, gradient, 8, [table], [], owners=("x",))])
         return updated.written[0], updated.ids
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxonehot._kernels import (
-    Contribution,
+    IndexedSlices,
     RowProgram,
     Write,
     cpu,
@@ -15,8 +15,8 @@ from jaxonehot._kernels import (
     plan_update,
     reference,
 )
-from jaxonehot._kernels.cpu.updating import choose_strategy, update_in_chunks
-from jaxonehot._kernels.updating import add_without_merging, update_at_once
+from jaxonehot._kernels.cpu import choose_strategy, update_in_chunks
+from jaxonehot._kernels.strategies import add_without_merging, update_at_once
 from tests.helpers import assert_close, spec
 
 ID = spec(dtype=jnp.int32)
@@ -43,8 +43,8 @@ def make_gradient(rng, height, width, num_bags):
     floats = lambda *shape: jnp.asarray(rng.normal(size=shape), jnp.float32)
     ids = lambda *shape: jnp.asarray(rng.integers(0, height + 1, shape), jnp.int32)
     segments = jnp.asarray(np.sort(rng.integers(0, num_bags, num_bags)), jnp.int32)
-    padded = Contribution(ids(num_bags, 3), floats(num_bags, width), floats(num_bags, 3))
-    return padded, Contribution(ids(num_bags), floats(num_bags, width), None, segments)
+    padded = IndexedSlices(ids(num_bags, 3), floats(num_bags, width), floats(num_bags, 3))
+    return padded, IndexedSlices(ids(num_bags), floats(num_bags, width), None, segments)
 
 
 def make_update(rng, make_program, height, width, num_bags, is_merged=False):

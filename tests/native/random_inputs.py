@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxonehot as joh
-from jaxonehot._kernels import Contribution, Entries, RowProgram, Write
+from jaxonehot._kernels import Entries, IndexedSlices, RowProgram, Write
 from jaxonehot._kernels.native import calls, library
 from jaxonehot._kernels.native.translation import translate
-from jaxonehot._kernels.table_update import TableUpdate
+from jaxonehot._kernels.row_program import TableUpdate
 
 EXTREMES = [-(2**31), -1, 2**31 - 1]
 
@@ -70,7 +70,7 @@ def check_one(rng, is_large):
 
     @jax.jit
     def run(table, entries, rows, row_ids, new_rows):
-        gradient = (Contribution(entries.ids, rows, entries.weights, entries.segments),)
+        gradient = (IndexedSlices(entries.ids, rows, entries.weights, entries.segments),)
         tables = [table, jnp.zeros(height)]
         update = TableUpdate(program, height, gradient, tables, [rate], None, False, places, 0)
         return (

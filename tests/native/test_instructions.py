@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxonehot._kernels import Contribution, RowProgram, Write, plan_update, update_rows
+from jaxonehot._kernels import IndexedSlices, RowProgram, Write, plan_update, update_rows
 from jaxonehot._kernels.native import library, translation
-from jaxonehot._kernels.native.fusing import fused
+from jaxonehot._kernels.native.code import fused
 from jaxonehot._kernels.native.translation import translate
 from jaxonehot._kernels.rounding import row_rounded_at_random
 from tests.helpers import assert_close, spec
@@ -85,7 +85,7 @@ def stepper(rule, x, y):
     program = RowProgram(jaxpr, (0, 1), writes)
 
     def step(x, y):
-        gradient = Contribution.of(jnp.arange(height), jnp.zeros(x.shape))
+        gradient = IndexedSlices.of(jnp.arange(height), jnp.zeros(x.shape))
         empty = [jnp.zeros((height, *var.aval.shape), var.aval.dtype) for var in jaxpr.outvars]
         update = plan_update(program, (gradient,), height, [x, y, *empty], [])
         return update_rows([update])[0].written

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaxonehot as joh
-from jaxonehot._optimizers import cache, reading
+from jaxonehot._optimizers import cache, planner
 from tests.helpers import assert_close, spec
 from tests.optimizers.test_layouts import by_shape
 from tests.optimizers.training import stepper
@@ -26,9 +26,9 @@ def readings(monkeypatch):
         return lambda *args: counts.update([name]) or fun(*args)
 
     monkeypatch.setattr(cache, "_entries", collections.OrderedDict())
-    monkeypatch.setattr(reading, "Ownership", counted("updates", reading.Ownership))
-    compute = counted("rows", reading._ProgramReader._compute)
-    monkeypatch.setattr(reading._ProgramReader, "_compute", compute)
+    monkeypatch.setattr(planner, "Ownership", counted("updates", planner.RowAxes))
+    compute = counted("rows", planner._ProgramReader._compute)
+    monkeypatch.setattr(planner._ProgramReader, "_compute", compute)
     return counts
 
 

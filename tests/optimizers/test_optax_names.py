@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import jaxonehot as joh
-from jaxonehot._optimizers import checks, ownership
+from jaxonehot._optimizers import checks, row_axes
 
 KEY = jax.random.key(0)
 TABLE = jnp.ones((6, 3))
@@ -29,7 +29,7 @@ def test_a_wrapper_that_saves_a_change_is_known_by_the_class_of_its_state(name):
         tx.update(GRADIENT, state, TABLE)
 
 
-@pytest.mark.parametrize("name", ownership._USED_BY)
+@pytest.mark.parametrize("name", row_axes._USED_BY)
 def test_each_part_that_an_error_explains_is_still_one_of_optax(name):
     assert callable(getattr(optax, name))
 

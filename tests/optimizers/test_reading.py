@@ -7,7 +7,7 @@ import pytest
 import jaxonehot as joh
 from jaxonehot._jaxpr.compat import bodies
 from jaxonehot._kernels import Write
-from jaxonehot._optimizers.reading import read_update
+from jaxonehot._optimizers.planner import read_update
 from jaxonehot._optimizers.tracing import Arguments, trace_update
 from tests.optimizers.test_row_rules import ROW_WISE
 from tests.optimizers.training import stepper

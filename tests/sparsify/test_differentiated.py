@@ -12,7 +12,7 @@ import jaxonehot as joh
 from jaxonehot._jaxpr.interpreter import trace
 from jaxonehot._sparsify.rewrite import Rewrite
 from jaxonehot._sparsify.sums import SumOfRows
-from jaxonehot._sparsify.thunks import Table
+from jaxonehot._sparsify.thunks import LookupTable
 from jaxonehot._sparsify.uses import RESULT
 from tests.helpers import MB, assert_close, operations_as_large_as, spec, temp_bytes
 from tests.sparsify.forms import SPARSE, index, loss_of
@@ -71,7 +71,7 @@ def rows_of(fun):
         program, _ = trace(fun, W, *args)
         rewrite = Rewrite.of(program, [RESULT._replace(as_rows=True)])
         assert not rewrite.uses.of(program.invars)[0].is_whole
-        (result,) = rewrite.run([Table(W), *args])
+        (result,) = rewrite.run([LookupTable(W), *args])
         assert isinstance(result, SumOfRows)
         return result.terms, result.build()
 

@@ -8,15 +8,13 @@ from jax import Array
 
 from jaxonehot._kernels import gpu
 from jaxonehot._kernels.backend import Merged
-from jaxonehot._kernels.contribution import Contribution
 from jaxonehot._kernels.cuda.update import fused_update
-from jaxonehot._kernels.joining import Unmerged, in_groups
+from jaxonehot._kernels.indexed_slices import IndexedSlices, Unmerged, in_groups
 from jaxonehot._kernels.native import library
 from jaxonehot._kernels.native.nvrtc import Compiler
 from jaxonehot._kernels.native.replacing import replace
 from jaxonehot._kernels.native.translation import STORED, translate
-from jaxonehot._kernels.row_program import RowProgram, Write
-from jaxonehot._kernels.table_update import TableUpdate, Updated
+from jaxonehot._kernels.row_program import RowProgram, TableUpdate, Updated, Write
 
 _WIDEST_ROW = 1024
 """One warp holds a row in its registers."""
@@ -29,18 +27,18 @@ def update_rows(updates: list[TableUpdate]) -> list[Updated]:
             return by_xla
         return replace(by_xla, fused_update, alike, platform="cuda")
 
-    updates = list(map(gpu.updating.never_unmerged, updates))
+    updates = list(map(gpu.never_unmerged, updates))
     is_taken = {id(update): _takes_update(update) for update in updates}
     # The two kinds share no step, since one that is used would keep XLA from dropping the others.
     return in_groups(run, updates, [is_taken[id(update)] for update in updates])
 
 
-def merge(parts: tuple[Contribution, ...], height: int, size: int, packed: bool) -> Merged:
+def merge(parts: tuple[IndexedSlices, ...], height: int, size: int, packed: bool) -> Merged:
     (merged,) = merge_together([Unmerged(parts, height, size, packed)])
     return merged
 
 
-def merge_in_order(parts: tuple[Contribution, ...], height: int, size: int) -> Merged:
+def merge_in_order(parts: tuple[IndexedSlices, ...], height: int, size: int) -> Merged:
     return merge(parts, height, size, packed=True)
 
 
@@ -56,7 +54,7 @@ def merge_together(gradients: Sequence[Unmerged]) -> list[Merged]:
     return in_groups(run, gradients, list(map(_takes, gradients)))
 
 
-def add_to_table(table: Array, parts: tuple[Contribution, ...]) -> Array:
+def add_to_table(table: Array, parts: tuple[IndexedSlices, ...]) -> Array:
     def add_to_table(compiler: Compiler, table: Array, gradient: Unmerged) -> Array:
         return fused_update(compiler, [_identity(gradient, table)])[0].written[0]
 
@@ -68,7 +66,7 @@ def add_to_table(table: Array, parts: tuple[Contribution, ...]) -> Array:
 
 
 def add_rows(table: Array, ids: Array, rows: Array) -> Array:
-    return add_to_table(table, (Contribution.of(ids, rows),))
+    return add_to_table(table, (IndexedSlices.of(ids, rows),))
 
 
 def _identity(gradient: Unmerged, table: Array | None = None) -> TableUpdate:

@@ -13,15 +13,21 @@ from jax import Array
 from jax.extend.core import Literal
 
 from jaxonehot._jaxpr.interpreter import interpret
-from jaxonehot._kernels.contribution import Contribution, joined
 from jaxonehot._kernels.cuda.source import FAN_OUT, Kernel, Share, statements
-from jaxonehot._kernels.gpu.sorting import find_runs
-from jaxonehot._kernels.joining import first_keys, in_groups, joinable, offsets
+from jaxonehot._kernels.gpu import find_runs
+from jaxonehot._kernels.indexed_slices import (
+    IndexedSlices,
+    first_keys,
+    in_groups,
+    joinable,
+    joined,
+    offsets,
+)
 from jaxonehot._kernels.native.calls import as_words
 from jaxonehot._kernels.native.code import Code
 from jaxonehot._kernels.native.nvrtc import Compiler
 from jaxonehot._kernels.native.translation import translate
-from jaxonehot._kernels.table_update import TableUpdate, Updated
+from jaxonehot._kernels.row_program import TableUpdate, Updated
 
 _LONGEST_SUM = 128
 """Levels of partial sums are added until the last has no more terms than this."""
@@ -33,7 +39,7 @@ _MOST_POINTERS = 480
 class _Gradient(NamedTuple):
     """One table's gradient, with its ids in order. It is `Gradient` of `rows.cu`."""
 
-    part: Contribution
+    part: IndexedSlices
     height: int
     ids: Array
     """Those of the places of the merged gradient."""
@@ -70,7 +76,7 @@ class _Gradient(NamedTuple):
         return f"{{{', '.join(map(str, fields))}}}"
 
 
-class _Table(NamedTuple):
+class _FusedTable(NamedTuple):
     update: TableUpdate
     code: Code
     gradient: _Gradient
@@ -94,9 +100,9 @@ def fused_update(compiler: Compiler, updates: Sequence[TableUpdate]) -> list[Upd
     labels = [label if x.merged is None else None for label, x in zip(labels, updates, strict=True)]
     gradients = in_groups(_in_order, updates, labels)
     codes = filter(None, (translate(update.program) for update in updates))
-    tables = [_Table(*each) for each in zip(updates, codes, gradients, strict=True)]
+    tables = [_FusedTable(*each) for each in zip(updates, codes, gradients, strict=True)]
 
-    def run(alike: list[_Table]) -> list[Updated]:
+    def run(alike: list[_FusedTable]) -> list[Updated]:
         most = _MOST_POINTERS // (2 * len(alike[0].update.tables) + alike[0].code.num_vectors + 14)
         batches = [alike[start : start + most] for start in range(0, len(alike), most)]
         return [updated for batch in batches for updated in _step(compiler, batch)]
@@ -107,7 +113,7 @@ def fused_update(compiler: Compiler, updates: Sequence[TableUpdate]) -> list[Upd
 def _in_order(updates: list[TableUpdate]) -> list[_Gradient]:
     """Gradients that are `joinable`, or that are all merged and so need no sort."""
     if updates[0].merged is not None:
-        merged = [(Contribution.of(*x.merged), x.height, x.merged[0]) for x in updates if x.merged]
+        merged = [(IndexedSlices.of(*x.merged), x.height, x.merged[0]) for x in updates if x.merged]
         return [_Gradient(part, height, ids, keys=ids) for part, height, ids in merged]
     unmerged = [update.unmerged for update in updates]
     runs = find_runs(unmerged)
@@ -121,7 +127,7 @@ def _in_order(updates: list[TableUpdate]) -> list[_Gradient]:
     return gradients
 
 
-def _with_sums(compiler: Compiler, tables: list[_Table]) -> list[_Table]:
+def _with_sums(compiler: Compiler, tables: list[_FusedTable]) -> list[_FusedTable]:
     """The tables, with as many levels of partial sums as each needs."""
     tables = list(tables)
     level = 0
@@ -148,7 +154,7 @@ def _needs_a_level_above(gradient: _Gradient, level: int) -> bool:
     return gradient.order is not None and gradient.num_ids // FAN_OUT**level > _LONGEST_SUM
 
 
-def _step(compiler: Compiler, tables: list[_Table]) -> list[Updated]:
+def _step(compiler: Compiler, tables: list[_FusedTable]) -> list[Updated]:
     """The launches for tables that have the same `body`."""
     tables = _with_sums(compiler, tables)
     levels = max(len(table.gradient.sums) for table in tables)
@@ -165,7 +171,7 @@ def _step(compiler: Compiler, tables: list[_Table]) -> list[Updated]:
     ]
 
 
-def _share(kernel: Kernel, table: _Table, levels: int) -> Share:
+def _share(kernel: Kernel, table: _FusedTable, levels: int) -> Share:
     update, code, gradient = table
     written = {
         each.table: kernel.changed(update.tables[each.table]) for each in update.program.writes

@@ -11,7 +11,7 @@ With no core, each of its kernels is that of `cpu/`.
 
 from jaxonehot._kernels import cpu
 from jaxonehot._kernels.native import kernels
-from jaxonehot._kernels.table_update import TableUpdate, Updated
+from jaxonehot._kernels.row_program import TableUpdate, Updated
 
 
 def update_rows(updates: list[TableUpdate]) -> list[Updated]:

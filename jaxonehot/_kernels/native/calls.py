@@ -8,13 +8,12 @@ import numpy as np
 from jax import Array
 
 from jaxonehot._jaxpr.interpreter import interpret
-from jaxonehot._kernels.contribution import Entries
-from jaxonehot._kernels.native.code import Code, encode
-from jaxonehot._kernels.native.fusing import fused
+from jaxonehot._kernels.indexed_slices import Entries
+from jaxonehot._kernels.native.code import Code, encode, fused
 from jaxonehot._kernels.native.library import Library
 from jaxonehot._kernels.native.translation import FLOATS
 from jaxonehot._kernels.packed import PackedTable, Table
-from jaxonehot._kernels.table_update import TableUpdate, Updated
+from jaxonehot._kernels.row_program import TableUpdate, Updated
 
 _HAS_WEIGHTS = 1
 _HAS_SEGMENTS = 2

@@ -1,31 +1,108 @@
-"""Each native kernel: XLA's own, with its results replaced where the core takes the operands."""
+"""Each native kernel: XLA's own, with its results replaced where the core takes the operands.
+
+Which operands the core takes. All of this is known when a program is traced.
+"""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxonehot._core.sharding import free_devices
 from jaxonehot._kernels import cpu
 from jaxonehot._kernels.backend import Backend, Merged
-from jaxonehot._kernels.contribution import Contribution, Entries
-from jaxonehot._kernels.joining import Unmerged
-from jaxonehot._kernels.native import calls, scope
+from jaxonehot._kernels.indexed_slices import Entries, IndexedSlices, Unmerged
+from jaxonehot._kernels.native import calls, library
 from jaxonehot._kernels.native.code import Code
 from jaxonehot._kernels.native.library import Library
 from jaxonehot._kernels.native.replacing import replace
-from jaxonehot._kernels.native.translation import FLOATS, translate
+from jaxonehot._kernels.native.translation import FLOATS, STORED, translate
 from jaxonehot._kernels.packed import Table
-from jaxonehot._kernels.row_program import RowProgram, Write
-from jaxonehot._kernels.table_update import TableUpdate, Updated
-from jaxonehot._kernels.totals import Total
+from jaxonehot._kernels.platforms import is_widened, warn_if_widened
+from jaxonehot._kernels.reference import FEW_IDS
+from jaxonehot._kernels.row_program import RowProgram, TableUpdate, Total, Updated, Write
+
+_LARGE_TABLE = 2**18
+"""With fewer elements than this in a table and in its lookup, both stay in the cache."""
+
+_WIDEST_ROW = 2**16
+"""Each register of a row program holds a whole row, so a wider one would not stay in any cache."""
+
+
+def warn_unless_written_in_place(table: Array) -> None:
+    """Warn before rows of `table` are written, if XLA will convert all of it to do so.
+
+    Only compiling shows whether a program is split over devices, so `replacing.py` warns of that.
+    """
+    if not is_widened(table):
+        return
+    if len(table) >= 2**31 or library.loaded() is None:
+        warn_if_widened(table)
+
+
+def beats_a_gather(table: Array, num_ids: int) -> bool:
+    """Whether `read_rows` and `pool` are likely to be faster here than XLA's own gather."""
+    if not takes_table(table, FLOATS) or not isinstance(num_ids, int):
+        return False
+    is_on_one_cpu = jax.default_backend() == "cpu" and free_devices(table) == 1
+    is_large = table.size >= _LARGE_TABLE or num_ids * table.size // len(table) >= _LARGE_TABLE
+    return is_on_one_cpu and is_large and not is_quick_in_xla(table, num_ids)
+
+
+def code_for(update: TableUpdate) -> Code | None:
+    if update.skips_merge or not takes_gradient(update.gradient, update.height):
+        return None
+    results = [atom.aval for atom in update.program.jaxpr.outvars]
+    if not all(each.dtype in STORED for each in [*update.tables, *results]):
+        return None
+    return translate(update.program)
+
+
+def is_quick_in_xla(table: Table, num_ids: int) -> bool:
+    """XLA fuses a few rows with the steps around them, and compiles a loop of those as one."""
+    return num_ids <= FEW_IDS and table.dtype.itemsize >= 4
+
+
+def _has_plain_size(array: Table) -> bool:
+    """The core takes no empty array, and `jax.export` may give one a symbolic shape."""
+    return library.is_wanted() and all(isinstance(size, int) and size for size in array.shape)
+
+
+def takes_table(table: Table, dtypes: Sequence[object]) -> bool:
+    return _has_plain_size(table) and table.dtype in dtypes
+
+
+def takes_rows(table: Array, ids: Array) -> bool:
+    is_of_whole_bytes = table.dtype in FLOATS or table.dtype.kind in "biufc"
+    if not (is_of_whole_bytes and _has_plain_size(table) and takes_entries(Entries(ids))):
+        return False
+    return not is_quick_in_xla(table, ids.size)
+
+
+def takes_entries(entries: Entries) -> bool:
+    ids, weights, segments = entries
+    has_words = all(each.dtype == jnp.int32 for each in (ids, segments) if each is not None)
+    return _has_plain_size(ids) and has_words and (weights is None or weights.dtype == jnp.float32)
+
+
+def takes_gradient(parts: tuple[IndexedSlices, ...], height: int) -> bool:
+    for part in parts:
+        if not (takes_table(part.rows, [jnp.float32]) and takes_entries(part.entries)):
+            return False
+    if not parts or not isinstance(height, int) or not 0 < height < 2**31:
+        return False
+    num_ids = sum(part.ids.size for part in parts)
+    return num_ids < 2**31 and math.prod(parts[0].rows.shape[1:]) <= _WIDEST_ROW
 
 
 def pool(table: Table, entries: Entries, num_bags: int | None) -> Array:
     by_xla = cpu.BACKEND.pool(table, entries, num_bags)
-    if not (scope.takes_entries(entries) and scope.takes_table(table, FLOATS) and by_xla.size):
+    if not (takes_entries(entries) and takes_table(table, FLOATS) and by_xla.size):
         return by_xla
-    if scope.is_quick_in_xla(table, entries.ids.size):
+    if is_quick_in_xla(table, entries.ids.size):
         return by_xla
     bag_shape = by_xla.shape[: by_xla.ndim - table.ndim + 1]
 
@@ -37,7 +114,7 @@ def pool(table: Table, entries: Entries, num_bags: int | None) -> Array:
 
 def read_rows(table: Array, ids: Array) -> Array:
     by_xla = cpu.BACKEND.read_rows(table, ids)
-    if not scope.takes_rows(table, ids):
+    if not takes_rows(table, ids):
         return by_xla
     return replace(by_xla, calls.read_rows, table, ids)
 
@@ -45,12 +122,12 @@ def read_rows(table: Array, ids: Array) -> Array:
 def write_rows(table: Array, ids: Array, rows: Array) -> Array:
     by_xla = cpu.BACKEND.write_rows(table, ids, rows)
     is_as_stored = rows.dtype == table.dtype and rows.shape == ids.shape + table.shape[1:]
-    if not (is_as_stored and scope.takes_rows(table, ids)):
+    if not (is_as_stored and takes_rows(table, ids)):
         return by_xla
     return replace(by_xla, calls.write_rows, table, ids, rows)
 
 
-def merge(parts: tuple[Contribution, ...], height: int, size: int, packed: bool) -> Merged:
+def merge(parts: tuple[IndexedSlices, ...], height: int, size: int, packed: bool) -> Merged:
     (merged,) = merge_together([Unmerged(parts, height, size, packed)])
     return merged
 
@@ -59,7 +136,7 @@ def merge_together(gradients: Sequence[Unmerged]) -> list[Merged]:
     return list(map(_merge_natively, cpu.BACKEND.merge_together(gradients), gradients))
 
 
-def merge_in_order(parts: tuple[Contribution, ...], height: int, size: int) -> Merged:
+def merge_in_order(parts: tuple[IndexedSlices, ...], height: int, size: int) -> Merged:
     by_xla = cpu.BACKEND.merge_in_order(parts, height, size)
     return _merge_natively(by_xla, Unmerged(parts, height, size, packed=True))
 
@@ -70,7 +147,7 @@ def _merge_natively(by_xla: Merged, gradient: Unmerged) -> Merged:
         assert rows is not None
         return Merged(ids, rows)
 
-    if not scope.takes_gradient(gradient.parts, gradient.height):
+    if not takes_gradient(gradient.parts, gradient.height):
         return by_xla
     return replace(by_xla, merge, gradient)
 
@@ -80,10 +157,7 @@ def total(
 ) -> Total:
     """The core merges the gradient for itself, which is quicker than storing the merged rows."""
     by_xla = cpu.BACKEND.total(gradient, merged, shared, terms=terms)
-    if (
-        not scope.takes_gradient(gradient.parts, gradient.height)
-        or by_xla.value.dtype != jnp.float32
-    ):
+    if not takes_gradient(gradient.parts, gradient.height) or by_xla.value.dtype != jnp.float32:
         return by_xla
 
     def sum_of_one_row(*operands: Array) -> list[Array]:
@@ -102,15 +176,15 @@ def total(
     return replace(by_xla, total, gradient, shared)
 
 
-def add_to_table(table: Array, parts: tuple[Contribution, ...]) -> Array:
+def add_to_table(table: Array, parts: tuple[IndexedSlices, ...]) -> Array:
     by_xla = cpu.BACKEND.add_to_table(table, parts)
-    if not scope.takes_gradient(parts, len(table)):
+    if not takes_gradient(parts, len(table)):
         return by_xla
     num_ids = sum(part.ids.size for part in parts)
-    if scope.is_quick_in_xla(table, num_ids):
+    if is_quick_in_xla(table, num_ids):
         return by_xla
 
-    def add_to_table(core: Library, table: Array, parts: tuple[Contribution, ...]) -> Array:
+    def add_to_table(core: Library, table: Array, parts: tuple[IndexedSlices, ...]) -> Array:
         gradient = Unmerged(parts, len(table), num_ids, packed=True)
         program = RowProgram.identity(parts[0].rows, [Write(0, adds=True)])
         return _run(core, program, gradient, tables=[table]).written[0]
@@ -120,11 +194,11 @@ def add_to_table(table: Array, parts: tuple[Contribution, ...]) -> Array:
 
 def update_rows(xla: Backend, updates: list[TableUpdate]) -> list[Updated]:
     """`xla` is the back end for the programs that the core cannot run."""
-    codes = [scope.code_for(update) for update in updates]
+    codes = [code_for(update) for update in updates]
     pairs = list(zip(updates, codes, strict=True))
 
     # The two kinds share no step, since one that is used would keep XLA from dropping the others.
-    others = iter(cpu.updating.update_rows(xla, [each for each, code in pairs if code is None]))
+    others = iter(cpu.update_rows_with(xla, [each for each, code in pairs if code is None]))
     by_xla = iter(cpu.BACKEND.update_rows([each for each, code in pairs if code is not None]))
     return [
         next(others) if code is None else _update_natively(next(by_xla), update, code)

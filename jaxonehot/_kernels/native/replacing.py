@@ -21,9 +21,9 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxonehot._jaxpr.lowering import is_exported, is_partitioned
-from jaxonehot._kernels.cpu.bfloat16 import warn_if_widened
+from jaxonehot._jaxpr.compat import is_exported, is_partitioned
 from jaxonehot._kernels.native import library, nvrtc
+from jaxonehot._kernels.platforms import warn_if_widened
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ native_p.multiple_results = True
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Call:
+class NativeCall:
     """How to compute some results natively."""
 
     name: str
@@ -52,45 +52,51 @@ def replace(by_xla: T, kernel: Callable[..., T], *operands: Any, platform: str =
     def run(core: Any, arrays: Sequence[Array]) -> list[Array]:
         return jax.tree.leaves(kernel(core, *jax.tree.unflatten(operand_tree, arrays)))
 
-    call = Call(kernel.__name__, platform, run)
+    call = NativeCall(kernel.__name__, platform, run)
     results = native_p.bind(*results, *arrays, count=len(results), call=call)
     return jax.tree.unflatten(result_tree, results)
 
 
-def _by_xla(*operands: Any, count: int, call: Call) -> list[Any]:
+def _by_xla(*operands: Any, count: int, call: NativeCall) -> list[Any]:
     return list(operands[:count])
 
 
-def _warn_of_xla(call: Call, results: Sequence[Any]) -> None:
+def _warn_of_xla(call: NativeCall, results: Sequence[Any]) -> None:
     """The kernel was traced for the core, so nothing has warned yet of what XLA's costs."""
     if call.platform == "cpu" and call.name in ("write_rows", "update_rows"):
         for result in results:
             warn_if_widened(result)
 
 
-def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, count: int, call: Call) -> Any:
+def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, count: int, call: NativeCall) -> Any:
     _warn_of_xla(call, operands[:count])
     return list(operands[:count]), list(tangents[:count])
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, count: int, call: Call) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, count: int, call: NativeCall
+) -> list[Any]:
     pairs = zip(cotangents, operands[:count], strict=True)
     of_results = [each if ad.is_undefined_primal(result) else None for each, result in pairs]
     return of_results + [None] * (len(operands) - count)
 
 
-def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, count: int, call: Call) -> Any:
+def _batch(
+    _: Any, operands: Sequence[Any], axes: Sequence[Any], *, count: int, call: NativeCall
+) -> Any:
     if all(axis is None for axis in axes):
         return native_p.bind(*operands, count=count, call=call), [None] * count
     _warn_of_xla(call, operands[:count])
     return list(operands[:count]), list(axes[:count])
 
 
-def _lower_by_xla(context: Any, *operands: Any, count: int, call: Call) -> list[Any]:
+def _lower_by_xla(context: Any, *operands: Any, count: int, call: NativeCall) -> list[Any]:
     return list(operands[:count])
 
 
-def _lower_natively(platform: str, context: Any, *operands: Any, count: int, call: Call) -> Any:
+def _lower_natively(
+    platform: str, context: Any, *operands: Any, count: int, call: NativeCall
+) -> Any:
     if platform != call.platform:
         return list(operands[:count])
     # The partitioner would gather a whole table for a call that it cannot see into.

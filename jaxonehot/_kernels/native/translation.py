@@ -193,7 +193,7 @@ class _Translator:
         return value
 
 
-Rule = Callable[..., Value]
+Translation = Callable[..., Value]
 """From the translator, an equation and the values of its operands, the value of its result. That
 may be one number for each row where the equation gives a row that repeats it."""
 
@@ -213,7 +213,9 @@ def _rounded(code: _Translator, eqn: Eqn, value: Value) -> Value:
     return rounded
 
 
-def _elementwise(on_floats: str | None, on_integers: str | None = None, swap: bool = False) -> Rule:
+def _elementwise(
+    on_floats: str | None, on_integers: str | None = None, swap: bool = False
+) -> Translation:
     def rule(code: _Translator, eqn: Eqn, *operands: Value) -> Value:
         dtypes = {atom.aval.dtype for atom in eqn.invars}
         op = on_floats if _is_float(eqn.invars[0]) else on_integers
@@ -328,7 +330,7 @@ def _select(code: _Translator, eqn: Eqn, which: Value, *cases: Value) -> Value:
     return code.emit("select", which, *cases)
 
 
-def _reduction(op: str) -> Rule:
+def _reduction(op: str) -> Translation:
     """A reduction of a whole row to one number."""
 
     def rule(code: _Translator, eqn: Eqn, x: Value) -> Value:
@@ -356,7 +358,7 @@ _KEEPING_ORDER: Sequence[str] = (
     *("copy", "name", "stop_gradient", "real", "optimization_barrier"),
 )
 
-_RULES: dict[str, Rule] = {
+_RULES: dict[str, Translation] = {
     **{name: _elementwise(name) for name in _ON_FLOATS},
     **{name: _elementwise(name, f"int_{name}") for name in _ON_BOTH},
     **{name: _elementwise(None, f"int_{name}") for name in ("and", "or", "xor")},

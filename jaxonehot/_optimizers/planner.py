@@ -1,0 +1,371 @@
+"""Reading an optimizer's dense update into a `Plan`. Nothing is computed here."""
+
+import math
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.extend import source_info_util
+from jax.extend.core import Literal, Var
+
+from jaxonehot._core.arrays import wide_dtype
+from jaxonehot._core.ids import id_dtype
+from jaxonehot._jaxpr.compat import Eqn, Program
+from jaxonehot._jaxpr.control_flow import inline
+from jaxonehot._jaxpr.custom_derivatives import stays_a_call
+from jaxonehot._jaxpr.interpreter import live_eqns
+from jaxonehot._jaxpr.row_rules import axes_other_than, is_map, shape_of
+from jaxonehot._kernels import RowProgram, Write
+from jaxonehot._optimizers import cache
+from jaxonehot._optimizers.plan import Plan, Source, Statistic, TablePlan, is_of_cells
+from jaxonehot._optimizers.row_axes import RowAxes, SparseTable
+from jaxonehot._optimizers.row_steps import Axes, Refusal, Rows, row_at
+from jaxonehot._optimizers.tracing import SparseInput, TracedUpdate
+from jaxonehot._optimizers.views import has_views, without_views
+from jaxonehot._rowsparse import RowLayout
+
+
+def read_update(traced: TracedUpdate) -> Plan:
+    """The plan that gives the results of an update on the touched rows alone.
+
+    The touched rows of a table are written into the inputs that its outputs replace.
+    """
+
+    def key() -> Hashable:
+        roles = traced.sparse_inputs, traced.leaf_names.items(), traced.replaced
+        return cache.key_of_program(traced.program), *map(tuple, roles)
+
+    return cache.cached(key, lambda: _read_in_any_layout(traced))
+
+
+def _read_in_any_layout(traced: TracedUpdate) -> Plan:
+    tables = [SparseTable(each.name, each.layout.leading) for each in traced.sparse_inputs]
+    sizes = {size for table in tables for size in table.sizes}
+    must_be_inlined = lambda eqn: _must_be_inlined(eqn, sizes)
+    update = inline(traced.program, must_be_inlined)
+    leads = {table.layout.index_shape for table in tables}
+    leads |= {each.layout.shape[:1] for each in traced.sparse_inputs if is_of_cells(each.layout)}
+    if has_views(update, leads):
+        update = inline(without_views(update, leads), must_be_inlined)
+
+    gradients = {update.invars[each.gradient]: each for each in traced.sparse_inputs}
+    by_gradient = dict(zip(gradients, tables, strict=True))
+    while True:
+        try:
+            return _read(traced, update, by_gradient)
+        except Refusal as refusal:
+            # A rule that works along the rows of a matrix steps the whole row of each cell.
+            if refusal.table is None or not is_of_cells(gradients[refusal.table].layout):
+                raise
+            name, layout = by_gradient[refusal.table]
+            if layout.axes == (0,):
+                raise
+            by_gradient[refusal.table] = SparseTable(name, RowLayout(layout.shape))
+
+
+def _read(traced: TracedUpdate, update: Program, tables: Mapping[Var, SparseTable]) -> Plan:
+    inputs = update.invars
+    olds = [None if position is None else inputs[position] for position in traced.replaced]
+    owners = RowAxes(update, tables, _links(update, traced.sparse_inputs, olds))
+    for position, name in traced.leaf_names.items():
+        # A dense leaf must be stepped on all its rows, so no table may own it or its gradient.
+        for owner in owners.owners(inputs[position]):
+            if tables[owner].name != name:
+                owners.refuse(owner, None, f"combines its rows with those of {name}")
+
+    # Each output belongs to one table, or else comes from the prelude.
+    dense_outputs = {}
+    table_outputs: dict[Var, dict[int, tuple[Var, Var]]] = {gradient: {} for gradient in tables}
+    for position, (old, new) in enumerate(zip(olds, update.outvars, strict=True)):
+        table = _owner_of_output(owners, old, new)
+        if table is None or (new is old and old not in tables):
+            dense_outputs[position] = new
+        else:
+            assert old is not None
+            table_outputs[table][position] = old, new
+
+    layouts = {gradient: table.layout for gradient, table in tables.items()}
+    table_plans = [_read_table(owners, gradient, table_outputs[gradient]) for gradient in tables]
+    prelude, statistics = _read_prelude(owners, update)
+    return Plan(layouts, prelude, statistics, table_plans, dense_outputs)
+
+
+def _must_be_inlined(eqn: Eqn, heights: Collection[int]) -> bool:
+    if is_map(eqn) and eqn.params["length"] in heights:
+        return False  # It may be a map over the rows, which has a rule of its own.
+    return _may_hold_rows(eqn, heights) and not stays_a_call(eqn, heights)
+
+
+def _may_hold_rows(eqn: Eqn, heights: Collection[int]) -> bool:
+    shapes = [shape_of(atom) for atom in [*eqn.invars, *eqn.outvars]]
+    if eqn.primitive.name in ("cond", "scan"):
+        # Inlining these is not free, so a dense leaf whose width is some table's height is spared.
+        shapes = list(map(_up_to_first_long_axis, shapes))
+    return any(size in heights for shape in shapes for size in shape)
+
+
+def _up_to_first_long_axis(shape: tuple[int, ...]) -> tuple[int, ...]:
+    count = next((axis + 1 for axis, size in enumerate(shape) if size != 1), len(shape))
+    return shape[:count]
+
+
+def _links(
+    update: Program, sparse_inputs: Sequence[SparseInput], olds: Sequence[Var | None]
+) -> list[tuple[Var, Var]]:
+    """A value shares its rows with what replaces it, and a gradient with its table."""
+    links = []
+    for old, new in zip(olds, update.outvars, strict=True):
+        if old is not None and new is not old and not isinstance(new, Literal):
+            links.append((old, new))
+    for each in sparse_inputs:
+        if each.table is not None:
+            links.append((update.invars[each.gradient], update.invars[each.table]))
+    return links
+
+
+def _owner_of_output(owners: RowAxes, old: Var | None, new: Any) -> Var | None:
+    both = [new] if old is None else [new, old]
+    table = next((owner for atom in both for owner in owners.owners(atom)), None)
+    if table is None:
+        return None
+    if old is None or shape_of(old) != shape_of(new):
+        owners.refuse(table, owners.maker(new), "returns rows that replace none of its inputs")
+    if not owners.has_rows_in_place(table, *both):
+        owners.refuse(table, owners.maker(new), "keeps state whose rows do not lie along axis 0")
+    return table
+
+
+def _read_table(
+    owners: RowAxes, gradient: Var, outputs: Mapping[int, tuple[Var, Var]]
+) -> TablePlan:
+    """`outputs` holds the old and the new value of each output that the table owns."""
+    replacements = {}
+    written_outputs = []
+    updates = []  # It holds the output that replaces the gradient, if there is one.
+    update_output = None
+    for position, (old, new) in outputs.items():
+        if old is gradient:
+            updates.append(new)
+            update_output = position
+        else:
+            replacements[old] = new
+            written_outputs.append(position)
+
+    axes = owners.tables[gradient].axes
+    increments = _increments(owners, axes, replacements, updates)
+    results = [Rows(increments.get(old, new), axes) for old, new in replacements.items()]
+    types = [_row_type(Rows(new, axes), _dtype_of(new)) for new in replacements.values()]
+    for update in updates:
+        results.append(Rows(update, axes))
+        types.append(_gradient_type(owners, gradient))
+
+    # An update may widen its state, as a float32 gradient does to a bfloat16 moment.
+    sources = {Rows(old, axes): _dtype_of(new) for old, new in replacements.items()}
+    writes = [Write(number, old in increments) for number, old in enumerate(replacements)]
+    reader = _ProgramReader(owners, gradient, results, sources)
+    program = reader.program(types, writes)
+    return TablePlan(
+        gradient, program, reader.sources, reader.shared, written_outputs, update_output
+    )
+
+
+def _increments(
+    owners: RowAxes, axes: Axes, replacements: Mapping[Var, Var], updates: Sequence[Var]
+) -> dict[Var, Var]:
+    """The inputs that are only added to, with what is added. A scatter-add spares reading them."""
+    increments = {}
+    for old, new in replacements.items():
+        increment = _increment(owners.maker(new), old)
+        if increment is not None:
+            increments[old] = increment
+    results = [increments.get(old, new) for old, new in replacements.items()]
+    _, read = owners.ancestry(Rows(var, axes) for var in [*results, *updates])
+    return {old: increment for old, increment in increments.items() if Rows(old, axes) not in read}
+
+
+def _increment(eqn: Eqn | None, old: Var) -> Var | None:
+    """`x`, if `eqn` is `old + x`."""
+    if eqn is None or eqn.primitive.name != "add":
+        return None
+    if _dtype_of(old) != wide_dtype(_dtype_of(old)):
+        return None  # A 16-bit sum is left to the program, which rounds it as the dense step does.
+    left, right = eqn.invars
+    if shape_of(left) != shape_of(right):
+        return None
+    if left is old:
+        return right
+    if right is old:
+        return left
+    return None
+
+
+def _read_prelude(owners: RowAxes, update: Program) -> tuple[Program, dict[Var, Statistic]]:
+    """The equations that make no rows, and what the statistics among them need."""
+    eqns = []
+    statistics = {}
+    for eqn in update.eqns:
+        if reduced := owners.reduced_rows(eqn):
+            gradient = owners.owners(reduced.var)[0]
+            reader = _ProgramReader(owners, gradient, [reduced], {})
+            terms = reader.program([_row_type(reduced, _dtype_of(reduced.var))], [])
+            row_axes = axes_other_than(reduced.axes, len(shape_of(reduced.var)))  # type: ignore[arg-type]
+            axes = [1 + at for at, axis in enumerate(row_axes) if axis in eqn.params["axes"]]
+            statistics[eqn.outvars[0]] = Statistic(gradient, terms, reader.sources, (0, *axes))
+            tables = [source.var for source in reader.sources]
+            eqns.append(eqn.replace(invars=[*tables, *reader.shared]))
+        elif not any(map(owners.owners, eqn.outvars)):
+            eqns.append(eqn)
+    return update._replace(eqns=eqns, outvars=[]), statistics
+
+
+class _ProgramReader:
+    """Finds what some rows are computed from, and traces their computation for one row.
+
+    Args:
+        owners: The ownership of the update.
+        gradient: The table's gradient.
+        results: The rows to compute.
+        written: The arrays that will be written, with their new dtypes. They come first in
+            `sources`, whether or not they are read.
+    """
+
+    def __init__(
+        self,
+        owners: RowAxes,
+        gradient: Var,
+        results: Sequence[Rows],
+        written: Mapping[Rows, np.dtype],
+    ) -> None:
+        self._table = owners.tables[gradient]
+        self._gradient = Rows(gradient, self._table.axes)
+        self._gradient_type = _gradient_type(owners, gradient)
+        self._results = results
+        self._steps, origins = owners.ancestry(results)
+
+        self._read: list[Rows] = []
+        self._counts: list[Rows] = []
+        self._picked: list[Rows] = []
+        """These lack an index axis, as a rate for each table of a stack does. Rows share them."""
+        for rows in origins:
+            if None in rows.axes:
+                self._picked.append(rows)
+            elif owners.counts_its_entries(rows.var) and self._lies_in_front(rows):
+                self._counts.append(rows)
+            elif rows != self._gradient:
+                self._read.append(rows)
+
+        self._dtypes = dict(written)
+        for rows in self._read:
+            self._dtypes.setdefault(rows, _dtype_of(rows.var))
+        self.sources = [
+            Source(rows.var, tuple(axis for axis in rows.axes if axis is not None), dtype)
+            for rows, dtype in self._dtypes.items()
+        ]
+        operands = [operand for step in self._steps for operand in step.operands]
+        operands += [rows.var for rows in self._picked]
+        self.shared = list(dict.fromkeys(x for x in operands if isinstance(x, Var)))
+
+    def _lies_in_front(self, rows: Rows) -> bool:
+        lead = self._table.layout.index_shape
+        return rows.axes == self._table.axes and shape_of(rows.var)[: len(lead)] == lead
+
+    def program(self, types: Sequence[jax.ShapeDtypeStruct], writes: Sequence[Write]) -> RowProgram:
+        """The program whose results have these types."""
+
+        def on_one_row(row_id: Array, *operands: Array) -> list[Array]:
+            return list(map(_as_type, self._compute(row_id, operands), types))
+
+        operands = [
+            jax.ShapeDtypeStruct((), id_dtype(self._table.layout.height)),
+            self._gradient_type,
+            *(_row_type(rows, self._dtypes[rows]) for rows in self._read),
+            *(var.aval for var in self.shared),
+        ]
+        reads = [list(self._dtypes).index(rows) for rows in self._read]
+
+        def trace() -> RowProgram:
+            program = RowProgram.trace(on_one_row, operands, reads, writes)
+            jaxpr = program.jaxpr
+            # The rule of a primitive may call a function that JAX has put under `jit`.
+            is_call = lambda eqn: eqn.primitive.name == "jit"
+            if any(map(is_call, jaxpr.eqns)):
+                jaxpr = inline(jaxpr, is_call)
+            return RowProgram(jaxpr._replace(eqns=live_eqns(jaxpr)), program.reads, program.writes)
+
+        def key() -> Hashable:
+            inputs = [self._gradient, *self._read, *self.shared, *self._counts, *self._picked]
+            inputs += [rows.var for rows in self._picked]
+            steps = cache.key_of_steps(inputs, self._steps, self._results)
+            needs_places = self._picked or any(step.needs_id for step in self._steps)
+            sizes = self._table.sizes if needs_places else None
+            return steps, sizes, *map(tuple, [operands, types, reads, writes])
+
+        return cache.cached(key, trace)
+
+    def _compute(self, row_id: Array, operands: Sequence[Array]) -> list[Array]:
+        given = [self._gradient, *self._read]
+        values: dict[Rows | Var, Array] = {}
+        for rows, row in zip(given, operands[: len(given)], strict=True):
+            values[rows] = _as_type(row, _row_type(rows, _dtype_of(rows.var)))
+        values.update(zip(self.shared, operands[len(given) :], strict=True))
+
+        places = _places(row_id, self._table.sizes)
+        values.update({rows: row_at(values[rows.var], rows.axes, places) for rows in self._picked})
+        values.update({rows: _row_of_a_count(rows, row_id) for rows in self._counts})
+
+        def value_of(operand: Any) -> Any:
+            if isinstance(operand, Literal):
+                return operand.val
+            return values[operand]
+
+        for step in self._steps:
+            # An error about the row program can then name the part of the optimizer at fault.
+            source = source_info_util.user_context(step.eqn.source_info.traceback)
+            with source, step.eqn.ctx.manager:
+                results = step.on_one_row(places, list(map(value_of, step.operands)))
+            values.update(zip(step.results, results, strict=True))
+        return [values[rows] for rows in self._results]
+
+
+def _places(row_id: Array, sizes: Sequence[int]) -> list[Array]:
+    """`RowLayout.places` by primitives alone, since a row program holds no calls."""
+    places = []
+    for size in reversed(sizes[1:]):
+        divisor = np.array(max(size, 1), row_id.dtype)
+        places.append(lax.rem(row_id, divisor))
+        row_id = lax.div(row_id, divisor)
+    return [row_id, *reversed(places)]
+
+
+def _row_of_a_count(rows: Rows, row_id: Array) -> Array:
+    """This needs no division, for which the native core has no instruction."""
+    dtype = _dtype_of(rows.var)
+    size = math.prod(rows.row_shape)
+    numbers = lax.convert_element_type(row_id, dtype)
+    if size != 1:
+        numbers = numbers * np.array(size, dtype) + lax.iota(dtype, size)
+    return lax.reshape(numbers, rows.row_shape)
+
+
+def _dtype_of(atom: Any) -> np.dtype:
+    return atom.aval.dtype
+
+
+def _row_type(rows: Rows, dtype: np.dtype) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(rows.row_shape, dtype)
+
+
+def _gradient_type(owners: RowAxes, gradient: Var) -> jax.ShapeDtypeStruct:
+    row_shape = owners.tables[gradient].layout.row_shape
+    return jax.ShapeDtypeStruct(row_shape, wide_dtype(_dtype_of(gradient)))
+
+
+def _as_type(row: Array, like: jax.ShapeDtypeStruct) -> Array:
+    """The shapes differ at most by index axes of size 1."""
+    if row.shape != like.shape:
+        row = lax.reshape(row, like.shape)
+    if row.dtype != like.dtype:
+        row = lax.convert_element_type(row, like.dtype)
+    return row
