@@ -2,6 +2,13 @@
 
 Run it as `python -m examples.fixed_effects`. The data is that of `examples.flights`. statsmodels
 fits the same model from a formula, as a check.
+
+There is an effect for each carrier, origin, destination and month, and flights with no arrival
+delay are left out. The design matrix stores six entries a row. `x.T @ x` becomes a float64
+`ComponentMatrix`, whose `solve` gives the coefficients by name, and whose `inv` gives their errors.
+
+These are the classical errors, which take flights to be independent. Flights on one day are not, so
+the errors are too small to draw conclusions from.
 """
 
 import argparse

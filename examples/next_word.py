@@ -3,6 +3,18 @@
 Run it as `python -m examples.next_word [TEXT_FILE]`. The default text is the GNU Collaborative
 International Dictionary of English. The model is a small one after Bengio et al. (2003). It is
 trained with the sampled loss and with the full softmax, and each is scored by the exact loss.
+
+Text: `sudo apt-get install dict-gcide` installs the default. Of each twenty passages, one is for
+validation and one for testing. The vocabulary is the 99,999 most frequent words of the rest, and
+one label for all others.
+
+Training: Adagrad on batches of 256, so that 15,000 steps are one pass. The sampled loss uses
+`joh.grad` and `joh.lazy`, and the full softmax is `linear_cross_entropy` with dense Optax. Each
+learning rate was chosen on validation words, from 0.03, 0.1 and 0.3, after 3,000 sampled steps or
+80 full ones. Both did best at 0.1. No other setting was tuned.
+
+Score: 20,000 words drawn from the test passages. The perplexity is exact, and counts the unknown
+label as one word. That label is never suggested, so such a word is a miss in the top ten.
 """
 
 import argparse

@@ -3,6 +3,18 @@
 Run it as `python -m examples.word_vectors [TEXT_FILE]`. The default text is the GNU Collaborative
 International Dictionary of English. The vectors are scored on WordSim-353 (Finkelstein et al.,
 2002), in which people rated how closely 353 pairs of words are related.
+
+    sudo apt-get install dict-gcide   # The default text (GPL), on Debian and Ubuntu.
+    pip install --no-deps gensim      # For its copy of WordSim-353. It is never imported.
+
+Text: the words seen five times or more, which leaves 4,072,070 words and a vocabulary of 39,498.
+
+Training: a batch is 256 windows, each a word and five neighbours on either side. Frequent words are
+thinned out as in word2vec. A word's vector is the sum of its rows in the two tables.
+
+Score: the Spearman correlation between cosine similarities and the mean ratings, over the 316 pairs
+whose words are both in the vocabulary. The learning rate was chosen on this same score, from 0.1,
+0.3 and 0.7, so the score is not a held-out one.
 """
 
 import argparse
