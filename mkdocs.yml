@@ -3,31 +3,18 @@ site_description: One-hot inputs, sparse gradients, exact products and named vec
 
 nav:
   - Start: index.md
-  - Sparse training:
-      - joh.jit: jit.md
-      - Gradients: gradients.md
-      - Optimizers: optimizers.md
-      - The dense run or a lazy one: lazy-vs-dense.md
-      - A table's life: lifecycle.md
-      - The native core: native.md
-      - How it works: how-it-works.md
-  - Data and layers:
-      - Ids: ids.md
-      - Inputs: inputs.md
-      - Labels: labels.md
-      - Layers: layers.md
-      - Large outputs: large-outputs.md
+  - Speed up a step: jit.md
+  - Sparse gradients and lazy optimizers: gradients.md
+  - Inputs and labels: inputs.md
+  - Large outputs: large-outputs.md
+  - A table's life: lifecycle.md
+  - Devices: devices.md
   - Products: products.md
   - Named vectors: named-vectors.md
-  - Many devices:
-      - Devices: devices.md
-      - Scaling: scaling.md
-  - Examples: examples.md
-  - Benchmarks: benchmarks.md
-  - GPUs and Colab: gpu.md
-  - Limits: limits.md
   - Porting: porting.md
-  - API: api.md
+  - How it works: how-it-works.md
+  - Performance: performance.md
+  - API reference: api.md
 
 # Under --strict, each of these fails the build.
 validation:
@@ -39,7 +26,7 @@ validation:
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.footer, navigation.sections]
+  features: [content.code.copy, navigation.footer]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default

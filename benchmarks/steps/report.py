@@ -1,8 +1,8 @@
-"""The tables and the plot."""
+"""Printing the times of the steps, and writing them into docs/performance.md and the README."""
 
-import re
 import sys
 import traceback
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
@@ -21,80 +21,104 @@ from benchmarks.steps.measure import (
     Result,
 )
 from benchmarks.steps.workloads import WORKLOADS
-from benchmarks.timing import machine, steps_per_wait
+from benchmarks.timing import Timing, machine, steps_per_wait
 from jaxonehot import native
 
-DOCS = Path(__file__).parents[2] / "docs"
-PEERS = DENSE, PYTORCH, FBGEMM, PLAIN_C
-COLORS = {
-    JIT: "#0b2f5c",
-    STEP: "#1a63b8",
-    UPDATE: "#8ab8ea",
-    NO_CORE: "#4fb3a5",
-    DENSE: "#999999",
-    PYTORCH: "#ee6c3c",
-    FBGEMM: "#8e5bb5",
-    PLAIN_C: "#222222",
+ROOT = Path(__file__).parents[2]
+PEERS = DENSE, PYTORCH, FBGEMM
+HEADINGS = {
+    JIT: "`joh.jit`",
+    STEP: "`lazy`",
+    UPDATE: "By `update`",
+    NO_CORE: "No core",
+    DENSE: "`jax.jit`",
+    PYTORCH: "PyTorch",
+    FBGEMM: "FBGEMM",
+    PLAIN_C: "Plain C",
 }
+
+# The page has the times of these workloads, and the ratios of the first four.
+HEADLINE = "lookups", "bags-adam", "bags", "rowwise"
+ON_THE_PAGE = *HEADLINE, "uniform", "ragged", "stock", "width-40", "width-256"
+
+# The plot has a panel for each of these: a workload, its title there, and the peer.
+PANELS = [
+    ("lookups", "4,096 lookups, Adam", DENSE),
+    ("bags", "1,024 bags of 32 ids, Adagrad", DENSE),
+    ("bags-adam", "1,024 bags of 32 ids, Adam", PYTORCH),
+    ("bags", "1,024 bags of 32 ids, Adagrad", PYTORCH),
+    ("rowwise", "1,024 bags of 32 ids, row-wise Adagrad", FBGEMM),
+    ("bags", "1,024 bags of 32 ids, Adagrad", FBGEMM),
+]
+
+Results = dict[str, Result]
+"""By the title of the workload."""
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+    """A Markdown table whose first column is text, and whose others are numbers."""
+    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
+    lines.insert(1, "|---|" + "--:|" * (len(header) - 1))
+    return "\n".join(lines)
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:.0f}" if ratio >= 20 else f"{ratio:.1f}" if ratio >= 2 else f"{ratio:.2f}"
+    return f"{ratio:.0f}" if ratio >= 10 else f"{ratio:.1f}"
 
 
-def ratio_table(results: dict[str, Result]) -> str:
-    def cell(result: Result, peer: str) -> str:
-        if peer not in result.timings:
-            return ""
-        return f"**{times(result.ratio(peer, JIT))}** / {times(result.ratio(peer, STEP))}"
+def median_ms(timing: Timing) -> str:
+    return f"{float(f'{timing.median * 1e3:.3g}'):g}"
+
+
+def ratio_table(results: Results) -> str:
+    """How many times as fast `joh.jit` is as each peer."""
 
     def row(title: str, result: Result) -> list[str]:
-        gain = times(result.ratio(NO_CORE)) if NO_CORE in result.timings else ""
-        return [title, *(cell(result, name) for name in PEERS), gain]
+        cells = [times(result.ratio(peer, JIT)) if peer in result.timings else "" for peer in PEERS]
+        return [title, *cells]
 
-    return table(["Step", *PEERS, NO_CORE], [row(*item) for item in results.items()])
-
-
-def time_table(results: dict[str, Result]) -> str:
-    def row(title: str, result: Result) -> list[str]:
-        timings = result.timings
-        first = " / ".join(f"{timings[n].first:.1f}" for n in (JIT, DENSE) if n in timings)
-        cells = [str(timings.get(name, "")) for name in COLORS]
-        return [title, *cells, first, f"{result.disagreement:.0e}"]
-
-    header = ["Step", *COLORS, "First call, s: joh.jit / dense", "Disagreement"]
+    header = ["Step", *(f"Beside {HEADINGS[peer]}" for peer in PEERS)]
     return table(header, [row(*item) for item in results.items()])
 
 
-def plot(results: dict[str, Result], path: Path) -> None:
+def time_table(results: Results, show: Callable[[Timing], str] = str) -> str:
+    """Each contender's milliseconds, by default with their quartiles."""
+
+    def row(title: str, result: Result) -> list[str]:
+        timings = result.timings
+        first = " / ".join(f"{timings[n].first:.1f}" for n in (JIT, DENSE) if n in timings)
+        cells = [show(timings[name]) if name in timings else "" for name in HEADINGS]
+        return [title, *cells, first, f"{result.disagreement:.0e}"]
+
+    header = ["Step", *HEADINGS.values(), "First call, s: `joh.jit` / `jax.jit`", "Disagreement"]
+    return table(header, [row(*item) for item in results.items()])
+
+
+def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure  # Only a run that rewrites the page needs it.
 
-    figure = Figure(figsize=(9, 0.7 * len(results) + 1.2), layout="constrained")
-    axes = figure.subplots()
-    for number, (name, color) in enumerate(COLORS.items()):
-        found = [(y, r.timings[name]) for y, r in enumerate(results.values()) if name in r.timings]
-        axes.barh(
-            [y + (number - 3.5) * 0.11 for y, _ in found],
-            [t.median * 1e3 for _, t in found],
-            0.11,
-            xerr=[
-                [(t.median - t.low) * 1e3 for _, t in found],
-                [(t.high - t.median) * 1e3 for _, t in found],
-            ],
-            error_kw={"linewidth": 0.7},
-            color=color,
-            label=name if name in (*PEERS, JIT) else f"jaxonehot, {name}",
-        )
-    axes.set(xscale="log", xlabel="Milliseconds a step (median and quartiles); shorter is better")
-    axes.set_yticks(range(len(results)), list(results), fontsize=8)
-    axes.set_ylim(len(results) - 0.5, -0.5)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
-    figure.savefig(path, dpi=100)
+    figure = Figure(figsize=(9, 5.8), layout="constrained")
+    figure.get_layout_engine().set(h_pad=0.1, hspace=0.05, wspace=0.08)
+    for axes, (name, title, peer) in zip(figure.subplots(3, 2).flat, PANELS, strict=True):
+        result = results[WORKLOADS[name].title]
+        colors = {peer: "#999999", JIT: "#1a63b8", STEP: "#8ab8ea"}
+        labels = [HEADINGS[contender].strip("`") for contender in colors]
+        timings = [result.timings[contender] for contender in colors]
+        bars = axes.barh(labels, [timing.median for timing in timings], color=list(colors.values()))
+
+        texts = [f"{median_ms(timing)} ms" for timing in timings]
+        for position, ours in (1, JIT), (2, STEP):
+            texts[position] += f", {times(result.ratio(peer, ours))} times as fast"
+        axes.bar_label(bars, texts, padding=4)
+
+        # Each panel has its own linear scale, with room for the longest bar's label.
+        axes.set(xticks=[], xlim=(0, 1.3 * max(timing.median for timing in timings)))
+        axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
+        axes.invert_yaxis()
+        axes.tick_params(left=False)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle("One training step on a table of 1,000,000 x 64. Shorter is better.")
+    figure.savefig(path, dpi=120)
 
 
 def scaling() -> str:
@@ -105,7 +129,7 @@ def scaling() -> str:
 
     kinds = JIT, STEP, PLAIN_C
     growth = [row(name) for name in ("lookups", "bags", "uniform")]
-    header = ["Speed at 10,000,000 rows over that at 1,000,000", *kinds]
+    header = ["Speed at 10,000,000 rows over that at 1,000,000", *map(HEADINGS.get, kinds)]
     return table(header, growth)
 
 
@@ -117,23 +141,36 @@ def hardware() -> str:
     return line
 
 
-def rewrite_page(results: dict[str, Result]) -> None:
+def select(results: Results, names: tuple[str, ...]) -> Results:
+    titles = [WORKLOADS[name].title for name in names]
+    return {title: results[title] for title in titles}
+
+
+def rewrite_sections(page: Path, sections: dict[str, str]) -> None:
+    """Replace what stands between `<!-- key -->` and `<!-- /key -->`, for each key."""
+    text = page.read_text("utf-8")
+    for key, section in sections.items():
+        start, end = f"<!-- {key} -->", f"<!-- /{key} -->"
+        before, after = text[: text.index(start)], text[text.index(end) :]
+        text = f"{before}{start}\n\n{section}\n\n{after}"
+    page.write_text(text, "utf-8")
+
+
+def rewrite_pages(results: Results) -> None:
+    ratios = ratio_table(select(results, HEADLINE))
     sections = {
         "machine": hardware(),
-        "ratios": ratio_table(results),
-        "times": time_table(results),
+        "ratios": ratios,
+        "times": time_table(select(results, ON_THE_PAGE), median_ms),
         "scaling": scaling(),
     }
     print(f"\n{sections['scaling']}")
-    plot(results, DOCS / "benchmarks.png")
-    page = (DOCS / "benchmarks.md").read_text()
-    for key, text in sections.items():
-        block = f"<!-- {key} -->\n\n{text}\n\n<!-- /{key} -->"
-        page = re.sub(f"<!-- {key} -->.*<!-- /{key} -->", block, page, flags=re.S)
-    (DOCS / "benchmarks.md").write_text(page)
+    rewrite_sections(ROOT / "docs/performance.md", sections)
+    rewrite_sections(ROOT / "README.md", {"ratios": ratios})
+    plot(results, ROOT / "docs/performance.png")
 
 
-def time_workload(name: str, is_rehearsal: bool) -> dict[str, Result]:
+def time_workload(name: str, is_rehearsal: bool) -> Results:
     work = WORKLOADS[name]
     if is_rehearsal:
         work = work.for_rehearsal()
@@ -151,7 +188,7 @@ def main(names: list[str], is_rehearsal: bool) -> None:
     if is_rehearsal:
         print("A rehearsal, at a fraction of the sizes in the titles.")
 
-    results: dict[str, Result] = {}
+    results: Results = {}
     failed = []
     for name in names or WORKLOADS:
         try:
@@ -163,10 +200,11 @@ def main(names: list[str], is_rehearsal: bool) -> None:
         else:
             print(f"\n{time_table(latest)}", flush=True)
             results |= latest
-    print(f"\nTimes faster, for joh.jit / step:\n\n{ratio_table(results)}")
+    print(f"\nHow many times as fast joh.jit is:\n\n{ratio_table(results)}")
     if failed:
         sys.exit(f"Failed: {', '.join(failed)}")
 
-    # The page holds the figures of a whole run on a CPU, with the core.
-    if measure.has_core() and not names and not is_rehearsal:
-        rewrite_page(results)
+    # The page holds the figures of one run on a CPU, with the core.
+    has_timed_the_page = set(ON_THE_PAGE) <= set(names or WORKLOADS)
+    if has_timed_the_page and measure.has_core() and not is_rehearsal:
+        rewrite_pages(results)
