@@ -14,7 +14,7 @@ NATIVE ?= 1
 # On a GPU, JAX gets the CUDA libraries that PyTorch brings, so that one set serves both.
 JAX_EXTRA ?= cuda13
 
-# The settings of `make gpu`, which docs/gpu.md describes.
+# The settings of `make gpu`, which CONTRIBUTING.md describes.
 PART ?= tests bench demo
 OUT ?= results
 PLATFORM ?= gpu
