@@ -244,6 +244,7 @@ _RECORDS: dict[str, PrimitiveRecord] = {
     **dict.fromkeys(_WINDOWS, PrimitiveRecord(row_rules.window)),
     **dict.fromkeys(_LINEAR_ALGEBRA, PrimitiveRecord(row_rules.on_each_matrix)),
     "lu_pivots_to_permutation": PrimitiveRecord(row_rules.pivots),
+    "tridiagonal_solve": PrimitiveRecord(row_rules.tridiagonal_solve, linear=lambda eqn: [(3,)]),
     "fft": PrimitiveRecord(row_rules.fft),
     "scan": PrimitiveRecord(row_rules.map_over_rows),
 }

@@ -289,6 +289,13 @@ def on_each_matrix(eqn: Eqn, axis: int) -> RowWise | None:
     return on_table_of_one_row(eqn, axis, [axis] * len(eqn.invars))
 
 
+def tridiagonal_solve(eqn: Eqn, axis: int) -> RowWise | None:
+    """The operands are three diagonals and the right-hand sides, behind the same batch axes."""
+    if axis >= len(shape_of(eqn.invars[0])) - 1:
+        return None
+    return on_table_of_one_row(eqn, axis, [axis] * 4)
+
+
 def pivots(eqn: Eqn, axis: int) -> RowWise | None:
     if axis == len(shape_of(eqn.invars[0])) - 1:
         return None

@@ -207,6 +207,12 @@ def _top_k(eqn: Eqn, zeros: list[Axes]) -> Suspects:
     return {0: [eqn.params["axis"]]} if eqn.invars[0].aval.ndim == 1 else {}
 
 
+def _tridiagonal_solve(eqn: Eqn, zeros: list[Axes]) -> Suspects:
+    """A system whose right-hand side is zero needs no diagonals."""
+    batch_axes = [axis for axis in zeros[3] if axis < eqn.invars[0].aval.ndim - 1]
+    return dict.fromkeys(range(3), batch_axes)
+
+
 def _sparse_product(eqn: Eqn, zeros: list[Axes]) -> Suspects:
     """The dense operand of a product of `jax.experimental.sparse` comes last."""
     (_, axes), _ = eqn.params.get("dimension_numbers", (((), (0,)), ()))
@@ -253,6 +259,7 @@ _SUSPECTS: dict[str, Callable[[Eqn, list[Axes]], Suspects]] = {
     **dict.fromkeys(["mul", "div", "select_n"], _mask),
     "scatter-add": _scatter,
     "top_k": _top_k,
+    "tridiagonal_solve": _tridiagonal_solve,
     **dict.fromkeys(_SPARSE_PRODUCTS, _sparse_product),
     "bcoo_extract": _sparse_entries,
     "bcoo_dot_general_sampled": _sampled_product,

@@ -105,9 +105,9 @@ def test_contributed_optimizer_works_or_is_refused_by_name(name):
 
 
 def test_guide_lists_as_refused_exactly_those_that_are():
-    guide = (Path(__file__).parents[2] / "docs" / "optimizers.md").read_text("utf-8")
-    lines = [line for line in guide.splitlines() if line.startswith("| Refused")]
-    listed = set(re.findall(r"`([\w.]+)`", "".join(lines)))
+    guide = (Path(__file__).parents[2] / "docs" / "gradients.md").read_text("utf-8")
+    (table,) = (block for block in guide.split("\n\n") if block.startswith("| Refused"))
+    listed = set(re.findall(r"`([\w.]+)`", table))
     contributed = lambda names: {f"contrib.{name}" for name in names}
     known = {*optimizers(optax), *contributed(optimizers(optax.contrib))}
     assert listed & known == {*REFUSED, *contributed(REFUSED_CONTRIB)}

@@ -9,6 +9,7 @@ from jax import lax
 
 import jaxonehot as joh
 from tests.helpers import MB, assert_close, spec, temp_bytes
+from tests.sparsify.layouts import smoothed
 
 IDS = [4, 0, 4, joh.PAD, 2, 5]
 TOUCHED = np.isin(np.arange(6), IDS)
@@ -82,6 +83,7 @@ ROW_WISE = {
         jnp.linalg.cholesky(gram(g)), g[..., None], lower=True
     )[..., 0],
     "solved": lambda g: jnp.linalg.solve(gram(g), g[..., None])[..., 0],
+    "smoothed": smoothed,
     "decomposed": lambda g: (
         jnp.linalg.eigvalsh(gram(g))
         + jnp.linalg.svdvals(gram(g)) * jnp.abs(jnp.linalg.qr(gram(g)).R).diagonal(axis1=1, axis2=2)
@@ -115,6 +117,7 @@ MIXING = {
     "scan over rows": lambda g: lax.scan(lambda c, x: (c + x, c), jnp.zeros(4), g)[1],
     "statistic that knows the ids": lambda g: g / (g + row_numbers(g)).sum(),
     "statistic of a changed row": lambda g: g / g.at[1].set(7).sum(),
+    "smoothed over rows": lambda g: smoothed(g.T).T,
     "fft over rows": lambda g: jnp.fft.fft(g, axis=0).real,
 }
 

@@ -40,6 +40,11 @@ def unit_rows(W):
     return W / jnp.linalg.norm(W, axis=-1, keepdims=True)
 
 
+def smoothed(W):
+    ones = jnp.ones_like(W)
+    return lax.linalg.tridiagonal_solve(-ones, 3 * ones, -ones, W[..., None])[..., 0]
+
+
 def by_feature(lookup, tables, ids):
     return jnp.stack([lookup(table, ids[:, feature]) for feature, table in enumerate(tables)])
 
@@ -106,6 +111,7 @@ BEFORE_THE_LOOKUP = {
     "norms": lambda W, ids: jnp.linalg.norm(W, axis=1)[ids],
     "unit rows": lambda W, ids: unit_rows(W)[ids],
     "a custom derivative of rows": lambda W, ids: centred(W)[ids],
+    "smoothed rows": lambda W, ids: smoothed(W)[ids],
     "softmax of rows": lambda W, ids: jax.nn.softmax(W)[ids],
     "sorted rows": lambda W, ids: jnp.cumsum(jnp.sort(W), 1)[ids, ids % 4],
     "low rank": lambda W, ids: (W @ MIXER)[ids],
