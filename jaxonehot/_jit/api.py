@@ -215,7 +215,8 @@ class Jitted:
             message = (
                 "What this step returns is brought up to date between most steps, which costs the "
                 "whole table each time. jax.block_until_ready, jax.tree.map and jax.jit all do "
-                "that. Wait for the loss instead, and evaluate under jaxonehot.jit."
+                "that, and so does replacing the optimizer's count. "
+                "Wait for the loss instead, and evaluate under jaxonehot.jit."
             )
             self._warn_once("the reads", UserWarning(message))
 

@@ -35,15 +35,22 @@ _caught_up_in_place = jax.jit(caught_up_in_place, static_argnums=0, donate_argnu
 class DeferredArrays:
     """A table, its moments and its average as a step left them, and their place in a history."""
 
-    __slots__ = ("arrays", "current", "deferral", "history", "place")
+    __slots__ = ("arrays", "counts", "current", "deferral", "history", "place")
 
     def __init__(
-        self, deferral: Deferral, arrays: list[Array], history: History, place: int
+        self,
+        deferral: Deferral,
+        arrays: list[Array],
+        history: History,
+        place: int,
+        counts: list[Array],
     ) -> None:
         self.deferral = deferral
         self.arrays = arrays
         self.history = history
         self.place = place
+        self.counts = counts
+        """The counters that the step returned with them."""
         self.current: dict[int, Array] = {}
         """Those that have been brought up to date, by their numbers."""
 

@@ -71,12 +71,20 @@ class IdleStep(NamedTuple):
 
     @property
     def steady_eps(self) -> float | None:
-        """Adam's `eps`, if it is a constant and the scale of `v` follows from a count alone."""
+        """Adam's `eps`, if it is a constant and the scale of `v` follows the counters alone."""
         if self.drift is None:
             return None
         _, slope, eps = self.drift
         options = list(eps.options or ())
-        return options[0] if len(options) == 1 and slope.facts.follows_counts else None
+        return options[0] if len(options) == 1 and slope.facts.counters is not None else None
+
+    @property
+    def counters(self) -> frozenset[Var]:
+        """Those that must not jump, for `steady_eps` to hold."""
+        if self.drift is None or self.steady_eps is None:
+            return frozenset()
+        _, slope, _ = self.drift
+        return slope.facts.counters or frozenset()
 
     def numbers(self, shared: Sequence[Array], dtype: DTypeLike) -> transitions.IdleNumbers:
         compute = lambda scalar: jnp.asarray(scalar.compute(shared), dtype)
@@ -222,9 +230,10 @@ class Idle(NamedTuple):
     """Which rows are of this class, unless all are."""
 
 
-def scalars_in(plan: Plan) -> dict[Var, Facts]:
-    """What is known of the values that the rows of its tables may share."""
-    return facts_in(plan.prelude, opaque=plan.statistics)
+def scalars_in(plan: Plan, counters: Sequence[Var | None] = ()) -> dict[Var, Facts]:
+    """What is known of the values that rows share. `counters` has that of each input, if any."""
+    pairs = zip(plan.prelude.invars, counters, strict=False)
+    return facts_in(plan.prelude, plan.statistics, {var: x for var, x in pairs if x})
 
 
 def read_idle_step(

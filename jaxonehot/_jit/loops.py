@@ -9,24 +9,16 @@ from jax import Array, lax
 from jax.extend.core import Literal, Var
 
 from jaxonehot._jaxpr import compat
-from jaxonehot._jaxpr.compat import Eqn, Program
+from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import built, variables
 from jaxonehot._jaxpr.sources import Site
 from jaxonehot._jit.reading import ReadingProgram
-from jaxonehot._jit.stages import carries_of
+from jaxonehot._jit.stages import body_of, carries_of
 from jaxonehot._jit.update import Group, Values
 from jaxonehot._optimizers.rounding import Seed, split
 
 if TYPE_CHECKING:
     from jaxonehot._jit.step import Step, Verdict
-
-
-def body_of(loop: Eqn) -> tuple[Program, Sequence[Any]]:
-    """The body of a loop, and the operands that its inputs stand for."""
-    if loop.primitive.name == "scan":
-        return compat.bodies(loop)[0], loop.invars
-    body, first = compat.while_body(loop)
-    return body, loop.invars[first:]
 
 
 class Loop:

@@ -14,9 +14,10 @@ from jaxonehot._jaxpr.compat import Program
 from jaxonehot._jaxpr.interpreter import built, interpret, live_eqns, trace, variables
 from jaxonehot._jaxpr.row_rules import shape_of, size_of
 from jaxonehot._jit.arguments import Call, Skeleton, name_of, taken_apart, type_of
+from jaxonehot._jit.counters import counters_in
 from jaxonehot._jit.deferred_table import DeferredArrays, DeferredTable, is_deferred
 from jaxonehot._jit.pending import Deferral, History, Stored
-from jaxonehot._jit.stages import free_variables, replacements
+from jaxonehot._jit.stages import free_variables, has_same_type, replacements
 from jaxonehot._jit.step import SMALLEST_TABLE, ReplacedLeaf, Step, flattened
 from jaxonehot._kernels.rounding import rounded_at_random
 from jaxonehot._optimizers.precision import is_narrow
@@ -40,6 +41,8 @@ class Behind(NamedTuple):
     deferral: Deferral
     positions: tuple[int, ...]
     """Those of its arrays among the inputs."""
+    counters: tuple[int, ...]
+    """The positions of the counters that must be those that the last call returned."""
 
 
 class Lookups(NamedTuple):
@@ -68,12 +71,11 @@ class Traced:
         program, self._skeleton = _traced(fun, call, self.types)
         self._dtypes = [atom.aval.dtype for atom in program.outvars]
         replaced = self._replacements(program, paths)
-        if choices.rounds_at_random and any(is_narrow(old.aval) for old in replaced.values()):
+        narrow = {x for new, x in replaced.items() if has_same_type(new, x) and is_narrow(x.aval)}
+        if choices.rounds_at_random and narrow:
             pairs = zip(program.invars, self.types, strict=True)
-            is_stepped = set(replaced.values()).__contains__
             wide = [
-                x.update(dtype=jnp.dtype("float32")) if is_stepped(var) and is_narrow(x) else x
-                for var, x in pairs
+                x.update(dtype=jnp.dtype("float32")) if var in narrow else x for var, x in pairs
             ]
             program = _without_last_casts(_traced(fun, call, wide)[0])
             replaced = self._replacements(program, paths)
@@ -107,7 +109,8 @@ class Traced:
             old: ReplacedLeaf(self.names[p := self._position_of[old]], choices.requests[p])
             for old in replaced.values()
         }
-        self.step = Step(program, leaves, replaced)
+        counters = counters_in(program)
+        self.step = Step(program, leaves, replaced, counters)
         self._replacing = {
             self._position_of[old]: self._numbers[id(new)] for new, old in replaced.items()
         }
@@ -116,6 +119,8 @@ class Traced:
         }
         self._sharers = self._tables_of_each_history()
         self._lay_out_operands()
+        results = zip(self._results, self._index_of_result, strict=True)
+        self._index_of_count = [i for x, i in results if variables([x]) and x in counters]
         copied = (position for position in self.stepped if not self._donated[position])
         self.copied = sorted(copied, key=lambda position: (choices.donated[position], position))
         self.has_run = False
@@ -132,13 +137,15 @@ class Traced:
         for group in self.step.groups:
             if group.deferral:
                 positions = tuple(self._position_of[var] for var in group.behind)
-                sharers.setdefault(group.history, []).append(Behind(group.deferral, positions))
+                counters = tuple(self._position_of[var] for var in group.counters)
+                table = Behind(group.deferral, positions, counters)
+                sharers.setdefault(group.history, []).append(table)
         return list(sharers.values())
 
     def _lay_out_operands(self) -> None:
         """Work out once where each operand and each result goes, so that a call need not."""
         for history, tables in enumerate(self._sharers):
-            for _, positions in tables:
+            for _, positions, _ in tables:
                 # Each of these is brought up to date from all of them, so all are donated or none.
                 is_donated = all(self._donated[position] for position in positions)
                 for position in positions:
@@ -181,17 +188,17 @@ class Traced:
 
     def __call__(self, call: Call, seed: Any) -> Any:
         outputs = self._compiled(*self._operands(call.arrays), seed)
+        for var in self._passed_on:
+            outputs.append(self._as_result(var, call.arrays[self._position_of[var]]))
+        counts = [outputs[index] for index in self._index_of_count]
         index_of = self._index_of_new
         for position, tables in enumerate(self._sharers, len(self.types)):
             history = outputs[index_of[position]]
-            for place, (deferral, positions) in enumerate(tables):
-                record = DeferredArrays(
-                    deferral, [outputs[index_of[p]] for p in positions], history, place
-                )
+            for place, (deferral, positions, _) in enumerate(tables):
+                arrays = [outputs[index_of[each]] for each in positions]
+                record = DeferredArrays(deferral, arrays, history, place, counts)
                 for number, each in enumerate(positions):
                     outputs[index_of[each]] = DeferredTable(record, number)
-        for var in self._passed_on:
-            outputs.append(self._as_result(var, call.arrays[self._position_of[var]]))
         results = [outputs[index] for index in self._index_of_result]
         return call.finished(*self._skeleton.filled(results))
 
@@ -204,11 +211,13 @@ class Traced:
         return self._compiled.lower(*self._operands(call.arrays, is_abstract=True), seed)
 
     def was_read(self, arrays: Sequence[Any]) -> bool:
-        """Whether a table that this step defers has been brought up to date since the last."""
+        """Whether a table that this step defers is brought up to date between the last and this."""
         for tables in self._sharers:
-            for _, positions in tables:
-                table = arrays[positions[0]]
-                if type(table) is DeferredTable and table._record.current:
+            for table in tables:
+                given = arrays[table.positions[0]]
+                if type(given) is not DeferredTable:
+                    continue
+                if given._record.current or _has_jumped(table, given._record, arrays):
                     return True
         return False
 
@@ -385,7 +394,14 @@ def _record_of(table: Behind, values: Sequence[Any]) -> DeferredArrays | None:
         each = values[position]
         if type(each) is not DeferredTable or each._record is not record or each._number != number:
             return None
-    return record if len(record.arrays) == len(table.positions) else None
+    if len(record.arrays) != len(table.positions) or _has_jumped(table, record, values):
+        return None
+    return record
+
+
+def _has_jumped(table: Behind, record: DeferredArrays, values: Sequence[Any]) -> bool:
+    """Whether a counter has been replaced. Comparing values would wait for the device."""
+    return any(id(values[position]) not in map(id, record.counts) for position in table.counters)
 
 
 def _plain(value: Any) -> Any:

@@ -50,6 +50,14 @@ def carries_of(eqn: Eqn) -> list[Carry]:
     return [Carry(first + number, number) for number in range(count)]
 
 
+def body_of(loop: Eqn) -> tuple[Program, Sequence[Any]]:
+    """The body of a loop, and the operands that its inputs stand for."""
+    if loop.primitive.name == "scan":
+        return compat.bodies(loop)[0], loop.invars
+    body, first = compat.while_body(loop)
+    return body, loop.invars[first:]
+
+
 def _sources(program: Program, starts: Collection[Var]) -> dict[Var, frozenset[Var]]:
     """For each value, the last of `starts` on each path that leads to it through like rows."""
     sources = {var: frozenset([var]) for var in starts}
@@ -73,23 +81,32 @@ def replacements(
     """For some of `outputs`, the one of `inputs` whose place it will take in the next call.
 
     It is a guess, by what each is made from and then by their paths. A wrong one only costs time.
+    The two have one shape, and if possible one dtype.
     """
     sources = _sources(program, inputs)
     order = {var: number for number, var in enumerate(inputs)}
-    same_type = lambda x, y: (x.aval.shape, x.aval.dtype) == (y.aval.shape, y.aval.dtype)
     replaced: dict[Var, Var] = {}
     taken: set[Var] = set()
-    for new in sorted(outputs, key=lambda var: len(sources.get(var, ()))):
-        free = [x for x in sources.get(new, ()) if same_type(x, new) and x not in taken]
+    news = sorted(outputs, key=lambda var: len(sources.get(var, ())))
+    for is_alike, new in itertools.product([has_same_type, _has_same_shape], news):
+        free = [x for x in sources.get(new, ()) if is_alike(x, new) and x not in taken]
 
         def likeness(old: Var, path: KeyPath = outputs[new]) -> tuple[int, int]:
             is_same = map(operator.eq, inputs[old][:0:-1], path[:0:-1])
             return sum(itertools.takewhile(bool, is_same)), -order[old]
 
-        if free:
+        if free and new not in replaced:
             replaced[new] = max(free, key=likeness)
             taken.add(replaced[new])
     return replaced
+
+
+def has_same_type(one: Any, other: Any) -> bool:
+    return _has_same_shape(one, other) and one.aval.dtype == other.aval.dtype
+
+
+def _has_same_shape(one: Any, other: Any) -> bool:
+    return shape_of(one) == shape_of(other)
 
 
 def gradients_of(origins: AbstractValues[Origin], outputs: Collection[Var]) -> dict[Var, Var]:

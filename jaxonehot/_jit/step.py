@@ -23,10 +23,18 @@ from jaxonehot._jaxpr.interpreter import built, live_eqns, variables
 from jaxonehot._jaxpr.row_rules import size_of
 from jaxonehot._jaxpr.sources import Site
 from jaxonehot._jit import stages
-from jaxonehot._jit.loops import Loop, body_of
+from jaxonehot._jit.counters import Counters, counters_in_loop
+from jaxonehot._jit.loops import Loop
 from jaxonehot._jit.pending import History, Stored
 from jaxonehot._jit.reading import ReadingProgram, SparseGradient
-from jaxonehot._jit.stages import carries_of, forward_part, gradients_of, written_by_rows
+from jaxonehot._jit.stages import (
+    body_of,
+    carries_of,
+    forward_part,
+    gradients_of,
+    has_same_type,
+    written_by_rows,
+)
 from jaxonehot._jit.update import Group, Update, Values
 from jaxonehot._kernels import barrier
 from jaxonehot._optimizers.rounding import Seed
@@ -116,11 +124,16 @@ class Step:
     """
 
     def __init__(
-        self, program: Program, leaves: Mapping[Var, ReplacedLeaf], replaced: Mapping[Var, Var]
+        self,
+        program: Program,
+        leaves: Mapping[Var, ReplacedLeaf],
+        replaced: Mapping[Var, Var],
+        counters: Counters,
     ) -> None:
         self.program = program
         self.leaves = leaves
         self._replaced = replaced
+        self._counters = counters
         self.verdicts: dict[Var, Verdict] = {}
         self.looked_up: list[Var] = []
         self._read_by_the_loss: dict[Var, Site | None] = {}
@@ -220,7 +233,9 @@ class Step:
         """The update by these gradients, and what speaks against each."""
         names = {var: leaf.name for var, leaf in self.leaves.items()}
         try:
-            update = Update(program, gradients, self._replaced, names, self.looked_up)
+            update = Update(
+                program, gradients, self._replaced, names, self.looked_up, self._counters
+            )
         except Refusal as refusal:
             verdict = Verdict(refusal.reason, refusal.eqn and Site(refusal.eqn))
             return None, dict.fromkeys([refusal.table] if refusal.table else gradients, verdict)
@@ -234,10 +249,14 @@ class Step:
         cut: stages.Stages,
         gradient_of: Mapping[Var, Var],
     ) -> Verdict | None:
-        olds = [self._replaced[new] for new, each in gradient_of.items() if each is var]
-        requests = {self.leaves[old].request for old in olds}
+        olds: Any = {new: self._replaced[new] for new, each in gradient_of.items() if each is var}
+        requests = {self.leaves[old].request for old in olds.values()}
         if False in requests:
             return _DECLINED
+        for new, old in olds.items():
+            if not has_same_type(new, old):
+                name = self.leaves[old].name
+                return Verdict(f"{name} is {old.aval.dtype}, and is returned as {new.aval.dtype}")
         if var not in cut.before.outvars:
             return Verdict("its gradient is taken after another table has been stepped")
         if gradient is None:
@@ -285,7 +304,8 @@ class Step:
         is_new = lambda var: (
             variables([var]) and var not in body.invars and list(body.outvars).count(var) == 1
         )
-        return Loop(eqn, Step(body, leaves, {new: old for new, old in pairs if is_new(new)}))
+        replaced = {new: old for new, old in pairs if is_new(new)}
+        return Loop(eqn, Step(body, leaves, replaced, counters_in_loop(eqn, body, self._counters)))
 
     def _judge(self, var: Var, use: Use) -> None:
         """Say why a leaf that is looked up costs all of itself, if it does."""
@@ -330,7 +350,7 @@ class Step:
         """
         given = dict(zip(self.program.invars, inputs, strict=True))
         values = self.as_seen(given, histories)
-        before, _, after = self._stages
+        before, update, after = self._stages
         results = self._before.run([values[var] for var in before.invars])
         stored: Values = {}
         if self._update:
@@ -338,6 +358,7 @@ class Step:
             results = barrier(list(map(built, results)))
         values |= zip(before.outvars, results, strict=True)
         if self._update:
+            values |= zip(update.constvars, update.consts, strict=True)
             olds = {var: given[var] for group in self.groups for var in group.arrays}
             stored, histories = self._update.run(values, olds, histories, seed)
             values |= self.as_seen(stored, histories, new=True)

@@ -37,6 +37,7 @@ from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import has_bodies, inline
 from jaxonehot._jaxpr.primitives import ELEMENTWISE
+from jaxonehot._jit.counters import Counters, counted_on
 from jaxonehot._optimizers import cache
 
 Options = frozenset[float] | None
@@ -51,15 +52,16 @@ class Facts(NamedTuple):
     options: Options
     formula: Hashable
     """Numbers with equal formulas are equal at every step."""
-    follows_counts: bool
-    """Whether it is made from constants and integers alone, as a schedule's rate is."""
+    counters: frozenset[Var] | None
+    """If it is a smooth function of the step's counters alone, as a bias correction is, which."""
 
     @classmethod
     def of_result(
-        cls, operation: Hashable, operands: Sequence["Facts"], options: Options
+        cls, operation: Hashable, operands: Sequence["Facts"], options: Options, is_smooth: bool
     ) -> "Facts":
         formula = operation, *(operand.formula for operand in operands)
-        return cls(options, formula, all(operand.follows_counts for operand in operands))
+        counters = _union([operand.counters for operand in operands]) if is_smooth else None
+        return cls(options, formula, counters)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Scalar:
 
     @classmethod
     def of(cls, number: float) -> "Scalar":
-        return cls(lambda shared: number, Facts(frozenset([number]), number, True))
+        return cls(lambda shared: number, Facts(frozenset([number]), number, frozenset()))
 
     @classmethod
     def operand(cls, position: int, facts: Facts) -> "Scalar":
@@ -112,9 +114,8 @@ def choice(which: Scalar, cases: Sequence[Scalar]) -> Scalar:
         values = jnp.stack([case.compute(shared) for case in cases])
         return values[jnp.asarray(which.compute(shared), jnp.int32)]
 
-    return _scalar_result(
-        compute, choice, [which, *cases], _union([case.options for case in cases])
-    )
+    options = _union([case.options for case in cases])
+    return _computed(compute, choice, [which, *cases], options, is_smooth=False)
 
 
 def applied(eqn: Eqn, operands: Sequence[Scalar]) -> Scalar:
@@ -130,21 +131,22 @@ def applied(eqn: Eqn, operands: Sequence[Scalar]) -> Scalar:
     options = _options_of(eqn, [operand.options for operand in operands])
     # Tables of any width have the same numbers, so the shapes are left out.
     dtypes = [atom.aval.dtype for atom in (*eqn.invars, *eqn.outvars)]
-    return _scalar_result(compute, (cache.key_of_operation(eqn), *dtypes), operands, options)
+    operation = cache.key_of_operation(eqn), *dtypes
+    return _computed(compute, operation, operands, options, _is_smooth(eqn))
 
 
-def facts_in(program: Program, opaque: Collection[Var]) -> dict[Var, Facts]:
+def facts_in(program: Program, opaque: Collection[Var], counters: Counters) -> dict[Var, Facts]:
     """Those of each variable. The `opaque` ones depend on more than their equations show."""
-    is_integer = lambda var: jnp.issubdtype(var.aval.dtype, jnp.integer)
-    known = {var: Facts(None, var, is_integer(var)) for var in program.invars}
+    follows = {var: frozenset([x]) for var, x in counted_on(program, counters).items()}
+    known = {var: Facts(None, var, follows.get(var)) for var in program.invars}
     for var, value in zip(program.constvars, program.consts, strict=True):
-        known[var] = Facts(options_of_value(value), var, True)
+        known[var] = Facts(options_of_value(value), var, frozenset())
 
     def facts_of(atom: Any) -> Facts:
         if not isinstance(atom, Literal):
             return known[atom]
         formula = atom.aval, np.asarray(atom.val).tobytes()
-        return Facts(options_of_value(atom.val), formula, True)
+        return Facts(options_of_value(atom.val), formula, frozenset())
 
     # The first variable with a formula stands for it, so that formulas stay shallow.
     firsts: dict[Hashable, Var] = {}
@@ -152,17 +154,26 @@ def facts_in(program: Program, opaque: Collection[Var]) -> dict[Var, Facts]:
         operands = list(map(facts_of, eqn.invars))
         options = _options_of(eqn, [x.options for x in operands]) if len(eqn.outvars) == 1 else None
         operation = cache.key_of_operation(eqn), *(var.aval for var in eqn.outvars)
-        made = Facts.of_result(operation, operands, options)
+        made = Facts.of_result(operation, operands, options, _is_smooth(eqn))
         for number, var in enumerate(eqn.outvars):
             first = firsts.setdefault((made.formula, number), var)
-            known[var] = Facts(None, var, False) if var in opaque else made._replace(formula=first)
+            facts = Facts(made.options, first, follows.get(var, made.counters))
+            known[var] = Facts(None, var, None) if var in opaque else facts
     return known
 
 
-def _scalar_result(
-    compute: Callable[..., Any], operation: Hashable, operands: Sequence[Scalar], options: Options
+def _is_smooth(eqn: Eqn) -> bool:
+    return eqn.primitive.name in _SMOOTH and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
+
+
+def _computed(
+    compute: Callable[..., Any],
+    operation: Hashable,
+    operands: Sequence[Scalar],
+    options: Options,
+    is_smooth: bool = True,
 ) -> Scalar:
-    facts = Facts.of_result(operation, [operand.facts for operand in operands], options)
+    facts = Facts.of_result(operation, [operand.facts for operand in operands], options, is_smooth)
     return _folded(Scalar(compute, facts))
 
 
@@ -196,6 +207,12 @@ KEEPING_VALUES = (
 )
 """Primitives that change the shape or the precision of their operand, and nothing else."""
 
+_SMOOTH = (
+    *KEEPING_VALUES,
+    *("add", "sub", "neg", "mul", "div", "pow", "integer_pow", "square", "sqrt", "rsqrt"),
+    *("exp", "expm1", "log", "log1p"),
+)
+
 _ON_THE_HOST: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("abs", "sign", "square", "sqrt", "tanh", "add")},
     "neg": np.negative,
@@ -211,7 +228,7 @@ _ON_THE_HOST: dict[str, Callable[..., Any]] = {
 
 def _combined(on_host: Callable[..., Any], on_device: Callable[..., Any], *xs: Scalar) -> Scalar:
     compute = lambda shared: on_device(*(x.compute(shared) for x in xs))
-    return _scalar_result(compute, on_host, xs, _mapped(on_host, [x.options for x in xs]))
+    return _computed(compute, on_host, xs, _mapped(on_host, [x.options for x in xs]))
 
 
 def _folded(scalar: Scalar) -> Scalar:
@@ -230,8 +247,8 @@ def _mapped(fun: Callable[..., Any], operands: Sequence[Options]) -> Options:
     return results if len(results) <= _MOST_OPTIONS else None
 
 
-def _union(cases: Sequence[Options]) -> Options:
-    known = [options for options in cases if options is not None]
+def _union(cases: Sequence[frozenset[Any] | None]) -> frozenset[Any] | None:
+    known = [case for case in cases if case is not None]
     if len(known) < len(cases):
         return None
     return frozenset().union(*known)

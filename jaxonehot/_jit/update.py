@@ -24,6 +24,7 @@ from jaxonehot._jaxpr.control_flow import inline
 from jaxonehot._jaxpr.interpreter import built, interpret, trace
 from jaxonehot._jit import step_history as ledgers
 from jaxonehot._jit import transitions
+from jaxonehot._jit.counters import Counters
 from jaxonehot._jit.idle_steps import Idle, by_class_of_row, read_idle_step, scalars_in
 from jaxonehot._jit.pending import Deferral, History, IdleRule, fitted_to
 from jaxonehot._jit.storage import PendingInputs, evaluate_stored
@@ -46,6 +47,8 @@ class Group(NamedTuple):
     deferral: Deferral | None = None
     behind: tuple[Var, ...] = ()
     """Those of `arrays` that take part in the idle steps, in the order that `deferral` counts."""
+    counters: frozenset[Var] = frozenset()
+    """The inputs of the whole step that its idle steps trust to count on without a jump."""
     history: int = -1
     """The number of its history, if it has a `deferral`."""
     place: int = -1
@@ -64,6 +67,7 @@ class Update:
         replaced: For new values, the old ones.
         names: What to call some of the inputs.
         looked_up: The inputs that the loss looks up.
+        counters: Those of the whole step.
 
     Raises:
         Refusal: If a table cannot go by rows. Its `table` is that of `gradients`.
@@ -76,6 +80,7 @@ class Update:
         replaced: Mapping[Var, Var],
         names: Mapping[Var, str],
         looked_up: Collection[Var],
+        counters: Counters,
     ) -> None:
         self._inputs = list(program.invars)
         self._outputs = list(program.outvars)
@@ -85,11 +90,12 @@ class Update:
         self._replaced = [position_of.get(replaced.get(var)) for var in self._outputs]  # type: ignore[arg-type]
         self._names = [names.get(var, "a value of the step") for var in self._inputs]
         self._looked_up = {position_of[var] for var in looked_up if var in position_of}
+        self._counters = list(map(counters.get, self._inputs))
 
         with _left_to_the_partitioner(program) as self._program:
             self._plan = plan = self._read(self._program)
             self._layouts = [plan.layouts[table.gradient] for table in plan.tables]
-            scalars = scalars_in(plan)
+            scalars = scalars_in(plan, self._counters)
             self._idles = [self._idle_steps(plan, n, scalars) for n in range(len(gradients))]
             counts = [count for _, count in gradients.values()]
             self.groups = [self._group(plan, number, count) for number, count in enumerate(counts)]
@@ -110,7 +116,7 @@ class Update:
         """The idle steps of a table that do anything: none, one, or one for each class of row."""
 
         def read(its_plan: Plan) -> Idle:
-            known = scalars if its_plan is plan else scalars_in(its_plan)
+            known = scalars if its_plan is plan else scalars_in(its_plan, self._counters)
             table = its_plan.tables[number]
             return read_idle_step(its_plan, table, known, self._names, self._looked_up)
 
@@ -148,7 +154,8 @@ class Update:
         ]
         layout = self._layouts[number]
         deferral = Deferral(tuple(rules), layout.index_shape, ledgers.lap_for(layout.height))
-        return Group(arrays, num_ids, deferral, tuple(self._inputs[each] for each in behind))
+        counters = frozenset().union(*(idle.step.counters for idle in idles))
+        return Group(arrays, num_ids, deferral, tuple(self._inputs[x] for x in behind), counters)
 
     def _share_histories(self) -> list[list[int]]:
         """Give each deferred group its place in a history, and the longest lap of any in that."""

@@ -241,3 +241,13 @@ def test_a_lazy_optimizer_warns_of_a_dense_gradient_only_under_jax_jit():
     assert compiled.memory_analysis().temp_size_in_bytes < MB
     with pytest.warns(UserWarning, match="No gradient is a RowSparse"):
         jax.jit(step).lower(*arguments)
+
+
+def test_a_table_that_is_returned_in_another_dtype_is_warned_of():
+    def step(table, ids):
+        return (table - jax.grad(lambda table: table[ids].sum())(table)).astype(jnp.bfloat16)
+
+    table, ids = jnp.ones((2000, 4)), jnp.array([3, 3])
+    with pytest.warns(joh.DenseGradientWarning, match="is float32, and is returned as bfloat16"):
+        result = joh.jit(step, sparse=True)(table, ids)
+    np.testing.assert_array_equal(result, step(table, ids), strict=True)
