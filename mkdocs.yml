@@ -33,12 +33,15 @@ theme:
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
 
+extra_css: [site.css]
+
 markdown_extensions:
   - admonition
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:
       permalink: true
+      toc_depth: 3
 
 plugins:
   - search
@@ -47,6 +50,7 @@ plugins:
         python:
           paths: [.]
           options:
+            docstring_section_style: list
             docstring_style: google
             extensions: [.ci/site_extension.py]
             filters: ["!^_", "!^tree_(un)?flatten", "^__(call|getitem|matmul)__$"]
