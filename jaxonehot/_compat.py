@@ -24,6 +24,7 @@ MOVED = {
     "_components._storage.load": "_components.storage.load",
     "_components._trees.Container": "_components.trees.Container",
     "_encoding.labels.vocabulary.Vocabulary": "_labels.vocabulary.Vocabulary",
+    "_losses.sampler.Sampler": "_losses.sampled.Sampler",
     "_optimizers.deferred.state.DeferredState": "_compat.DeferredState",
     "_rowsparse.advice._refuse": "_rowsparse.opaque._refuse",
     "_rowsparse.bags.Bags": "_compat.Bags",

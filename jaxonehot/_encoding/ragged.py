@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import checkify
 
-from jaxonehot._core import containers
+from jaxonehot._core import containers, dataframes
 from jaxonehot._core.arrays import is_on_host
 from jaxonehot._core.ids import PAD, canonical_ids, checked, host_ids
 from jaxonehot._core.sharding import partitioned
@@ -80,7 +80,7 @@ def from_rows(rows: Any, num_classes: int, values: Any, padding: int, check: boo
 
 def _unpacked(values: Any) -> Any:
     """A library's column or table as a NumPy array, or as a list if it holds Python objects."""
-    if not containers.is_container(values):
+    if not dataframes.is_container(values):
         return values
     array = containers.to_numpy(values)
     return array.tolist() if array.dtype == object else array
@@ -94,13 +94,13 @@ def _is_vector(values: Any) -> bool:
 
 def _joined(rows: Any, what: str) -> tuple[Any, np.ndarray]:
     """All of `rows` in one vector, and the length of each."""
-    if containers.is_container(rows):
-        form = containers.read(rows)
-        if isinstance(form, containers.Lists) and (form.lengths != containers.NULL).all():
-            items = containers.to_array(form.items)
+    if dataframes.is_container(rows):
+        form = dataframes.read(rows)
+        if isinstance(form, dataframes.ListColumn) and (form.lengths != dataframes.NULL).all():
+            items = dataframes.to_array(form.items)
             if items.ndim == 1 and items.dtype.kind in "biuf" and items.size:
                 return items, form.lengths  # No row needs to be made.
-        rows = containers.to_array(form)
+        rows = dataframes.to_array(form)
         if rows.dtype == object:
             rows = rows.tolist()  # A table's cells may be lists, which the checks below refuse.
     if isinstance(rows, np.ndarray | jax.Array) and rows.ndim == 2:
@@ -146,7 +146,7 @@ def _listed(rows: Any, what: str) -> list[Any]:
         )
     if any(issubclass(kind, Encoding) for kind in kinds):
         raise TypeError(f"{needs}, got a OneHot or a MultiHot. Pass [row.indices for row in rows].")
-    if any(map(containers.needs_reading, kinds)):
+    if any(map(dataframes.needs_reading, kinds)):
         return [_read_row(row, what) for row in rows]
     return rows
 

@@ -28,7 +28,14 @@ def batches(
     """One epoch: `array[i : i + batch_size]` of each array, in at most 8 distinct shapes.
 
     The entries of a ragged `MultiHot` are padded with `PAD` to one of a few sizes, so that a jitted
-    step compiles at most 8 times. Sizes are powers of two, unless that would give more shapes.
+    step compiles at most 8 times. Sizes are powers of two, so a batch stores under twice its
+    entries and later epochs reuse the compiled steps. If that would give more than 8 shapes,
+    batches of similar size share one, chosen to store the least.
+
+    JAX arrays and encodings of them come back on the default device, and all else on the host.
+    Masks are kept. Text, times with a zone, and integers that a float would round come back as
+    Python objects, so a batch has the labels of its column. In a list, a tuple that holds text or a
+    time is one label, and tuples of numbers are an axis.
 
     Args:
         *arrays: Encodings, arrays, lists, SciPy sparse matrices, or columns and tables of pandas,
@@ -52,14 +59,17 @@ def batches(
     tree = arrays[0] if len(arrays) == 1 else arrays
     is_column = lambda node: isinstance(node, Encoding | list)
     named, treedef = jax.tree.flatten_with_path(tree, is_column)
-    columns = [_Column(f"arrays{jax.tree_util.keystr(path)}", data) for path, data in named]
+    columns = [_HostArray(f"arrays{jax.tree_util.keystr(path)}", data) for path, data in named]
     count = _common_length(columns)
     order = np.random.default_rng(seed).permutation(count) if shuffle else np.arange(count)
-    order = order[: count - count % batch_size] if drop_remainder else order
+    if drop_remainder:
+        order = order[: count - count % batch_size]
     starts = np.arange(0, order.size, batch_size)
+    # For each batch and each array, this is the number of ragged entries.
     needed = np.stack([np.add.reduceat(c.lengths[order], starts) for c in columns], axis=1)
-    full = order.size // batch_size
-    sizes = [*_sizes(needed[:full], _MAX_SHAPES - len(needed[full:])), *_round_up(needed[full:], 1)]
+    # A short last batch has a shape of its own, whatever its size.
+    full, short = np.split(needed, [order.size // batch_size])
+    sizes = [*_sizes(full, _MAX_SHAPES - len(short)), *_round_up(short, 1)]
 
     def batch(start: int, sizes: np.ndarray) -> Any:
         rows = order[start : start + batch_size]
@@ -70,7 +80,7 @@ def batches(
     return map(batch, starts.tolist(), sizes)
 
 
-class _Column:
+class _HostArray:
     """One array of the data set, in host memory. `lengths` counts the entries of ragged rows."""
 
     def __init__(self, name: str, data: Any) -> None:
@@ -116,7 +126,7 @@ def _as_array(data: Any, name: str) -> np.ndarray:
         ) from error
 
 
-def _common_length(columns: list[_Column]) -> int:
+def _common_length(columns: list[_HostArray]) -> int:
     if not columns:
         raise ValueError("batches needs at least one array.")
     first = columns[0]
@@ -157,7 +167,7 @@ def _cheapest_cuts(largest: np.ndarray, counts: np.ndarray, groups: int) -> tupl
         (low, high): int(counts[low:high].sum() * largest[low:high].max(0).sum())
         for low, high in itertools.combinations(ends, 2)
     }
-    # For each end, the cost and the bounds of the best way to get there.
+    # This is dynamic programming. `best` holds the cost and the bounds of the best way to each end.
     best: dict[int, tuple[int, tuple[int, ...]]] = {0: (0, (0,))}
     for _ in range(groups):
         best |= {

@@ -1,41 +1,39 @@
 """Feature hashing.
 
-Trained tables depend on these ids, so the hash is a stored format and may never change.
-docs/labels.md specifies it.
+Trained tables depend on these ids, so the hash is a stored format and may never change. The
+docstring of `hash_features` defines it.
 """
 
 import collections
 import functools
 import hashlib
 import struct
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Protocol, overload
 
 import numpy as np
 from jax.core import Tracer
 
 from jaxonehot._compat import times_as_counts
-from jaxonehot._core.containers import column_names, is_table
+from jaxonehot._core.dataframes import column_names, is_table
 from jaxonehot._core.ids import PAD, id_dtype, static_count
 from jaxonehot._encoding.multihot import MultiHot
 from jaxonehot._encoding.onehot import OneHot
-from jaxonehot._labels.columns import Column, read_column
-from jaxonehot._labels.combinations import Combinations
-from jaxonehot._labels.identity import canonical
-from jaxonehot._labels.lists import LabelLists, read_lists
+from jaxonehot._labels.columns import LabelCodes, LabelLists, read_column, read_lists
+from jaxonehot._labels.matching import canonical
 
 _Terms = tuple[np.ndarray, np.ndarray]
 """What each value of a column adds to a feature's hash, and where values are missing."""
 
 
-class _Frame(Protocol):
+class _HasColumns(Protocol):
     @property
     def columns(self) -> Any: ...
 
 
 @overload
 def hash_features(  # type: ignore[overload-overlap]
-    data: Mapping[Any, Any] | _Frame,
+    data: Mapping[Any, Any] | _HasColumns,
     num_classes: int,
     features: Iterable[Any] | None = None,
     *,
@@ -60,7 +58,8 @@ def hash_features(
 
     An id depends on the names of the feature's columns, their values, `num_classes` and `seed`,
     and on nothing else. Labels that a `Vocabulary` finds equal hash alike. A missing value gives
-    `PAD`, in its own feature and in each cross that it is part of.
+    `PAD`, in its own feature and in each cross that it is part of. The hash is no defence against
+    someone who chooses values in order to make them collide.
 
     Args:
         data: A data frame or an Arrow table, a mapping from names to columns of one shape, or a
@@ -79,6 +78,38 @@ def hash_features(
     >>> data = {"city": ["Oslo", "Lima"], "hour": [9, None]}
     >>> joh.hash_features(data, 1000, ["city", ("city", "hour")]).indices.tolist()
     [[333, 457], [23, -1]]
+
+    This is the whole definition of the hash. A single column has the name `""`.
+
+    >>> import hashlib, struct
+    >>> def code(x):
+    ...     if isinstance(x, float) and x.is_integer():
+    ...         x = int(x)
+    ...     if isinstance(x, int) and -(2**63) <= x < 2**64:  # Booleans are 0 and 1.
+    ...         return x % 2**64
+    ...     if isinstance(x, int):
+    ...         message = b"i%d" % x
+    ...     elif isinstance(x, float):
+    ...         message = b"f" + struct.pack("<d", x)
+    ...     elif isinstance(x, str):
+    ...         message = b"s" + x.encode("utf-8", "surrogateescape")
+    ...     elif isinstance(x, bytes):
+    ...         message = b"s" + x
+    ...     elif isinstance(x, tuple):
+    ...         message = b"t" + b"".join(struct.pack("<Q", code(item)) for item in x)
+    ...     else:  # None, which stands for any missing value inside a tuple.
+    ...         message = b"n"
+    ...     return int.from_bytes(hashlib.blake2b(message, digest_size=8).digest(), "little")
+    >>> def mix(x):  # SplitMix64's output function.
+    ...     x %= 2**64
+    ...     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9 % 2**64
+    ...     x = (x ^ (x >> 27)) * 0x94D049BB133111EB % 2**64
+    ...     return x ^ (x >> 31)
+    >>> def feature_id(columns, num_classes, seed=0):
+    ...     terms = (mix(code((seed, name)) + code(value)) for name, value in columns.items())
+    ...     return mix(sum(terms)) % num_classes
+    >>> feature_id({"city": "Oslo", "hour": 9}, 1000)
+    457
     """
     num_classes = static_count(num_classes, "num_classes")
     seed = static_count(seed, "seed")
@@ -128,7 +159,7 @@ def _hash_bags(
     num_classes: int,
     seed: int,
 ) -> MultiHot:
-    """Any column that is not among `bags` is taken to hold lists of one label."""
+    """Hash to a ragged result. A column that is not among `bags` counts as lists of one label."""
     terms = {}
     lengths = {}
     for name, values in columns.items():
@@ -145,13 +176,13 @@ def _hash_bags(
             f"{shapes}. Name each column of lists in bags=."
         )
 
-    layout = Combinations([[lengths[name] for name in cross] for cross in crosses])
-    ids = np.empty(layout.offsets[-1], id_dtype(num_classes))
-    for cross, (places, crossed) in zip(crosses, layout.features(), strict=True):
+    positions = _CrossPositions([[lengths[name] for name in cross] for cross in crosses])
+    ids = np.empty(positions.offsets[-1], id_dtype(num_classes))
+    for cross, (places, crossed) in zip(crosses, positions.features(), strict=True):
         pairs = zip(cross, crossed, strict=True)
         chosen = [(terms[name][0][picks], terms[name][1][picks]) for name, picks in pairs]
         ids[places] = _buckets(chosen, num_classes)
-    return MultiHot.from_offsets(ids, layout.offsets, num_classes, include_last_offset=True)
+    return MultiHot.from_offsets(ids, positions.offsets, num_classes, include_last_offset=True)
 
 
 def _read_bags(values: Any, name: Hashable) -> LabelLists:
@@ -190,12 +221,13 @@ def _key(name: Hashable, seed: int) -> np.uint64:
 def _terms(values: Any, name: Hashable, seed: int) -> _Terms:
     dtype = getattr(values, "dtype", None)
     if isinstance(dtype, np.dtype) and dtype.kind in "biu" and not isinstance(values, Tracer):
+        # An integer is its own code, so such a column needs no Python objects.
         codes = np.asarray(values).astype(np.uint64)
         return _mix(np.add(codes, _key(name, seed))), np.ma.getmaskarray(values)
     return _terms_of_column(read_column(times_as_counts(values)), name, seed)
 
 
-def _terms_of_column(column: Column, name: Hashable, seed: int) -> _Terms:
+def _terms_of_column(column: LabelCodes, name: Hashable, seed: int) -> _Terms:
     try:
         codes = np.fromiter(map(_code, column.labels), np.uint64, len(column.labels))
     except TypeError as error:
@@ -205,6 +237,7 @@ def _terms_of_column(column: Column, name: Hashable, seed: int) -> _Terms:
 
 
 def _buckets(columns: list[_Terms], num_classes: int) -> np.ndarray:
+    """The ids of the feature that crosses `columns`. A sum does not depend on their order."""
     terms, missing = zip(*columns, strict=True)
     dtype = id_dtype(num_classes)
     ids = _mix(functools.reduce(np.add, terms)) % np.uint64(num_classes)
@@ -243,3 +276,51 @@ def _code(label: Any) -> int:
 
 def _digest(message: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(message, digest_size=8).digest(), "little")
+
+
+_MOST_IDS = 2**31 - 1
+
+
+class _CrossPositions:
+    """Where the ids of crossed lists go in a ragged result, found with no loop over the rows.
+
+    A cross has an id for each combination of its columns' labels, the last column changing fastest.
+    A row's bag holds those of its first feature, then those of the second, and so on:
+
+        tags      days      features: tags, (tags, days)
+        [a, b]    [1, 2]    [a, b, a1, a2, b1, b2]
+        [c]       []        [c]
+
+    `features` has, for each feature and each of its columns, the length of each row.
+    """
+
+    def __init__(self, features: Sequence[Sequence[np.ndarray]]) -> None:
+        # Floats cannot wrap, however long the lists are.
+        total = sum(np.prod(lengths, axis=0, dtype=float).sum() for lengths in features)
+        if total > _MOST_IDS:
+            raise ValueError(
+                f"These features have {total:,.0f} combinations of labels, and a MultiHot holds "
+                f"{_MOST_IDS:,} ids. Hash fewer rows at a time, or cross shorter lists."
+            )
+        self._features = features
+        self._counts = [functools.reduce(np.multiply, lengths) for lengths in features]
+        self.offsets = np.concatenate([[0], np.cumsum(sum(self._counts))])
+
+    def features(self) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+        """For each feature, the places of its ids, and the items of each column that they cross."""
+        first_free = self.offsets[:-1]
+        for columns, counts in zip(self._features, self._counts, strict=True):
+            numbers = np.arange(counts.sum()) - np.repeat(_starts(counts), counts)
+            places = np.repeat(first_free, counts) + numbers
+            first_free = first_free + counts
+
+            # The digits of a combination's number, in a mixed radix, choose its labels.
+            items = []
+            for lengths in reversed(columns):
+                numbers, within_row = np.divmod(numbers, np.repeat(lengths, counts))
+                items.append(np.repeat(_starts(lengths), counts) + within_row)
+            yield places, items[::-1]
+
+
+def _starts(lengths: np.ndarray) -> np.ndarray:
+    return lengths.cumsum() - lengths

@@ -29,7 +29,7 @@ BUCKETS = 2**31 - 1
 
 
 def specified(feature, num_classes, seed):
-    """docs/labels.md, in Python's integers."""
+    """The definition in the docstring of `hash_features`, in Python's integers."""
 
     def code(x):
         match x:

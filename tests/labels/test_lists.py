@@ -12,7 +12,7 @@ import scipy.sparse
 from sklearn.preprocessing import MultiLabelBinarizer
 
 import jaxonehot as joh
-from jaxonehot._core import containers
+from jaxonehot._core import dataframes
 from tests.labels.containers import KINDS, LISTS, TABLES
 from tests.labels.test_containers import BUCKETS, draw
 
@@ -94,7 +94,7 @@ def test_columns_as_they_are_saved_and_split(tmp_path):
 @pytest.mark.parametrize("container", ["Arrow", "pandas on Arrow", "Polars"])
 def test_a_column_with_offsets_is_never_read_row_by_row(container, monkeypatch):
     column = LISTS[container](ROWS, KINDS["text"])
-    monkeypatch.setattr(containers, "to_list", None)
+    monkeypatch.setattr(dataframes, "to_list", None)
     assert joh.multihot(column, GENRES).todense().tolist() == DENSE
     assert joh.hash_features(column, 9, bags=True).sum(-1).tolist() == [2, 0, 0, 1]
 

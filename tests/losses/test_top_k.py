@@ -1,6 +1,7 @@
 """`top_k` against `lax.top_k` of the stored scores."""
 
 import functools
+import importlib
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,6 @@ import pytest
 from jax import lax
 
 import jaxonehot as joh
-from jaxonehot._losses import search
 from tests.encoding.forms import CLASSES, FORMS
 from tests.helpers import assert_close, spec, temp_bytes
 from tests.losses.cases import BIAS, HIDDEN, TABLE
@@ -66,6 +66,7 @@ def test_bags_may_be_empty():
 
 @pytest.mark.parametrize("is_ragged", [False, True])
 def test_queries_in_uneven_groups(rng, monkeypatch, is_ragged):
+    search = importlib.import_module("jaxonehot._losses.top_k")  # The function hides this module.
     monkeypatch.setattr(search, "SCORES_IN_A_BLOCK", 1)
     monkeypatch.setattr(search, "_FEWEST_ENTRIES", 1)
     queries = rng.normal(size=(131, 4)).astype(np.float32)

@@ -1,4 +1,8 @@
-"""`onehot`, `multihot` and `onecold`."""
+"""`onehot`, `multihot` and `onecold`.
+
+Their labels are a `Vocabulary`, or a count `n` that stands for `range(n)` and is never listed.
+Either kind has one path for values on the host, and one for traced numbers.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,12 +13,11 @@ import numpy as np
 from jax import Array
 
 from jaxonehot._core.ids import PAD, id_dtype, past_the_end, poison, static_count
+from jaxonehot._core.trees import is_tracer
 from jaxonehot._encoding.multihot import MultiHot
 from jaxonehot._encoding.onehot import OneHot
-from jaxonehot._labels.columns import Column, Locate, first_position, read_column
-from jaxonehot._labels.identity import canonical
-from jaxonehot._labels.lists import read_lists
-from jaxonehot._labels.retyping import explain_retyping, spelled
+from jaxonehot._labels.columns import LabelCodes, Locate, first_position, read_column, read_lists
+from jaxonehot._labels.matching import canonical, explain_retyping, parsed
 from jaxonehot._labels.vocabulary import Vocabulary, fallback_id
 
 
@@ -22,7 +25,8 @@ def onehot(values: Any, labels: int | Iterable[Any], *, default: Any = ...) -> O
     """Encode labels. The dense equivalent is `values[..., None] == labels`.
 
     A missing value (`None`, NaN) gives a row of zeros. An unknown one is a `ValueError`, or NaN
-    in its output if it is traced.
+    in its output if it is traced. Only numbers can be traced. `Vocabulary` says what counts as a
+    label.
 
     Args:
         values: One label or labels of any shape, as lists, arrays, or a column or table of
@@ -34,13 +38,13 @@ def onehot(values: Any, labels: int | Iterable[Any], *, default: Any = ...) -> O
     >>> joh.onehot(["dog", None, "eel"], ["cat", "dog"], default="cat").todense().tolist()
     [[0.0, 1.0], [0.0, 0.0], [1.0, 0.0]]
     """
-    if isinstance(values, list | tuple) and values and _is_traced(values[0]):
+    if isinstance(values, list | tuple) and values and is_tracer(values[0]):
         values = jnp.asarray(values)
     labels = _count_or_vocabulary(labels)
     if isinstance(labels, int):
-        return OneHot(_numbered(values, labels, default), labels)
-    if _is_traced(values):
-        return OneHot(_search(values, labels, default), len(labels))
+        return OneHot(_ids_in_range(values, labels, default), labels)
+    if is_tracer(values):
+        return OneHot(_encode_traced(values, labels, default), len(labels))
     return OneHot(labels.encode(values, default=default), len(labels))
 
 
@@ -48,7 +52,9 @@ def multihot(rows: Any, labels: int | Iterable[Any], *, default: Any = ...) -> M
     """Encode a column of lists. Each row of the result is the sum of its labels' `onehot`s.
 
     The result is ragged, with an id for each label in order. So a label that repeats counts twice,
-    and a missing one is `PAD`. A missing row is an empty bag.
+    and a missing one is `PAD`. To count it once, as scikit-learn's `MultiLabelBinarizer` does, pass
+    sets. A missing row is an empty bag. A row that is text, as from a CSV file, is an error: split
+    it first. Of all these inputs, only a matrix of numbers can be traced.
 
     Args:
         rows: A list, tuple, set or array of labels for each row, in a list or in a column of
@@ -60,7 +66,7 @@ def multihot(rows: Any, labels: int | Iterable[Any], *, default: Any = ...) -> M
     >>> joh.multihot([["war", "epic"], None, ["epic"]], ["epic", "war"]).todense().tolist()
     [[1.0, 1.0], [0.0, 0.0], [1.0, 0.0]]
     """
-    if _is_traced(rows) and rows.ndim == 2:
+    if is_tracer(rows) and rows.ndim == 2:
         x = onehot(rows, labels, default=default)
         return MultiHot(x.indices, x.num_classes, check=False)
     labels = _count_or_vocabulary(labels)
@@ -69,7 +75,7 @@ def multihot(rows: Any, labels: int | Iterable[Any], *, default: Any = ...) -> M
     if isinstance(labels, int):
         count = labels
         fallback = _fallback_number(count, default)
-        ids = _column_of_ids(lists.items, count, fallback, locate, "multihot")
+        ids = _host_ids_in_range(lists.items, count, fallback, locate, "multihot")
     else:
         count = len(labels)
         _check_rows_are_not_labels(lists.hashable_rows, labels)
@@ -78,8 +84,8 @@ def multihot(rows: Any, labels: int | Iterable[Any], *, default: Any = ...) -> M
 
 
 def _check_rows_are_not_labels(rows: Sequence[Any], vocabulary: Vocabulary) -> None:
-    """A vocabulary that was fitted on such rows knows none of the labels inside them."""
-    if not rows or not any(kinds.row_of_item for kinds in vocabulary._kinds()):
+    """Raise if the vocabulary was fitted on these tuples, and so knows none of their items."""
+    if not rows or not any(kinds.row_of_item for kinds in vocabulary._keys_by_type()):
         return
     for row in rows:
         if row in vocabulary and not all(label in vocabulary for label in row):
@@ -92,8 +98,11 @@ def _check_rows_are_not_labels(rows: Sequence[Any], vocabulary: Vocabulary) -> N
 def onecold(scores: Any, labels: int | Iterable[Any] | None = None) -> Any:
     """The label with the highest score: `labels[argmax(scores, -1)]`, and the inverse of `onehot`.
 
-    The first of equal scores wins. A NaN score is a `ValueError`; traced, it gives an id that is
-    out of range. An empty row of a `OneHot` or `MultiHot` gives `PAD`, whose label is `None`.
+    The first of equal scores wins, so a dense row of zeros gives class 0. An empty row of a
+    `OneHot` or `MultiHot` gives `PAD`, whose label is `None`. A NaN score is a `ValueError`.
+
+    Traced, a NaN score gives the most negative integer as its id. With labels, such a row or an
+    empty one then gives NaN for float labels, and the most negative integer for integer ones.
 
     Args:
         scores: An array with the class axis last, a `OneHot` or a `MultiHot`.
@@ -107,7 +116,7 @@ def onecold(scores: Any, labels: int | Iterable[Any] | None = None) -> Any:
     ['dog', 'cat']
     """
     if not isinstance(scores, OneHot | MultiHot | jax.Array):
-        traced = isinstance(scores, list | tuple) and any(map(_is_traced, jax.tree.leaves(scores)))
+        traced = isinstance(scores, list | tuple) and any(map(is_tracer, jax.tree.leaves(scores)))
         scores = jnp.asarray(scores) if traced else np.asarray(scores)
     if not scores.shape or not scores.shape[-1]:
         raise ValueError(
@@ -121,25 +130,22 @@ def onecold(scores: Any, labels: int | Iterable[Any] | None = None) -> Any:
             f"onecold got {count} labels for {scores.shape[-1]} classes (the last axis of shape "
             f"{scores.shape}). Give one label for each class. For ids, use Vocabulary.decode."
         )
-    ids = _best(scores)
+    ids = _best_class(scores)
     if isinstance(labels, int):
         return jnp.asarray(ids, id_dtype(count))
-    return _take(labels, ids) if _is_traced(ids) else labels.decode(ids)
-
-
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
+    return _decode_traced(labels, ids) if is_tracer(ids) else labels.decode(ids)
 
 
 def _count_or_vocabulary(labels: Any) -> int | Vocabulary:
     if isinstance(labels, Vocabulary):
         return labels
-    if _is_traced(labels) and labels.ndim:
+    if is_tracer(labels) and labels.ndim:
         raise TypeError("labels cannot be traced. Under jax.jit, close over a list or Vocabulary.")
     return Vocabulary(labels) if np.iterable(labels) else static_count(labels, "A class count")
 
 
 def _whole_number(label: Any) -> int | None:
+    """The integer that `label` equals, `PAD` if it is missing, and None if it is anything else."""
     if isinstance(label, int) or (isinstance(label, float) and label.is_integer()):
         return int(label)
     return PAD if label is None else None
@@ -157,7 +163,7 @@ def _fallback_number(count: int, default: Any) -> int | None:
     return fallback
 
 
-def _numbered(values: Any, count: int, default: Any) -> Any:
+def _ids_in_range(values: Any, count: int, default: Any) -> Any:
     """Ids for the labels `range(count)`, which are never listed. `OneHot` checks their range."""
     fallback = _fallback_number(count, default)
     if (
@@ -166,20 +172,21 @@ def _numbered(values: Any, count: int, default: Any) -> Any:
         and values.dtype.kind in "iu"
     ):
         return values
-    if _is_traced(values):
-        return _traced_numbers(values, count, count if fallback is None else fallback)
-    return _column_of_ids(read_column(values), count, fallback, first_position, "onehot")
+    if is_tracer(values):
+        return _traced_ids_in_range(values, count, count if fallback is None else fallback)
+    return _host_ids_in_range(read_column(values), count, fallback, first_position, "onehot")
 
 
-def _column_of_ids(
-    column: Column, count: int, fallback: int | None, locate: Locate, what: str
+def _host_ids_in_range(
+    column: LabelCodes, count: int, fallback: int | None, locate: Locate, what: str
 ) -> np.ndarray:
     numbers = map(_whole_number, column.labels)
+    # Until the end, `count` marks a label that is no id.
     known = [n if n is not None and PAD <= n < count else count for n in numbers]
     ids = np.asarray(np.array(known, np.int64)[column.codes])
     for code in np.unique(column.codes[ids == count]).tolist():
         label = column.labels[code]
-        number = _whole_number(spelled(label))
+        number = _whole_number(parsed(label))
         if number is not None and 0 <= number < count:
             raise ValueError(
                 f"{what} got {label!r} at position {list(locate(column.codes == code))}, which is "
@@ -197,15 +204,16 @@ def _column_of_ids(
     return ids
 
 
-def _traced_numbers(values: Array, count: int, fallback: int) -> Array:
+def _traced_ids_in_range(values: Array, count: int, fallback: int) -> Array:
     if jnp.issubdtype(values.dtype, jnp.floating):
         values = jnp.where(jnp.isnan(values), PAD, values)
     ids = values.astype(id_dtype(count))
+    # The cast may have cut off a fraction, or wrapped a large number around.
     exact = (ids.astype(values.dtype) == values) & ((ids < 0) == (values < 0))
     return jnp.where(exact & (ids >= PAD) & (ids < count), ids, fallback)
 
 
-def _search(values: Array, vocabulary: Vocabulary, default: Any) -> Array:
+def _encode_traced(values: Array, vocabulary: Vocabulary, default: Any) -> Array:
     """`vocabulary.encode` for traced numbers. An unknown one gets a bad id."""
     fallback = fallback_id(vocabulary, default)
     missed = len(vocabulary) if fallback is None else fallback
@@ -225,6 +233,7 @@ def _search(values: Array, vocabulary: Vocabulary, default: Any) -> Array:
 
 
 def _holds(dtype: np.dtype, label: Any) -> bool:
+    """Whether `label` is a number that `dtype` holds exactly."""
     try:
         with np.errstate(all="ignore"):
             return isinstance(label, int | float) and np.array(label, dtype).item() == label
@@ -232,7 +241,7 @@ def _holds(dtype: np.dtype, label: Any) -> bool:
         return False
 
 
-def _best(scores: Any) -> Any:
+def _best_class(scores: Any) -> Any:
     if isinstance(scores, OneHot):
         return scores.indices
     if isinstance(scores, MultiHot):
@@ -241,7 +250,7 @@ def _best(scores: Any) -> Any:
         raise TypeError(f"onecold needs numeric scores, got {scores.dtype}. For labels use onehot.")
     else:
         ids, nan = scores.argmax(-1), (scores != scores).any(-1)
-    if _is_traced(ids):
+    if is_tracer(ids):
         return poison(ids, nan)
     if nan.any():
         raise ValueError(
@@ -259,7 +268,7 @@ def _best_in_bags(x: MultiHot) -> tuple[Array, Array]:
     return jnp.where(nonzeros == 0, PAD, x.argmax(-1)), jnp.isnan(nonzeros)
 
 
-def _take(vocabulary: Vocabulary, ids: Array) -> Array:
+def _decode_traced(vocabulary: Vocabulary, ids: Array) -> Array:
     """`vocabulary.decode` for traced ids."""
     if all(isinstance(label, int | float) for label in vocabulary):
         # Never bool, which has no value to spare for a padded row or a NaN score.

@@ -1,4 +1,9 @@
-"""From any container to one NumPy array, and from nested rows to their items."""
+"""From lists and other host containers to one NumPy array, without changing any value.
+
+`np.asarray` alone would change values. It rounds 64-bit integers to make room for NaN, drops the
+zone of a time, turns the 1 beside a string into "1", and can read a null category as another one.
+The columns and tables of other libraries are read by `dataframes.py`.
+"""
 
 import collections
 import datetime
@@ -9,13 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxonehot._core.containers.forms import may_be_rounded, objects, to_array, to_list
-from jaxonehot._core.containers.libraries import (
+from jaxonehot._core.dataframes import (
     is_container,
     is_from_pandas,
     is_polars_numbers,
+    may_be_rounded,
     needs_reading,
+    objects,
     read,
+    to_array,
+    to_list,
 )
 
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
@@ -128,6 +136,7 @@ def _from_pandas(values: Any) -> np.ndarray:
 
 
 def _from_sequence(values: Sequence[Any]) -> np.ndarray:
+    """Let NumPy convert `values`, and then undo each way in which it may have changed them."""
     kinds = _leaf_types(values)
     if any(issubclass(kind, _TEXT_AND_TIMES) for kind in kinds):
         return _from_labels(values)
@@ -161,6 +170,7 @@ def _from_labels(values: Sequence[Any]) -> np.ndarray:
 
 
 def _is_kept(time: Any, stored: Any) -> bool:
+    """Whether `time` is still the same after it was `stored` in another unit."""
     return time.dtype == stored.dtype or np.isnat(time) or stored.astype(time.dtype) == time
 
 
@@ -179,6 +189,7 @@ def _leaves(items: Sequence[Any]) -> Iterator[Any]:
 
 
 def _from_rows(rows: list[np.ndarray]) -> np.ndarray:
+    """Stack rows that have been read one by one, and keep their masks."""
     # Indexing with () turns an array that has no axes into a scalar.
     array = _from_sequence([np.asarray(row)[()] for row in rows])
     if any(map(np.ma.isMaskedArray, rows)):
@@ -197,6 +208,7 @@ def _leaf_types(items: Sequence[Any]) -> set[type]:
 
 
 def _exact_if_integers(floats: np.ndarray, exact: np.ndarray) -> np.ndarray:
+    """Choose the `exact` Python objects if one is an integer, which `floats` may have rounded."""
     if any(isinstance(value, int | np.integer) for value in exact.flat):
         return exact
     return floats
