@@ -26,7 +26,9 @@ def concatenate(parts: Iterable[Any], axis: int = 0) -> Any:
 
     `OneHot`s joined along a batch axis give a `OneHot`. With a `MultiHot` among them, or along the
     class axis, they give a `MultiHot`; there each part's classes follow those of the one before,
-    and a dense array joins as one class for each of its columns.
+    and a dense array joins as one class for each of its columns, and stays differentiable. Along a
+    batch axis the class counts must agree.
+
     `ComponentArray`s joined along their last axis get all the names, and a repeated one raises.
     Subsets that make up a whole vector again, in its order, get its layout.
 

@@ -65,9 +65,10 @@ class EmbeddingBag(eqx.Module):
         embedding_size: The size of a row. Not needed with `weight`.
         weight: A table to start from, in place of one from the standard normal distribution.
         dtype: The dtype of the table; by default that of `weight`, or JAX's default float.
-        mode: "sum", "mean", "sqrtn" or "max".
-        padding: An id that, like `PAD`, stands for nothing.
-        freeze: Whether to give the table no gradient.
+        mode: "sum", "mean", "sqrtn" or "max". PyTorch's default is "mean".
+        padding: An id that, like `PAD`, stands for nothing, in ids and in encodings alike.
+        freeze: Whether to give the table no gradient. `lazy` then leaves it unchanged, but plain
+            Optax still applies weight decay. PyTorch's `from_pretrained` freezes by default.
         key: A key for the initial table. Not needed with `weight`.
 
     >>> layer = EmbeddingBag(weight=jnp.array([[1.0], [2.0], [4.0]]), mode="mean")

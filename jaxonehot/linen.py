@@ -19,7 +19,7 @@ __all__ = ["EmbeddingBag", "SparseLinear"]
 
 
 def _table(layer: nn.Module, name: str, init: Any, shape: tuple[int, int], dtype: DTypeLike) -> Any:
-    """`layer.param`, which would take the bytes of a quantized table for a wrong shape."""
+    """`layer.param`, or a stored quantized table, whose bytes Flax would take for a bad shape."""
     stored: Any = nn.meta.unbox(layer.get_variable("params", name))
     if isinstance(stored, QuantizedTable):
         if stored.shape != shape:
@@ -37,6 +37,7 @@ class SparseLinear(nn.Module):
         features: The size of the output.
         use_bias: Whether to add a bias.
         dtype: The dtype of the output; by default that of the parameters and the input's values.
+            The table is never cast: rows are added in float32 or wider, and then rounded.
         param_dtype: The dtype of the parameters.
         kernel_init: By default uniform within `1 / sqrt(num_classes)` of zero.
         bias_init: By default zeros.
@@ -71,13 +72,15 @@ class EmbeddingBag(nn.Module):
     Attributes:
         num_embeddings: The number of rows.
         features: The size of a row.
-        mode: "sum", "mean", "sqrtn" or "max".
-        padding: An id that, like `PAD`, stands for nothing.
+        mode: "sum", "mean", "sqrtn" or "max". PyTorch's default is "mean".
+        padding: An id that, like `PAD`, stands for nothing, in ids and in encodings alike.
         dtype: The dtype of the output; by default that of the table and the input's values.
+            The table is never cast: rows are added in float32 or wider, and then rounded.
         param_dtype: The dtype of the table.
         embedding_init: By default the standard normal distribution.
         pretrained: A table to start from, in place of `embedding_init`.
-        freeze: Whether to give the table no gradient.
+        freeze: Whether to give the table no gradient. `lazy` then leaves it unchanged, but plain
+            Optax still applies weight decay. PyTorch's `from_pretrained` freezes by default.
 
     >>> layer = EmbeddingBag(3, 1, mode="mean", pretrained=np.array([[1.0], [2.0], [4.0]]))
     >>> layer.init_with_output(jax.random.key(0), jnp.array([[0, 2], [1, joh.PAD]]))[0].tolist()

@@ -27,6 +27,7 @@ class SparseLinear(nnx.Module):
         out_features: The size of the output.
         use_bias: Whether to add a bias.
         dtype: The dtype of the output; by default that of the parameters and the input's values.
+            The table is never cast: rows are added in float32 or wider, and then rounded.
         param_dtype: The dtype of the parameters.
         kernel_init: By default uniform within `1 / sqrt(in_features)` of zero.
         bias_init: By default zeros.
@@ -68,13 +69,15 @@ class EmbeddingBag(nnx.Module):
     Args:
         num_embeddings: The number of rows.
         features: The size of a row.
-        mode: "sum", "mean", "sqrtn" or "max".
-        padding: An id that, like `PAD`, stands for nothing.
+        mode: "sum", "mean", "sqrtn" or "max". PyTorch's default is "mean".
+        padding: An id that, like `PAD`, stands for nothing, in ids and in encodings alike.
         dtype: The dtype of the output; by default that of the table and the input's values.
+            The table is never cast: rows are added in float32 or wider, and then rounded.
         param_dtype: The dtype of the table.
         embedding_init: By default the standard normal distribution.
         pretrained: A table to start from, in place of `embedding_init`.
-        freeze: Whether to give the table no gradient.
+        freeze: Whether to give the table no gradient. `lazy` then leaves it unchanged, but plain
+            Optax still applies weight decay. PyTorch's `from_pretrained` freezes by default.
         rngs: Keys for the initializer. Not needed with `pretrained`.
 
     >>> layer = EmbeddingBag(3, 1, mode="mean", pretrained=[[1.0], [2.0], [4.0]])

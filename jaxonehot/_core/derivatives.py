@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 @jax.custom_jvp
 def with_value(original: Array, value: Array) -> Array:
-    """`value`, with the derivative of `original`, which it equals."""
+    """`value`, with the derivative of `original`. The two are equal, but `value` is cheaper."""
     return value
 
 
@@ -37,7 +37,8 @@ def with_forward_mode(
 
     def jvp(*args: Any) -> tuple[Any, Any]:
         *static, primals, tangents = args
-        # Leaving out what is not perturbed spares its cotangent, and spares 0 * inf.
+        # An argument with no tangent is left out. Its cotangent would be wasted work, and could
+        # give NaN as 0 * inf.
         moving = [i for i, tangent in enumerate(tangents) if _is_perturbed(tangent)]
 
         def restricted(*values: Any) -> Any:

@@ -1,4 +1,12 @@
-"""What lets one piece of array code run on any mesh, and inside `shard_map`."""
+"""What lets one piece of array code run on any mesh, and inside `shard_map`.
+
+JAX has three kinds of mesh axes. An Explicit one shows in an array's type, and each operation must
+know how its result is split. An Auto one is left to XLA's partitioner. A Manual one is inside a
+`shard_map`, where an array's type says whether it varies between devices. Most functions of this
+package are written for Auto axes, and wrapped like this to serve the others:
+
+    partitioned(lambda table, ids: table[ids], table, ids, out_specs=lambda: jax.P(*spec_of(ids)))
+"""
 
 import math
 from collections.abc import Callable
@@ -26,14 +34,14 @@ def owners_of(aval: Any) -> Axes:
 
 
 def in_shares(array: Any, mesh: Any, axes: Axes) -> jax.P:
-    """The layout that splits `array` by rows over `axes` if they divide it, and else not at all."""
+    """A spec that splits the rows of `array` over `axes` if they divide evenly, and else none."""
     length = array.shape[0]
     can_split = axes and isinstance(length, int) and length % device_count(mesh, axes) == 0
     return jax.P(axes) if can_split else jax.P()
 
 
 def joined_spec(leading: tuple[Any, ...], trailing: tuple[Any, ...]) -> jax.P:
-    """Both specs in a row. A mesh axis may split one array axis only, so the first use wins."""
+    """`leading`, then `trailing`. A mesh axis may split only one array axis, so the first wins."""
     taken = set(jax.tree.leaves(leading))
     return jax.P(*leading, *(None if taken & set(jax.tree.leaves(s)) else s for s in trailing))
 

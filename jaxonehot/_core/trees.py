@@ -1,4 +1,8 @@
-"""Taking some leaves out of a pytree, and putting others back in their places."""
+"""Taking some leaves out of a pytree, and putting others back in their places.
+
+The base classes here let the lower levels of the package recognise `RowSparse` and the tables of
+`jit` without importing them.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +18,8 @@ Combine = Callable[[Iterable[Any]], Any]
 class HasCompactForm:
     """A pytree whose leaves take work to compute, and which has a form whose leaves take none.
 
-    Our own code only passes such a tree along, so it flattens that form. `RowSparse` is the case.
+    Flattening a `RowSparse` merges its repeated rows, so that users' tree code is right. Our own
+    code only passes it along, and so flattens its compact form, in which they are not merged.
     """
 
     def _compacted(self) -> Any:
@@ -22,14 +27,17 @@ class HasCompactForm:
 
 
 class CompactForm:
-    """What a `HasCompactForm` travels as."""
+    """The form in which a `HasCompactForm` crosses our own transforms."""
 
     def _expanded(self) -> HasCompactForm:
         raise NotImplementedError
 
 
 class StandIn:
-    """It takes the place of an array that costs work to compute. A deferred table is the case."""
+    """An object that takes the place of an array that is costly to compute.
+
+    A table that `jit` returns is one, since some of its rows may still have steps pending.
+    """
 
     def _array(self, donate: bool = False) -> jax.Array:
         """That array. With `donate` it may take the memory of what it is computed from."""

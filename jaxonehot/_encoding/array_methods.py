@@ -1,13 +1,6 @@
-"""A mark on a dense matrix that says which ids it was built from.
+"""What the array methods of an encoding compute: indexing, reductions and conversions.
 
-Stock layers densify their input through `__jax_array__`. The mark costs nothing, and lets
-`sparsify` and `grad` go back to the ids and never build the matrix.
-
-Reading `x[key]`: the batch axes pick bags, and the class axis renumbers their ids.
-
-Sums and maxima of a sparse array, computed from its entries.
-
-Other forms of the same array: the dense one, unless it cannot fit, and SciPy's.
+All but the conversions work on the entries, and never build the dense array.
 """
 
 import contextlib
@@ -31,6 +24,8 @@ from jaxonehot._encoding.bags import Bags, is_concrete
 from jaxonehot._encoding.flat import Flat, as_flat
 from jaxonehot._jaxpr.compat import is_staged
 from jaxonehot._kernels import memory_limit
+
+# Indexing. In `x[key]` the batch axes pick bags, and the class axis renumbers their ids.
 
 
 def split_key(key: Any, shape: tuple[int, ...]) -> tuple[tuple[Any, ...], Any]:
@@ -99,7 +94,7 @@ def _chosen(key: Any, num_classes: int) -> Any:
         # As in any JAX array, a traced index that is out of range is clamped.
         key = key.astype(id_dtype(num_classes))
         return jnp.clip(jnp.where(key < 0, key + num_classes, key), 0, num_classes - 1)[None]
-    np.broadcast_to(False, num_classes)[key]
+    np.broadcast_to(False, num_classes)[key]  # NumPy raises if it is out of range.
     if dtype == np.bool_:
         return np.flatnonzero(key)
     chosen = np.atleast_1d(key).astype(np.int64) % max(num_classes, 1)
@@ -159,6 +154,9 @@ def _axes_used(item: Any) -> int:
     return item.ndim if getattr(item, "dtype", None) == np.bool_ else 1
 
 
+# Sums and maxima.
+
+
 @jax.jit(static_argnums=(1, 2))
 def total(bags: Bags, num_classes: int, axes: tuple[int, ...]) -> Array:
     """The sum over the non-negative `axes`, in the wide dtype."""
@@ -215,6 +213,7 @@ def _maxima(bags: Bags, num_classes: int) -> tuple[Array, Array]:
     low = -jnp.inf if jnp.issubdtype(values.dtype, jnp.floating) else jnp.iinfo(values.dtype).min
     best = flat.reduce("max", jnp.where(distinct, values, low))
     count = flat.reduce("sum", distinct.astype(jnp.int32))
+    # A row that does not name every class also holds zeros, which may be its maximum.
     best = jnp.where(count < num_classes, jnp.maximum(best, 0), best)
     wins = distinct & ((values == flat.per_entry(best)) | jnp.isnan(values))
     place = flat.reduce("min", jnp.where(wins, flat.ids, num_classes))
@@ -235,25 +234,29 @@ def _sorted_and_merged(flat: Flat, num_classes: int) -> tuple[Any, Array, Array]
     return Flat(ids, None, rows, flat.select, flat.num_rows, flat.size), distinct, values
 
 
+# Conversions to a dense array and to SciPy's.
+
+
 _ALWAYS_FITS = 2**28
+"""Up to this many bytes, the size of the memory is not looked up."""
 
 
 def to_dense(bags: Bags, num_classes: int, dtype: np.dtype) -> Array:
     """`bags` with every zero stored."""
     shape = (*bags.shape, num_classes)
     needed = math.prod(shape) * dtype.itemsize
-    # A matrix that is only staged may never be built.
+    # Under a trace the matrix may never be built, since `sparsify` or XLA can remove it.
     if needed > _ALWAYS_FITS and not is_staged() and needed > (limit := memory_limit(bags.ids)):
         raise MemoryError(
             f"A dense {dtype} array of shape {shape} needs {needed / 1e9:,.1f} GB, and memory "
             f"holds {limit / 1e9:,.1f} GB. Keep it sparse with x @ table, pool or cross_entropy, "
             "call stock layers under jaxonehot.sparsify, or take fewer rows with x[:n]."
         )
-    return _build(bags, num_classes, dtype)
+    return _build_dense(bags, num_classes, dtype)
 
 
 @jax.jit(static_argnums=(1, 2))
-def _build(bags: Bags, num_classes: int, dtype: np.dtype) -> Array:
+def _build_dense(bags: Bags, num_classes: int, dtype: np.dtype) -> Array:
     run = lambda bags: bags.poisoned(bags.dense(num_classes).astype(dtype), num_classes)
     return partitioned(run, bags, out_specs=lambda: jax.P(*bags.spec))
 
@@ -278,6 +281,11 @@ def to_scipy(bags: Bags, num_classes: int, dtype: np.dtype) -> Any:
         weights = weights.astype(wide_dtype(dtype))
     places = (entries.rows, ids)[-len(shape) :]
     return scipy.sparse.coo_array((weights, places), shape).tocsr()
+
+
+# Stock layers make their input dense through `__jax_array__`. That tags the dense matrix with the
+# encoding that it came from. The tag costs nothing, and lets `sparsify` and `grad` go back to the
+# ids, so that the matrix is never built.
 
 
 tag_p = Primitive("jaxonehot_tag")
@@ -308,11 +316,11 @@ def tag(dense: Array, encoding: Any) -> Array:
     return tag_p.bind(dense, *leaves, treedef=treedef, mapped=())
 
 
-def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Array, Any]:
+def _tag_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Array, Any]:
     return tag_p.bind(*primals, **params), tangents[0]
 
 
-def _batch(args: Any, axes: Any, *, treedef: Any, mapped: Any) -> tuple[Array, int | None]:
+def _tag_batch(args: Any, axes: Any, *, treedef: Any, mapped: Any) -> tuple[Array, int | None]:
     if axes[0] is None:
         return args[0], None
     args = [x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(args, axes, strict=True)]
@@ -323,5 +331,5 @@ def _batch(args: Any, axes: Any, *, treedef: Any, mapped: Any) -> tuple[Array, i
 tag_p.def_impl(lambda dense, *_, **__: dense)
 tag_p.def_abstract_eval(lambda dense, *_, **__: dense)
 mlir.register_lowering(tag_p, lambda ctx, dense, *_, **__: [dense])
-ad.primitive_jvps[tag_p] = _jvp
-batching.primitive_batchers[tag_p] = _batch
+ad.primitive_jvps[tag_p] = _tag_jvp
+batching.primitive_batchers[tag_p] = _tag_batch

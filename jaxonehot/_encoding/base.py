@@ -62,11 +62,24 @@ class Encoding(abc.ABC):
 
     @property
     def T(self) -> "Transposed":
-        """The transpose, for use in `x.T @ y` and `weight @ x.T`."""
+        """The transpose, for use in `x.T @ y` and `weight @ x.T`.
+
+        For `y` of shape `(*batch, *row)`, `x.T @ y` is a scatter-add to `(num_classes, *row)`. For
+        `weight` of shape `(*row, num_classes)`, `weight @ x.T` is a gather to `(*row, *batch)`.
+
+        If `y` is an encoding too, `x.T @ y` is a dense array, and differentiable in the `values` of
+        both. It takes memory for the entries and the result, and time for each pair of entries that
+        share an example. It adds in the dtype of the values, and counts unweighted ids as 32-bit
+        integers. Ragged or wide bags run in a loop, for which a mesh gathers their entries on each
+        device. If bags are on average wider than the classes, their repeated ids are first added
+        up, and the counts are floats.
+        """
         return Transposed(self)
 
     def todense(self, dtype: DTypeLike | None = None) -> Array:
-        """The same array with every zero stored. `MemoryError` if it cannot fit.
+        """The same array with every zero stored, as `np.asarray` and `jnp.asarray` give it.
+
+        If it cannot fit, that is a `MemoryError`. Under `jit` or `vmap` this is left to XLA.
 
         >>> joh.MultiHot([[0, 2, 2]], 3).todense().tolist()
         [[1.0, 0.0, 2.0]]
@@ -152,6 +165,20 @@ class Encoding(abc.ABC):
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
+        """NumPy's indexing, which gives another encoding.
+
+        The batch axes take any index. Out of range, a concrete one raises and a traced one is
+        clamped. Under `jit`, indexing a ragged `MultiHot` touches only the table rows that it
+        names, but costs all its entries, so cut batches outside `jit`.
+
+        The class axis takes a slice, a mask, or known and distinct classes. These are numbered
+        again from 0, and other ids become `PAD`. A single class gives its column as a dense array.
+        `x[rows, classes]` with two arrays is an error, since NumPy would pair them: write
+        `x[rows][:, classes]`.
+
+        >>> joh.OneHot([0, 1, 2], 3)[:, 1:].indices.tolist()
+        [-1, 0, 1]
+        """
         batch, classes = array_methods.split_key(key, self.shape)
         bags = self._bags()
         if classes is None:
@@ -171,6 +198,15 @@ class Encoding(abc.ABC):
         return tag(self.todense(), self)
 
     def __matmul__(self, table: ArrayLike | PackedTable) -> Array:
+        """`x.todense() @ table`, as a gather from `(num_classes, *row)` to `(*batch, *row)`.
+
+        The result has the dtype of the table, promoted with that of `values`. 16-bit floats are
+        added in float32 and rounded once. A sum of 8- or 16-bit integers is int32, so only the
+        lookup of a `OneHot` keeps such a dtype. Either side, or both, may be sharded.
+
+        With the encoding on the right, `W @ x` for a JAX array `W` builds the dense array, except
+        under `grad` and `sparsify`.
+        """
         bags, table = as_lookup(self, table, "x @ table")
         return narrowed(bags.product(table), self._lookup_dtype(table))
 
@@ -205,7 +241,8 @@ class Transposed:
 
     def __matmul__(self, y: ArrayLike | Encoding) -> Array:
         bags = self.T._bags()
-        # An encoding whose classes are summed over is no larger, dense, than the batch of x.
+        # If the classes of y are among the axes summed over, its dense form is no larger than the
+        # batch of x, and so may be built.
         if not isinstance(y, Encoding) or y.ndim <= len(bags.shape):
             y = jnp.asarray(y)
         if y.shape[: len(bags.shape)] != bags.shape:
@@ -251,13 +288,16 @@ def _as_array(table: Any) -> Any:
 
 
 def _with_only_their_rows(bags: Any, table: Table) -> tuple[Bags, Table]:
-    """The same lookup in a table with a row for each id. JAX would copy all of one on the host."""
+    """The same lookup in a table of just the rows that it reads.
+
+    Given a NumPy table or a memory map, JAX would first copy all of it to the device.
+    """
     ids = bags.ids
     known: Any = np.asarray(ids)
     is_row = is_class(known, len(table))
     rows = np.append(np.where(is_row, known, 0), 0)  # One more, so that the table is never empty.
     places = np.arange(ids.size, dtype=ids.dtype).reshape(ids.shape)
-    # What was no row stays so: padding as padding, and a bad id as a bad one.
+    # Padding stays padding, and a bad id stays out of the smaller table's range.
     xp = namespace_of(ids)
     ids = xp.where(is_row, places, xp.where(ids == PAD, ids, len(rows)))
     return dataclasses.replace(bags, ids=ids), jax.tree.map(lambda array: array[rows], table)

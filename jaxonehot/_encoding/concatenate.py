@@ -85,6 +85,7 @@ def _checked_axis(parts: list[Any], axis: int) -> int:
 
 
 def _weighted_alike(parts: list[Any]) -> list[Any]:
+    """If any part has weights, give ones to those that have none."""
     if all(part.weights is None for part in parts):
         return parts
 
@@ -126,13 +127,16 @@ def _join_flat(parts: list[Flat], axis: int) -> Flat:
 
 
 def _join_classes(parts: list[Any], counts: list[int]) -> Bags:
+    """Join along the class axis: shift each part's ids past the `counts` of the parts before it."""
     *firsts, total = itertools.accumulate(counts, initial=0)
     is_ragged = any(isinstance(part, Flat) for part in parts)
     shape, shifted = parts[0].shape, []
     for part, count, first in zip(parts, counts, firsts, strict=True):
-        part = _in_row_order(part) if is_ragged else part
+        if is_ragged:
+            part = _in_row_order(part)
         xp = namespace_of(part.ids)
         ids = xp.where(part.ids == PAD, PAD, part.ids.astype(id_dtype(total)) + first)
+        # Once shifted, a bad id could name a class of the next part, so it is kept out of range.
         ids = xp.where(is_bad(part.ids, count), total, ids)
         shifted.append(dataclasses.replace(part, ids=ids))
     if not is_ragged:

@@ -42,7 +42,7 @@ pairs_p = Primitive("jaxonehot_pairs")
 
 
 class _Runs(NamedTuple):
-    """The entries of bag `i` are the `lengths[i]` that begin at `starts[i]`. None is padding."""
+    """Entries without padding. Those of bag `i` are the `lengths[i]` that begin at `starts[i]`."""
 
     ids: Array
     starts: Array
@@ -55,8 +55,9 @@ def cross_product(x: Bags, y: Bags, shape: Shape, dtype: np.dtype) -> Array:
 
     def run(x: Bags, y: Bags) -> Array:
         is_spoiled = _has_bad_id(x, shape[0]) | _has_bad_id(y, shape[1])
-        add = _add_at_once if _has_few_pairs(x, y) else _add_in_steps
-        if add is _add_in_steps:
+        add = _add_at_once
+        if not _has_few_pairs(x, y):
+            add = _add_in_steps
             x, y = _condensed(x, shape[0], dtype), _condensed(y, shape[1], dtype)
         # Ones are counted as integers, since a float32 counter stops at 2**24.
         is_count = x.weights is None and y.weights is None
@@ -120,7 +121,7 @@ def _add_in_steps(x: Bags, y: Bags, shape: Shape, dtype: np.dtype) -> Array:
 
 
 def _packed(bags: Bags, num_classes: int, dtype: np.dtype) -> tuple[_Runs, Array]:
-    """The entries without their padding, which `batches` heaps into one bag, and their weights."""
+    """The entries and their weights, without padding, of which `batches` puts much in one bag."""
     is_live = is_class(bags.ids, num_classes)
     size = is_live.size
     lengths = bags.reduce("sum", is_live.astype(jnp.int32))
@@ -144,6 +145,12 @@ def _tile_width(bags: Bags) -> int:
 
 
 def _sum_over_pairs(*operands: Array, wanted: int, shape: Shape, tile: Shape) -> Array:
+    """The loop behind `pairs_p`.
+
+    The pairs of one example form a rectangle, with its entries of x down and those of y across. The
+    rectangles are cut into tiles of one shape, and all tiles are numbered in order. Each step takes
+    the next `step_size` tiles, so it has a static shape whatever the lengths of the bags.
+    """
     x, y, factors = _unpacked(operands, wanted)
     tiles_down = -(-x.lengths // tile[0])
     tiles_across = -(-y.lengths // tile[1])
@@ -157,6 +164,7 @@ def _sum_over_pairs(*operands: Array, wanted: int, shape: Shape, tile: Shape) ->
         # A step ends after `step_size` tiles, or after as many bags if some of those are empty.
         near_ends = lax.dynamic_slice_in_dim(spare_ends, first_bag, step_size)
         stop = jnp.minimum(first_tile + step_size, near_ends[-1])
+        # Counting the bags that end at or before each tile gives the bag that the tile is in.
         opened = jnp.zeros(step_size, np.int32).at[near_ends - first_tile].add(1, mode="drop")
         bags = first_bag + jnp.cumsum(opened, dtype=np.int32)
         tiles = first_tile + jnp.arange(step_size)
@@ -221,7 +229,7 @@ def _transpose(cotangent: Any, *operands: Any, wanted: int, **params: Any) -> li
 
 
 def _batch(operands: Any, axes: Any, *, wanted: int, shape: Shape, tile: Shape) -> tuple[Any, int]:
-    """Many problems are one with more bags, whose results lie one below another."""
+    """A batch of products is one product with more bags, whose results are stacked by rows."""
     count = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
     stacks = [batching.bdim_at_front(*pair, count) for pair in zip(operands, axes, strict=True)]
     x, y, factors = _unpacked(stacks, wanted)

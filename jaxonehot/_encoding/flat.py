@@ -39,8 +39,12 @@ _LEAVES = ("ids", "weights", "rows", "select")
 class Flat(Bags):
     """`size` entries in `num_rows` rows. `rows` holds the row of each entry, and never goes down.
 
-    With `select`, an array of row numbers, these are the bags at those rows, in its shape. That is
-    how a traced index, a reshape and `vmap` leave the entries where they are: a product is
+    `select` is None, or an array of row numbers. The bags are then those rows, in its shape:
+
+        ids=[0, 2, 1], rows=[0, 0, 2], select=None      [[0, 2], [], [1]]
+        ids=[0, 2, 1], rows=[0, 0, 2], select=[2, 0]    [[1], [0, 2]]
+
+    That is how a traced index, a reshape and `vmap` leave the entries where they are: a product is
     computed once for all rows, and then indexed.
 
     All leaves may share leading axes, as they do in a stack of batches. `merged` removes them.
@@ -88,9 +92,11 @@ class Flat(Bags):
             return self.ids
         if is_on_host((self.ids, self.rows, self.select)):
             return np.where(np.isin(self.rows, self.select), self.ids, PAD)
-        return self._only(_mark, self.select)
+        return self._ids_of_marked_rows(_mark, self.select)
 
-    def _only(self, mark: Callable[[Array, Array], Array], select: Array) -> Array:
+    def _ids_of_marked_rows(self, mark: Callable[[Array, Array], Array], select: Array) -> Array:
+        """`selected_ids` on the device. `mark` sets the rows at `select` in a vector of zeros."""
+
         def run(ids: Array, rows: Array, select: Array) -> Array:
             marked = mark(jnp.zeros(self.num_rows, jnp.int32), select)
             return jnp.where(read_rows(marked, rows) > 0, ids, PAD)
@@ -137,11 +143,13 @@ class Flat(Bags):
             return jax.tree.map(namespace_of(self).asarray, self.compacted(np.asarray(select)))
         # Entries of other rows become padding, so that a gradient does not count them as touched.
         select = jnp.asarray(select)
-        return dataclasses.replace(self, ids=self._only(_mark_for_all, select), select=select)
+        return dataclasses.replace(
+            self, ids=self._ids_of_marked_rows(_mark_for_all, select), select=select
+        )
 
     def _rows_at(self, key: tuple[Any, ...]) -> Any:
         if self.select is None and len(key) == 1 and is_concrete(key):
-            # These cost their result, where indexing the selection would cost every row.
+            # Indexing `selection()` would first list every row, however few are wanted.
             if isinstance(key[0], slice):
                 return np.arange(*key[0].indices(self.num_rows))
             if np.issubdtype(np.asarray(key[0]).dtype, np.signedinteger):
@@ -159,6 +167,7 @@ class Flat(Bags):
         starts = np.searchsorted(rows, wanted)
         lengths = np.searchsorted(rows, wanted, side="right") - starts
         new_rows = np.repeat(np.arange(wanted.size, dtype=np.int32), lengths)
+        # Each new entry lies as far into its row as the old one that it copies.
         places = np.arange(new_rows.size) + (starts - (np.cumsum(lengths) - lengths))[new_rows]
         kept = ids[places] != PAD
         places, new_rows = places[kept], new_rows[kept]
@@ -212,7 +221,10 @@ def _mark_once(_: int, __: Any, zeros: Array, select: Array) -> tuple[Array, boo
 
 
 def _holds_a_bad_id(flat: Flat, num_classes: int) -> Array:
-    """Whether each row does. On a CPU, counting them in each row takes as long as pooling."""
+    """Whether each row holds a bad id.
+
+    On a CPU, counting them in each row takes as long as pooling, so it is skipped if there is none.
+    """
 
     def if_none_is_bad(marks: Array, rows: Array) -> list[Array]:
         counts = poison(jnp.zeros(flat.num_rows, jnp.float32), marks.any())
@@ -252,6 +264,9 @@ def _transposed_product(flat: Flat, y: Array, num_classes: int) -> Array:
     return partitioned(run, flat, y, out_specs=lambda: jax.P(None, *spec_of(y)[batch:]))
 
 
+# `vmap` over ragged bags maps only `select`, so that all examples share one copy of the entries.
+
+
 def _enter_vmap(enter: Callable[..., Any], _: Any, flat: Flat, axis: int | None) -> Flat:
     if axis is None:
         return flat
@@ -263,7 +278,10 @@ def _enter_vmap(enter: Callable[..., Any], _: Any, flat: Flat, axis: int | None)
 
 
 def _traced_selection(flat: Flat) -> Array:
-    """Unlike a constant, a range shows XLA's partitioner that each device reads its own bags."""
+    """`flat.selection()` as a JAX array.
+
+    Unlike a constant, a range shows XLA's partitioner that each device reads its own bags.
+    """
     if flat.select is None:
         return jnp.arange(flat.num_rows, dtype=jnp.int32)
     return jnp.asarray(flat.select)

@@ -22,7 +22,19 @@ class MultiHot(Encoding):
     """A bag of ids for each example, with optional weights. Repeated ids add.
 
     This constructor takes bags that are padded to one width. `from_rows`, `from_offsets` and
-    `from_scipy` take ragged ones and store them flat, so that memory follows the nonzeros.
+    `from_scipy` take ragged ones and store them flat, so that memory follows the nonzeros. `PAD`
+    has the rules for ids. There is no elementwise `==`, except with a JAX array.
+
+    Map batch axes only, and count them from the front. Mapping the last axis of padded `indices`,
+    which holds each bag, is an error; it goes unseen only if the axis before it is equally long.
+
+    A ragged `MultiHot` has no leaf with a row for each example, so:
+
+    - `jax.vmap`, `nnx.vmap` and `eqx.filter_vmap` work, and `x @ table` and `pool` then run once
+      for the whole batch. But `todense`, `x.T @ y` and `cross_entropy` read all entries for each
+      example, so give these the whole batch.
+    - `scan`, `lax.map` or `shard_map` over its rows is an error. Use `x.padded()`.
+    - `scan` works over batches of equal shapes that `jax.tree.map` has stacked.
 
     Args:
         indices: Integer ids of shape `(..., K)`. One that is out of range raises, or gives NaN
@@ -123,10 +135,12 @@ class MultiHot(Encoding):
 
     @property
     def indices(self) -> Array:
-        """The ids, with `PAD` for padding: of shape `(..., K)`, or one vector if ragged."""
+        """The ids: of shape `(..., K)`, or one vector if ragged. Either may hold `PAD`."""
         stored = self._stored
         is_view = isinstance(stored, Flat) and is_array(stored.select)
-        return stored.selected_ids() if is_view and stored.ids.ndim == 1 else stored.ids
+        if is_view and stored.ids.ndim == 1:
+            return stored.selected_ids()
+        return stored.ids
 
     @property
     def values(self) -> Array | None:

@@ -17,7 +17,8 @@ class OneHot(Encoding):
     """`jax.nn.one_hot(indices, num_classes)`, stored as its ids.
 
     `x @ table` is a gather, and `x.T @ y` a scatter-add. Indexing and reshaping the batch axes
-    give another `OneHot`.
+    give another `OneHot`. It can be mapped, scanned and sharded like its `indices`. It has no
+    elementwise `==`, except with a JAX array, so compare `.indices`. `PAD` has the rules for ids.
 
     Args:
         indices: Integer ids of any shape. One that is out of range raises, or gives NaN if traced.

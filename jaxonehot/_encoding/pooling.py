@@ -23,7 +23,8 @@ PoolMode = Literal["sum", "mean", "sqrtn", "max"]
 def pool(x: Encoding, table: ArrayLike | PackedTable, mode: PoolMode = "sum") -> Array:
     """Combine the table rows that each bag names. With "sum", `x.todense() @ table`.
 
-    An empty bag or a zero divisor gives zeros, with finite gradients.
+    An empty bag or a zero divisor gives zeros, with finite gradients. Each repeat of an id counts
+    as one entry. The batch, the table's rows or both may be sharded.
 
     Args:
         x: A `MultiHot` or a `OneHot`.
@@ -94,6 +95,7 @@ def _divided(bags: Bags, table: Table, divisor: Callable[[Array], Array]) -> Arr
 
 
 def _max(bags: Bags, table: Table) -> Array:
+    """Keep only the first entry that has each maximum, so that it gets the whole gradient."""
     rows = sum_bags(table, Entries(bags.ids[..., None]))
     live = expand(bags.ids != PAD, rows.ndim)
     fixed = lax.stop_gradient(rows)

@@ -97,8 +97,28 @@ def quantize(table: ArrayLike, bits: int = 8) -> QuantizedTable:
 
     Each row's range is cut into `2**bits - 1` equal steps, and each number is kept to within half
     a step. A constant row is exact. The result is a read-only pytree with `.shape`, `.nbytes`,
-    `.bits`, `.todense()` and `q[ids]`, which follows the id policy. It serves as the table of
-    `x @ q`, `pool` and `top_k`, which read its rows as float32. It has no gradient.
+    `.bits`, `.todense()` and `q[ids]`, where `PAD` gives a row of zeros. It serves as the table of
+    `x @ q`, `pool`, `top_k` and our layers, which read its rows as float32. With one or two numbers
+    a row, float32 is smaller.
+
+    It has no gradient. What lies around it can be trained, and so can a straight-through estimator
+    on `quantize(lax.stop_gradient(table))`.
+
+    `jax.eval_shape(lambda t: quantize(t, 4), shape)` makes a target to restore a checkpoint into.
+    Orbax refuses a target with other bits or another width, but a library that goes by shapes alone
+    cannot tell. Keep it out of `jax.tree.map` arithmetic: its one leaf is bytes. If they become
+    another dtype, reading the table raises, but a result that is uint8 again cannot be noticed.
+
+    `q.data` is a uint8 matrix with a row for each id, and each row holds, in this order:
+
+    1. The codes. At 8 bits that is a byte for each of the `width` numbers, and a row with several
+       axes is flattened in C order. At 4 bits it is `ceil(width / 2)` bytes, with that many first
+       codes in their low four bits, and the rest in their high four.
+    2. The scale, in 3 bytes: a little-endian float32 without its first byte, which is 0.
+    3. The offset, in 4 bytes: a little-endian float32.
+
+    A number is `(code - 2**(bits - 1)) * scale + offset` in float32. The product is exact, so every
+    platform reads the same number.
 
     Args:
         table: A float array whose rows lie along axis 0. It is read as float32.
@@ -110,6 +130,11 @@ def quantize(table: ArrayLike, bits: int = 8) -> QuantizedTable:
     >>> q = joh.quantize(jnp.array([[0.0, 7.4, 15.0], [0.3, 0.3, 0.3]]), bits=4)
     >>> q[0].tolist(), q.nbytes
     ([0.0, 7.0, 15.0], 18)
+    >>> row = np.asarray(q.data[0])
+    >>> codes = np.concatenate([row[:2] & 15, row[:2] >> 4])[:3]
+    >>> scale, offset = np.frombuffer(bytes(1) + row[2:].tobytes(), "<f4")
+    >>> ((np.float32(codes) - 8) * scale + offset).tolist()
+    [0.0, 7.0, 15.0]
     """
     if static_count(bits, "bits") not in (8, 4):
         raise ValueError(f"quantize stores 8 or 4 bits a number, got bits={bits}.")
@@ -133,6 +158,7 @@ def quantize(table: ArrayLike, bits: int = 8) -> QuantizedTable:
 
 
 def no_gradient(name: str) -> TypeError:
+    """The error for differentiating the quantized table called `name`."""
     return TypeError(
         f"{name} is quantized, and has no gradient. Train the float table and quantize it "
         "afterwards. To train what lies around a quantized one, pass it as another argument."

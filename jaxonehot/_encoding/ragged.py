@@ -1,4 +1,4 @@
-"""Conversions between ragged input, the flat form and the padded form."""
+"""From ragged rows or offsets to the flat form, and from that to the padded form."""
 
 import itertools
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from jaxonehot._encoding.base import Encoding
 from jaxonehot._encoding.flat import Flat
 from jaxonehot._kernels import read_rows
 
-_OFFSETS = (
+_BAD_OFFSETS = (
     "Offsets must start at 0, never go down, and stay within the {size} ids, "
     "but offsets[{place}] is {value}. Each offset is where a row starts; for row lengths, "
     "pass their running sum after a leading 0, with include_last_offset=True."
@@ -63,16 +63,16 @@ def _as_numbers(values: Any) -> Any:
 
 def from_rows(rows: Any, num_classes: int, values: Any, padding: int, check: bool) -> Flat:
     """See `MultiHot.from_rows`."""
-    ids, lengths = _joined(rows, "ids")
+    ids, lengths = _flatten_rows(rows, "ids")
     values = _unpacked(values)
     if values is not None and not _is_vector(values):
-        values, counts = _joined(values, "values")
+        values, counts = _flatten_rows(values, "values")
         _check_same_lengths(lengths, counts)
     row_numbers = np.repeat(np.arange(lengths.size, dtype=np.int32), lengths)
     try:
         ids = canonical_ids(ids, num_classes, padding=padding, what="MultiHot", check=check)
     except ValueError:
-        _blame_row(ids, row_numbers, num_classes, padding)
+        _raise_with_row(ids, row_numbers, num_classes, padding)
         raise
     weights = as_weights(values, ids.shape)
     return Flat(ids, weights, row_numbers, None, lengths.size, ids.size)
@@ -92,20 +92,23 @@ def _is_vector(values: Any) -> bool:
     return getattr(values, "ndim", None) == 1 and getattr(values.dtype, "kind", None) != "O"
 
 
-def _joined(rows: Any, what: str) -> tuple[Any, np.ndarray]:
+def _flatten_rows(rows: Any, what: str) -> tuple[Any, np.ndarray]:
     """All of `rows` in one vector, and the length of each."""
     if dataframes.is_container(rows):
-        form = dataframes.read(rows)
-        if isinstance(form, dataframes.ListColumn) and (form.lengths != dataframes.NULL).all():
-            items = dataframes.to_array(form.items)
+        contents = dataframes.read(rows)
+        if (
+            isinstance(contents, dataframes.ListColumn)
+            and (contents.lengths != dataframes.NULL).all()
+        ):
+            items = dataframes.to_array(contents.items)
             if items.ndim == 1 and items.dtype.kind in "biuf" and items.size:
-                return items, form.lengths  # No row needs to be made.
-        rows = dataframes.to_array(form)
+                return items, contents.lengths  # No row needs to be made.
+        rows = dataframes.to_array(contents)
         if rows.dtype == object:
             rows = rows.tolist()  # A table's cells may be lists, which the checks below refuse.
     if isinstance(rows, np.ndarray | jax.Array) and rows.ndim == 2:
         return rows.ravel(), np.full(len(rows), rows.shape[1])
-    rows = _listed(rows, what)
+    rows = _as_list_of_rows(rows, what)
     try:
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     except TypeError:
@@ -119,7 +122,7 @@ def _joined(rows: Any, what: str) -> tuple[Any, np.ndarray]:
     if not filled:
         return np.zeros(0, np.int32 if what == "ids" else np.float32), lengths
     try:
-        joined = _join(filled)
+        joined = _concatenate_rows(filled)
         if what == "ids" and joined.dtype.kind == "f" and is_concrete(joined):
             # NumPy also makes floats of signed integers beside a uint64.
             joined = containers.to_numpy(list(itertools.chain.from_iterable(filled)))
@@ -133,7 +136,7 @@ def _joined(rows: Any, what: str) -> tuple[Any, np.ndarray]:
     return joined, lengths
 
 
-def _listed(rows: Any, what: str) -> list[Any]:
+def _as_list_of_rows(rows: Any, what: str) -> list[Any]:
     needs = f"MultiHot.from_rows needs a sequence of {what} for each row"
     if hasattr(rows, "tocsr"):
         raise TypeError(f"{needs}, got a SciPy sparse matrix. Use MultiHot.from_scipy.")
@@ -157,7 +160,7 @@ def _read_row(row: Any, what: str) -> Any:
     return _unpacked(row)
 
 
-def _join(rows: list[Any]) -> Any:
+def _concatenate_rows(rows: list[Any]) -> Any:
     try:
         if all(hasattr(row, "dtype") for row in rows):
             return np.concatenate(rows)
@@ -180,7 +183,7 @@ def _check_same_lengths(ids: np.ndarray, values: np.ndarray) -> None:
     )
 
 
-def _blame_row(ids: Any, rows: np.ndarray, num_classes: int, padding: int) -> None:
+def _raise_with_row(ids: Any, rows: np.ndarray, num_classes: int, padding: int) -> None:
     """Report the first bad id by its row, which is where the caller will look for it."""
     ids = np.asarray(ids)
     bad = ((ids < PAD) | (ids >= num_classes)) & (ids != padding)
@@ -193,7 +196,7 @@ def _blame_row(ids: Any, rows: np.ndarray, num_classes: int, padding: int) -> No
 
 
 def from_offsets(
-    ids: Array, offsets: Any, num_classes: int, values: Any, closed: bool, check: bool
+    ids: Array, offsets: Any, num_classes: int, values: Any, has_last_offset: bool, check: bool
 ) -> Flat:
     """See `MultiHot.from_offsets`. The ids are canonical."""
     offsets = np.asarray(_unpacked(offsets)) if is_concrete(offsets) else jnp.asarray(offsets)
@@ -204,42 +207,45 @@ def from_offsets(
             f"MultiHot.from_offsets needs a vector of ids and a vector of offsets, got shapes "
             f"{ids.shape} and {offsets.shape}. For bags of equal width use MultiHot(ids, n)."
         )
-    num_rows = offsets.size - closed
+    num_rows = offsets.size - has_last_offset
     if num_rows < 0 or (ids.size and not num_rows):
         raise ValueError(
             f"{offsets.size} offsets leave no row for the {ids.size} ids. Give one offset for "
             "each row, starting at 0, and one more with include_last_offset=True."
         )
     if isinstance(offsets, np.ndarray):
-        rows = _host_row_numbers(offsets, ids.size, closed)
+        rows = _host_row_numbers(offsets, ids.size, has_last_offset)
     else:
-        run = lambda ids, offsets: _traced_row_numbers(ids, offsets, num_classes, closed, check)
+        run = lambda ids, offsets: _traced_row_numbers(
+            ids, offsets, num_classes, has_last_offset, check
+        )
         ids, rows = partitioned(run, ids, offsets, out_specs=jax.P)
     return Flat(ids, as_weights(values, ids.shape), rows, None, num_rows, ids.size)
 
 
 def _misplaced(offsets: Any, size: int, xp: Any) -> Any:
+    """Where an offset goes down, lies past the `size` ids, or is the first and is not 0."""
     before = xp.concatenate([offsets[:1], offsets[:-1]])
     return (offsets < before) | (offsets > size) | ((xp.arange(offsets.size) == 0) & (offsets != 0))
 
 
-def _host_row_numbers(offsets: np.ndarray, size: int, closed: bool) -> np.ndarray:
+def _host_row_numbers(offsets: np.ndarray, size: int, has_last_offset: bool) -> np.ndarray:
     misplaced = _misplaced(offsets, size, np)
     if misplaced.any():
         place = misplaced.argmax()
-        raise ValueError(_OFFSETS.format(size=size, place=place, value=offsets[place]))
-    if closed and offsets[-1] != size:
+        raise ValueError(_BAD_OFFSETS.format(size=size, place=place, value=offsets[place]))
+    if has_last_offset and offsets[-1] != size:
         raise ValueError(
             f"With include_last_offset=True the last offset must be the number of ids, {size}, "
             f"got {offsets[-1]}. If it is where the last row starts, leave that keyword out."
         )
-    bounds = np.append(offsets[: offsets.size - closed].astype(np.int64), size)
+    bounds = np.append(offsets[: offsets.size - has_last_offset].astype(np.int64), size)
     lengths = bounds[1:] - bounds[:-1]
     return np.repeat(np.arange(lengths.size, dtype=np.int32), lengths)
 
 
 def _traced_row_numbers(
-    ids: Array, offsets: Array, num_classes: int, closed: bool, check: bool
+    ids: Array, offsets: Array, num_classes: int, has_last_offset: bool, check: bool
 ) -> tuple[Array, Array]:
     if not offsets.size:
         return ids, jnp.zeros(0, jnp.int32)
@@ -247,20 +253,22 @@ def _traced_row_numbers(
 
     def find_misplaced(offsets: Array) -> Array:
         misplaced = _misplaced(offsets, ids.size, jnp)
-        if closed:
+        if has_last_offset:
             return misplaced.at[-1].max(offsets[-1] != ids.size)
         return misplaced
 
     def report(offsets: Array) -> None:
         misplaced = find_misplaced(offsets)
         place = misplaced.argmax()
-        message = _OFFSETS.format(size=ids.size, place="{}", value="{}")
+        message = _BAD_OFFSETS.format(size=ids.size, place="{}", value="{}")
         checkify.debug_check(~misplaced.any(), message, place, offsets[place])
 
     if check:
         offsets = checked(offsets, report)
-    starts = jnp.zeros(ids.size, jnp.int32).at[offsets[1 : offsets.size - closed]]
+    # An entry's row is the number of offsets, after the first, that lie at or before it.
+    starts = jnp.zeros(ids.size, jnp.int32).at[offsets[1 : offsets.size - has_last_offset]]
     rows = jnp.cumsum(starts.add(1, mode="drop"), dtype=jnp.int32)
+    # Wrong offsets make every id bad, so that they show as NaN.
     return jnp.where(find_misplaced(offsets).any(), num_classes, ids), rows
 
 
