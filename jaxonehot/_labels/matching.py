@@ -263,9 +263,9 @@ def first_retyped(
         others = [(by_type, kind) for by_type, kind in groups if kind != given_kind]
         for (by_type, kind), key in itertools.product(others, keys):
             value = parsed(key)
-            label = (
-                unknown if isinstance(value, str) else by_type.by_value(kind).get(value, unknown)
-            )
+            if isinstance(value, str):
+                continue  # Plain text cannot stand for a label of another type.
+            label = by_type.by_value(kind).get(value, unknown)
             if label != unknown:
                 return NearMiss(key, explain_retyping(key, label))
     return None
