@@ -30,9 +30,13 @@ MOVED = {
     "_rowsparse.bags.Bags": "_compat.Bags",
     "_rowsparse.layout.Layout": "_rowsparse.layout.RowLayout",
     "_rowsparse.opaque.Hidden": "_compat.Hidden",
-    # Functions are no stored format, but a fixture holds these two beside its data.
+    # Functions are no stored format, but a fixture holds these beside its data.
     "_components._jacobian.hessian": "_components.derivatives.hessian",
     "_components._jacobian.jacobian": "_components.derivatives.jacobian",
+    "_devices.parallel.data_parallel": "_devices.meshes.data_parallel",
+    "_devices.tables.shard_rows": "_devices.meshes.shard_rows",
+    "_devices.transfer.gather": "_devices.scatter_gather.gather",
+    "_devices.transfer.scatter": "_devices.scatter_gather.scatter",
 }
 """For each path in the package that pickles name, the path that it has now."""
 

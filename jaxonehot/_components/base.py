@@ -12,10 +12,18 @@ import numpy as np
 from jax.typing import DTypeLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from jaxonehot._components import labelled
+from jaxonehot._components.flat_arrays import unsharded
 from jaxonehot._components.layout import Layout
-from jaxonehot._components.matching import require_alike
-from jaxonehot._components.stretches import unsharded
+from jaxonehot._components.matching import (
+    Labels,
+    Order,
+    foreign_labels,
+    is_in_order,
+    label_order,
+    label_orders,
+    require_alike,
+    take_in_order,
+)
 from jaxonehot._core.models import instance_test
 from jaxonehot._jaxpr.call_stack import (
     Rebuilt,
@@ -29,17 +37,25 @@ from jaxonehot._jaxpr.call_stack import (
 OPERANDS = (int, float, complex, np.ndarray, np.generic, jax.Array)
 
 
+# A repr shows at most this many rows, and this many values in each.
+SHOWN_ROWS = 20
+SHOWN_VALUES = 6
+
+
 class _Misplaced(tuple[Layout, ...]):
-    """Layouts whose axes a transform has moved. It equals the plain tuple, as JAX requires."""
+    """Layouts whose axes a transform has moved, as `vmap` does with `out_axes=1`.
+
+    It equals the plain tuple, since JAX requires the two to have one tree structure.
+    """
 
 
-def _placed(layouts: tuple[Layout, ...], data: Any) -> tuple[Layout, ...]:
+def _marked_if_moved(layouts: tuple[Layout, ...], data: Any) -> tuple[Layout, ...]:
     """The layouts, marked if the transform that is rebuilding them around `data` has moved axes."""
     if len(data.shape) <= len(layouts) or _fits_one_way(data.shape, layouts):
         return tuple(layouts)  # The shape alone shows whether the names fit.
 
     def is_like(node: Any) -> bool:
-        return isinstance(node, Named) and node._layouts == layouts
+        return isinstance(node, NamedArray) and node._layouts == layouts
 
     has_moved = caller_moved_axes(Rebuilt(data, len(layouts), is_like))
     return _Misplaced(layouts) if has_moved else layouts
@@ -52,7 +68,9 @@ def _fits_one_way(shape: tuple[int, ...], layouts: tuple[Layout, ...]) -> bool:
 
 
 def _binary(op: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(self: "Named", other: Any) -> Any:
+    """The method for an elementwise operator, which checks the names and keeps them."""
+
+    def method(self: "NamedArray", other: Any) -> Any:
         if type(other) in (list, tuple, dict):  # Python's own answer to `==` would be False.
             raise TypeError(
                 f"A {type(self).__name__} does not combine with a {type(other).__name__}. "
@@ -60,9 +78,9 @@ def _binary(op: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[
             )
         in_order = (lambda x, y: op(y, x)) if reflected else op
         if not isinstance(other, (*OPERANDS, type(self))):
-            return self._handed_to(other, labelled.axis_labels(other), in_order)
+            return self._with_foreign(other, foreign_labels(other), in_order)
         result = self._like(in_order(self._checked(), self._operand(other)))
-        return _with_flags(result, in_order, self, other)
+        return _remember_mask(result, in_order, self, other)
 
     return method
 
@@ -72,15 +90,17 @@ def _both_ways(op: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Calla
 
 
 def _unary(op: Callable[[Any], Any]) -> Callable[..., Any]:
-    return lambda self: _with_flags(self._like(op(self._checked())), op, self)
+    return lambda self: _remember_mask(self._like(op(self._checked())), op, self)
 
 
 def _summary(name: str) -> Callable[..., Any]:
-    def method(self: "Named", axis: Any = None, **options: Any) -> Any:
+    """The method `mean`, `std` or `var`."""
+
+    def method(self: "NamedArray", axis: Any = None, **options: Any) -> Any:
         if "out" in options:  # `np.mean(p)` calls the method so, and gives a plain array.
             return getattr(np, name)(np.asarray(self), axis, **options)
         data, where = self._checked(), options.get("where")
-        if isinstance(where, Named):
+        if isinstance(where, NamedArray):
             for mine, theirs in zip(self._layouts[::-1], where._layouts[::-1], strict=False):
                 require_alike(mine, theirs)
         result = getattr(jnp, name)(data, axis, **options)
@@ -92,34 +112,35 @@ def _summary(name: str) -> Callable[..., Any]:
     return method
 
 
-def _with_flags(result: "Named", op: Callable[..., Any], *operands: Any) -> "Named":
+def _remember_mask(result: "NamedArray", op: Callable[..., Any], *operands: Any) -> "NamedArray":
     """`result`, which remembers its values if it is a traced mask made of known ones."""
     if result._is_traced_mask():
-        flags = [known_flags(operand) for operand in operands]
+        flags = [known_mask(operand) for operand in operands]
         if all(value is not None for value in flags):
-            vars(result)["_flags"] = op(*flags)
+            vars(result)["_known_mask"] = op(*flags)
     return result
 
 
-def known_flags(mask: Any) -> np.ndarray | None:
+def known_mask(mask: Any) -> np.ndarray | None:
     """The values of a boolean array or mask, unless only the compiled program will know them.
 
     Under `jit` even `~mask` is traced, yet `p[~mask]` needs its values. So a mask that comes from
     `p.mask` carries a copy of them, which the operators keep up to date.
     """
-    if isinstance(mask, Named):
-        mask = vars(mask).get("_flags", mask._data)
+    if isinstance(mask, NamedArray):
+        mask = vars(mask).get("_known_mask", mask._data)
     if isinstance(mask, jax.core.Tracer) or not getattr(mask, "is_fully_addressable", True):
         return None
     is_boolean = isinstance(mask, bool) or getattr(mask, "dtype", None) == np.bool_
     return np.asarray(jax.device_get(mask)) if is_boolean else None
 
 
-class Named:
+class NamedArray:
     """A pytree of one array, with a layout for each of its last axes."""
 
     __slots__ = ("__dict__", "__weakref__", "_flattened")
-    _by_rank: ClassVar[dict[int, type["Named"]]] = {}
+    # The class with one named axis and the class with two, for the files that they import.
+    _by_rank: ClassVar[dict[int, type["NamedArray"]]] = {}
 
     # Above NumPy's, so that `numpy_array * p` defers to `p`.
     __array_priority__ = 2000
@@ -131,34 +152,36 @@ class Named:
     @classmethod
     def _wrap(cls, data: Any, layouts: tuple[Layout, ...]) -> Self:
         self = object.__new__(cls)
-        hold(self, ((data,), layouts))
+        set_flattened(self, ((data,), layouts))
         return self
 
     def _like(self, data: Any) -> Self:
+        """These names on other data. A `_Misplaced` mark is for the old data, and is dropped."""
         return self._wrap(data, tuple(self._layouts))
 
     @classmethod
     def _unflatten(cls, layouts: tuple[Layout, ...], children: Any) -> Self:
+        # JAX may pass any object as the leaf, so nothing is checked until the names are used.
         (data,) = children
-        shape = None if issubclass(type(data), Named) else getattr(data, "shape", None)
+        shape = None if issubclass(type(data), NamedArray) else getattr(data, "shape", None)
         if type(shape) is tuple and (len(shape) > len(layouts) or type(layouts) is _Misplaced):
-            layouts = _placed(layouts, data)
+            layouts = _marked_if_moved(layouts, data)
         self = object.__new__(cls)
-        hold(self, ((data,), layouts))
+        set_flattened(self, ((data,), layouts))
         return self
 
     @property
     def _data(self) -> Any:
-        return flatten(self)[0][0]
+        return get_flattened(self)[0][0]
 
     @property
     def _layouts(self) -> tuple[Layout, ...]:
-        return flatten(self)[1]
+        return get_flattened(self)[1]
 
     def _checked(self) -> Any:
         """The array, once it is sure that the names lie along its last axes."""
         data, sizes = self._data, tuple(layout.size for layout in self._layouts)
-        if isinstance(data, Named):
+        if isinstance(data, NamedArray):
             raise TypeError(
                 "This is one ComponentArray inside another, as `jax.jacobian` and `jax.hessian` "
                 "return. Use `joh.jacobian` or `joh.hessian`, or `.data.data` for the bare matrix."
@@ -175,7 +198,7 @@ class Named:
 
     def _operand(self, other: Any) -> Any:
         """The array of another operand, once it is sure to line up with the names."""
-        if isinstance(other, Named):
+        if isinstance(other, NamedArray):
             for mine, theirs in zip(self._layouts, other._layouts, strict=True):
                 require_alike(mine, theirs)
             return other._checked()
@@ -189,15 +212,16 @@ class Named:
                 )
         return other
 
-    def _handed_to(
-        self, other: Any, axes: Sequence[labelled.Labels], op: Callable[[Any, Any], Any]
+    def _with_foreign(
+        self, other: Any, axes: Sequence[Labels], op: Callable[[Any, Any], Any]
     ) -> Any:
-        """`op(data, other)`, with the data put in the order of the labels in `axes`.
+        """`op(data, other)` for another library's array, whose labels are `axes`.
 
-        The result is the other library's. Where the order is ours, it needs no help.
+        The data is put in the order of those labels, and the result is that library's. If the
+        orders agree, `NotImplemented` lets the library's own reflected operator do the work.
         """
-        orders = labelled.orders(self._layouts, axes)
-        if labelled.is_in_order(orders) and not self._is_misread_by(other):
+        orders = label_orders(self._layouts, axes)
+        if is_in_order(orders) and not self._is_misread_by(other):
             return NotImplemented
         return op(self._in_their_order(orders), other)
 
@@ -206,9 +230,9 @@ class Named:
         kinds = (instance_test("pandas", name) for name in ("Series", "DataFrame"))
         return len(self._layouts) == 2 and any(is_kind(other) for is_kind in kinds)
 
-    def _in_their_order(self, orders: Sequence[labelled.Order]) -> np.ndarray:
+    def _in_their_order(self, orders: Sequence[Order]) -> np.ndarray:
         inverses = [None if order is None else np.argsort(order) for order in orders]
-        return labelled.reordered(np.asarray(self._checked()), inverses)
+        return take_in_order(np.asarray(self._checked()), inverses)
 
     def _is_traced_mask(self) -> bool:
         return isinstance(self._data, jax.core.Tracer) and self._data.dtype == np.bool_
@@ -273,14 +297,17 @@ class Named:
 
     @property
     def __jax_array__(self) -> Callable[[], jax.Array] | None:
-        return None if caller_is_jax_operator() else lambda: jnp.asarray(self._data)
+        """Gives `jnp` functions the data, but makes `array * p` defer to `p`."""
+        if caller_is_jax_operator():
+            return None
+        return lambda: jnp.asarray(self._data)
 
     @property
     def __pandas_priority__(self) -> int | None:
         """Makes `series * p` defer to `p`, where pandas would pair the wrong labels."""
         operand = pandas_operand()
-        orders = labelled.orders(self._layouts, labelled.axis_labels(operand))
-        if labelled.is_in_order(orders) and not self._is_misread_by(operand):
+        orders = label_orders(self._layouts, foreign_labels(operand))
+        if is_in_order(orders) and not self._is_misread_by(operand):
             return None
         if is_pandas_update():
             raise ValueError(
@@ -294,8 +321,9 @@ class Named:
         table = pandas_factor()
         if table is not None and self.ndim == len(self._layouts):
             # In `table @ p`, pandas sums over the table's last axis and our first named one.
-            orders = [labelled.order(self._layouts[0], table.axes[-1]), None][: len(self._layouts)]
-            data = data if labelled.is_in_order(orders) else self._in_their_order(orders)
+            orders = [label_order(self._layouts[0], table.axes[-1]), None][: len(self._layouts)]
+            if not is_in_order(orders):
+                data = self._in_their_order(orders)
         return np.asarray(data, dtype=dtype, copy=copy)
 
     def __bool__(self) -> bool:
@@ -336,23 +364,23 @@ class Named:
 
 # Each call of a jitted function flattens and rebuilds every vector, which can be a quarter of a
 # small step. So the one slot holds `((data,), layouts)`, and flattening runs no Python at all.
-flatten = vars(Named)["_flattened"].__get__
-hold = vars(Named)["_flattened"].__set__
+get_flattened = vars(NamedArray)["_flattened"].__get__
+set_flattened = vars(NamedArray)["_flattened"].__set__
 
 
-def axis_labels(value: Any) -> Sequence[labelled.Labels]:
+def axis_labels(value: Any) -> Sequence[Labels]:
     """The labels along the last axes of any array, ours included."""
-    if isinstance(value, Named):
+    if isinstance(value, NamedArray):
         return [layout.labels() if layout.is_group else () for layout in value._layouts]
-    return labelled.axis_labels(value)
+    return foreign_labels(value)
 
 
-def reordered(value: Any, orders: Sequence[labelled.Order]) -> Any:
+def reordered(value: Any, orders: Sequence[Order]) -> Any:
     """The plain values of a labelled array, with its last axes each read in an order."""
-    plain = value._checked() if isinstance(value, Named) else np.asarray(value)
-    if labelled.is_in_order(orders):
+    plain = value._checked() if isinstance(value, NamedArray) else np.asarray(value)
+    if is_in_order(orders):
         return plain
-    return labelled.reordered(unsharded(plain, len(orders)), orders)
+    return take_in_order(unsharded(plain, len(orders)), orders)
 
 
 def in_order_of(layouts: Sequence[Layout], value: Any) -> Any:
@@ -361,23 +389,44 @@ def in_order_of(layouts: Sequence[Layout], value: Any) -> Any:
         return value
     if type(value) in (list, tuple):
         return type(value)(in_order_of(layouts, item) for item in value)
-    orders = labelled.orders(layouts, axis_labels(value))
-    if isinstance(value, Named) or not labelled.is_in_order(orders):
+    orders = label_orders(layouts, axis_labels(value))
+    if isinstance(value, NamedArray) or not is_in_order(orders):
         return reordered(value, orders)
     return value
 
 
-class NamedVector(Named):
-    """The part of `ComponentArray` that its helpers need to know."""
+class NamedVector(NamedArray):
+    """The base of `ComponentArray`, by which the files that it imports can recognise one."""
 
     @property
     def _layout(self) -> Layout:
         return self._layouts[0]
 
     def _unbatched(self, subject: str) -> Any:
+        """The array, once it is sure to have no batch axes."""
         data = self._checked()
         if data.ndim > 1:
             raise ValueError(
                 f"{subject} has batch axes {data.shape[:-1]}. Map over them with `jax.vmap`."
             )
         return data
+
+
+def describe_leaf(data: Any) -> str:
+    """The dtype and shape of a leaf, or the leaf itself if it is a placeholder."""
+    if not isinstance(data, np.ndarray | jax.Array | jax.ShapeDtypeStruct):
+        return repr(data)
+    text = f"{data.dtype}[{','.join(map(str, data.shape))}]"
+    return f"traced {text}" if isinstance(data, jax.core.Tracer) else text
+
+
+def is_readable(named: NamedArray) -> bool:
+    """Whether a repr can show the values. It must not raise, whatever the leaf is."""
+    data = named._data
+    if isinstance(data, jax.core.Tracer) or not isinstance(data, np.ndarray | jax.Array):
+        return False
+    if isinstance(data, jax.Array) and (data.is_deleted() or not data.is_fully_addressable):
+        return False
+    sizes = tuple(layout.size for layout in named._layouts)
+    fits = data.shape[-len(sizes) :] == sizes and type(named._layouts) is tuple
+    return fits and (jax.dtypes.issubdtype(data.dtype, np.number) or data.dtype == np.bool_)

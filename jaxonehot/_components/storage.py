@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonehot._components.base import Named
+from jaxonehot._components.base import NamedArray
 from jaxonehot._components.layout import Layout
 from jaxonehot._components.trees import one_level
 
@@ -31,7 +31,7 @@ def leaf_name(*layouts: Layout) -> str:
     return KEY_PREFIX + "_by_".join(map(_summary, layouts))
 
 
-def pickled(named: Named) -> tuple[Any, ...]:
+def pickled(named: NamedArray) -> tuple[Any, ...]:
     """The arguments of `load`: Python and NumPy objects, and none of JAX's."""
     data = named._data
     on_device = isinstance(data, jax.Array)
@@ -43,7 +43,7 @@ def pickled(named: Named) -> tuple[Any, ...]:
     return load, (FORMAT, outlines, np.asarray(data) if on_device else data, on_device)
 
 
-def load(version: int, *fields: Any) -> Named:
+def load(version: int, *fields: Any) -> NamedArray:
     """Rebuild a pickled vector or matrix."""
     if version != FORMAT:
         raise ValueError(
@@ -56,7 +56,7 @@ def load(version: int, *fields: Any) -> Named:
             f"This ComponentArray was saved as {data.dtype}, which JAX would round. "
             "Call `jax.config.update('jax_enable_x64', True)` before loading it."
         )
-    cls = Named._by_rank[len(outlines)]
+    cls = NamedArray._by_rank[len(outlines)]
     return cls._wrap(jnp.asarray(data) if on_device else data, tuple(map(_layout, outlines)))
 
 
@@ -92,6 +92,7 @@ def layouts_from_json(stored: list[Any]) -> tuple[Layout, ...]:
 
 
 def _summary(layout: Layout) -> str:
+    """The first paths and a digest. The layout keeps it, since key paths are asked for often."""
     if "_summary" not in vars(layout):
         paths = "_".join(entry.path for entry in itertools.islice(layout.leaves(), 16))
         digest = hashlib.sha256(layout.signature.encode()).hexdigest()[:16]
@@ -108,6 +109,7 @@ def _outline(layout: Layout) -> tuple[Any, ...]:
 
 
 def _layout(outline: tuple[Any, ...]) -> Layout:
+    """The inverse of `_outline`."""
     shape, members, saved = outline
     names, container = [name for name, _ in members], None
     if saved:

@@ -1,7 +1,10 @@
-"""Data, losses and tables on several devices."""
+"""Data, losses and tables on several devices.
 
-from jaxonehot._devices.parallel import data_parallel
-from jaxonehot._devices.tables import shard_rows
-from jaxonehot._devices.transfer import gather, scatter
+meshes.py            `data_parallel` and `shard_rows`
+scatter_gather.py    `scatter` and `gather`
+"""
+
+from jaxonehot._devices.meshes import data_parallel, shard_rows
+from jaxonehot._devices.scatter_gather import gather, scatter
 
 __all__ = ["data_parallel", "gather", "scatter", "shard_rows"]

@@ -29,7 +29,7 @@ def split_bits(x: Array) -> Scaled:
     """Real `x` with a mantissa of magnitude in [1, 2), even if it is zero, infinite or NaN."""
     info = jnp.finfo(x.dtype)
     bits, bias = _bits(x), info.maxexp - 1
-    field = (2 * bias + 1) << info.nmant
+    field = (2 * bias + 1) << info.nmant  # The bits of the exponent.
     mantissa = lax.bitcast_convert_type(bits & ~field | bias << info.nmant, x.dtype)
     return Scaled(mantissa, (((bits & field) >> info.nmant) - bias).astype(exponent_dtype()))
 
@@ -41,6 +41,7 @@ def split(x: Array) -> Scaled:
         return Scaled(_ldexp(x, -exponent), exponent)
     info = jnp.finfo(x.dtype)
     mantissa, exponent = split_bits(x)
+    # Keeping only the sign bit gives a zero of the same sign.
     zero = lax.bitcast_convert_type(_bits(x) & -(1 << info.bits - 1), x.dtype)
     mantissa = jnp.where(exponent < info.minexp, zero, mantissa)
     return Scaled(jnp.where(exponent == info.maxexp, x, mantissa), exponent)
@@ -100,7 +101,7 @@ def power_of_two(exponent: Array, dtype: Any) -> Array:
     return lax.bitcast_convert_type(field.astype(f"int{info.bits}") << info.nmant, dtype)
 
 
-def stored(x: Array) -> Array:
+def materialized(x: Array) -> Array:
     """`x`, which XLA's CPU compiler must now work out once and not again for each use.
 
     It sees through an optimization barrier, but stores a quotient by a 1 that it cannot see.
@@ -109,7 +110,8 @@ def stored(x: Array) -> Array:
 
 
 def _ldexp(x: Array, exponent: Array) -> Array:
-    # jnp.ldexp and jnp.frexp cost several times more, for subnormals and derivatives.
+    # `jnp.ldexp` costs several times more, for the sake of subnormals and derivatives. Shifting by
+    # halves keeps each power of two in range.
     half = exponent >> 1
     return shift(shift(x, half), exponent - half)
 
@@ -119,6 +121,7 @@ def _bits(x: Array) -> Array:
 
 
 def _absent_exponent() -> int:
+    """The exponent that marks a weight as absent. No real product comes near it."""
     return int(np.iinfo(exponent_dtype()).min)
 
 

@@ -1,7 +1,11 @@
-"""The quick way to a real product and its first derivative: count the special factors, and divide.
+"""The fast way to a real product and its first derivative: count zeros and infinities, and divide.
 
-Dividing is safe here because the total keeps its own exponent. Higher derivatives would cancel
-badly near zero, so they are left to `running`.
+The factors `[3, 0, 5]` give the product 15 of the ordinary ones, and a count of one zero. The value
+is 0, since the count is not. The partial derivative by a factor is the product without it: taking
+out the zero leaves 15, and taking out any other factor still leaves a zero.
+
+Dividing is safe because the total keeps its own exponent. Higher derivatives would cancel badly
+near zero, so they are left to `scans.py`.
 """
 
 import math
@@ -24,8 +28,11 @@ _SHORT = 8
 _BATCH = 1000
 
 
-class Tally(NamedTuple):
-    """The product of the factors' finite parts, and a count of the special factors."""
+class CountedProduct(NamedTuple):
+    """The product of the factors' finite parts, and a count of the zeros and infinities.
+
+    A count stops at 2, since a derivative takes out only one factor.
+    """
 
     mantissa: Array
     exponent: Array
@@ -44,7 +51,7 @@ class Tally(NamedTuple):
     def others(self, x: Array, weight: Array) -> Array:
         """`weight` times the product of all factors but `x`."""
         own = _finite_part(x)
-        rest = self.without(*_special(x))
+        rest = self.without(*_zero_and_infinity(x))
         quotient = Scaled(rest.mantissa / own.mantissa, rest.exponent - own.exponent)
         return scaled.join(scaled.multiply_weights(quotient, scaled.split_weight(weight)))
 
@@ -52,9 +59,11 @@ class Tally(NamedTuple):
         """`others`, with all but one division done once a product instead of once a factor."""
         total, *specials = self._weighted(cotangent)
         tables = [*_numerator(total), *map(scaled.join, specials)]
-        top, root, *at = map(scaled.stored, tables) if x.size > _SHORT * cotangent.size else tables
-        zero, infinity = _special(x)
-        special = jnp.where(infinity, jnp.where(zero, at[2], at[1]), at[0])
+        if x.size > _SHORT * cotangent.size:
+            tables = list(map(scaled.materialized, tables))
+        top, root, at_zero, at_infinity, at_nan = tables
+        zero, infinity = _zero_and_infinity(x)
+        special = jnp.where(infinity, jnp.where(zero, at_nan, at_infinity), at_zero)
         special = jnp.where(jnp.signbit(x), -special, special)
         return jnp.where(zero | infinity, special, top / x * root * root)
 
@@ -62,9 +71,10 @@ class Tally(NamedTuple):
         """`gradient` for float32 segments, by one lookup a factor in a table of float64."""
         parts = self._weighted(cotangent)
         table = jnp.stack([scaled.shift(m.astype(np.float64), exponent) for m, exponent in parts])
-        table = scaled.stored(table).reshape(-1, *x.shape[1:])
-        zero, infinity = _special(x)
+        table = scaled.materialized(table).reshape(-1, *x.shape[1:])
+        zero, infinity = _zero_and_infinity(x)
         ids, count = ids.reshape(-1, *[1] * (x.ndim - 1)), len(cotangent)
+        # The table has a block of rows for ordinary factors, then for zeros, infinities and NaNs.
         rows = ids + count * (zero + 2 * infinity.astype(np.int64))
         numerator = jnp.take_along_axis(table, rows, 0, mode="clip", wrap_negative_indices=False)
         quotient = numerator / jnp.where(zero | infinity, jnp.copysign(1, x), x)
@@ -74,6 +84,7 @@ class Tally(NamedTuple):
         """`cotangent` times the product: whole, then less one positive zero, infinity or NaN."""
         info, weight = jnp.finfo(cotangent.dtype), scaled.split_weight(cotangent)
         rests = [self.without(zero, inf) for inf in (False, True) for zero in (False, True)]
+        # These are the exponents that `_finite_part` gave each kind of factor.
         own_exponents = 0, info.minexp - 1, info.maxexp, info.maxexp
         return [
             scaled.multiply_weights(Scaled(mantissa, exponent - own), weight)
@@ -81,41 +92,45 @@ class Tally(NamedTuple):
         ]
 
 
-def over_axes(x: Array, axes: tuple[int, ...]) -> Tally:
-    """The tally over `axes`, which stay with length 1."""
+def over_axes(x: Array, axes: tuple[int, ...]) -> CountedProduct:
+    """The product over `axes`, which stay with length 1."""
     mantissa, exponent = _finite_part(x)
-    packed = (exponent << 2 * _COUNT_BITS) + _pack(*_special(x))
+    packed = (exponent << 2 * _COUNT_BITS) + _pack(*_zero_and_infinity(x))
     # A packed integer has room for 64 factors: one contiguous block, or two levels of strided.
-    for axis in axes[:1] * (2 if axes and _is_strided(x, axes[0]) else 1):
-        mantissa, packed = _blocks([mantissa, packed], axis)
+    if axes:
+        for _ in range(2 if _is_strided(x, axes[0]) else 1):
+            mantissa, packed = _reduce_blocks([mantissa, packed], axes[0])
     exponent, counts = packed >> 2 * _COUNT_BITS, packed & (1 << 2 * _COUNT_BITS) - 1
     for axis in axes:
         while mantissa.shape[axis] > 1:
+            # Before each further level, what the mantissas have grown moves to the exponents.
             mantissa, carry = scaled.split_bits(mantissa)
             parts = [mantissa, exponent + carry, _saturate(*_unpack(counts))]
-            mantissa, exponent, counts = _blocks(parts, axis)
-    return Tally(mantissa, exponent, counts)
+            mantissa, exponent, counts = _reduce_blocks(parts, axis)
+    return CountedProduct(mantissa, exponent, counts)
 
 
-def over_segments(x: Array, ids: Array, count: int) -> Tally:
-    """The tally of each segment, by scatters and no sort."""
-    zeros, infinities = (flag.astype(np.int64) for flag in _special(x))
-    # The top bit of the sum is the parity of the negative factors.
-    packed = _sums(zeros | infinities << 31 | jnp.signbit(x).astype(np.int64) << 63, ids, count)
+def over_segments(x: Array, ids: Array, count: int) -> CountedProduct:
+    """The product of each segment, by scatters and no sort."""
+    zeros, infinities = (flag.astype(np.int64) for flag in _zero_and_infinity(x))
+    # One scatter sums both counts, in 31 bits each. Its top bit is the parity of the signs.
+    packed = _segment_sums(
+        zeros | infinities << 31 | jnp.signbit(x).astype(np.int64) << 63, ids, count
+    )
     own = _finite_part(x)
     multiply = _by_logarithms if x.dtype == np.float32 else _by_batches
     mantissa, exponent = multiply(Scaled(abs(own.mantissa), own.exponent), ids, count)
     counts = _saturate(packed & 2**31 - 1, packed >> 31 & 2**31 - 1)
-    return Tally(jnp.where(packed < 0, -mantissa, mantissa), exponent, counts)
+    return CountedProduct(jnp.where(packed < 0, -mantissa, mantissa), exponent, counts)
 
 
-def _sums(terms: Array, ids: Array, count: int) -> Array:
+def _segment_sums(terms: Array, ids: Array, count: int) -> Array:
     return jnp.zeros((count, *terms.shape[1:]), terms.dtype).at[ids].add(terms, mode="drop")
 
 
 def _by_logarithms(factors: Scaled, ids: Array, count: int) -> Scaled:
     """A sum of logarithms in float64 is closer to the truth than a product in float32."""
-    logs = _sums(_log2(factors.mantissa.astype(np.float64)) + factors.exponent, ids, count)
+    logs = _segment_sums(_log2(factors.mantissa.astype(np.float64)) + factors.exponent, ids, count)
     exponent = jnp.floor(logs)
     return Scaled(jnp.exp2(logs - exponent).astype(np.float32), exponent.astype(np.int64))
 
@@ -139,7 +154,7 @@ def _by_batches(factors: Scaled, ids: Array, count: int) -> Scaled:
         write = lambda table, rows: table.at[ids].set(rows, mode="drop")
         return Scaled(write(products, mantissa), write(total.exponent, exponent)), None
 
-    start = Scaled(jnp.ones((count, *row), np.float64), _sums(factors.exponent, ids, count))
+    start = Scaled(jnp.ones((count, *row), np.float64), _segment_sums(factors.exponent, ids, count))
     return lax.scan(step, vary_like(start, batches), batches)[0]
 
 
@@ -160,7 +175,7 @@ def _numerator(total: Scaled) -> tuple[Array, Array]:
     return scaled.shift(total.mantissa, exponent - 2 * half), scaled.power_of_two(half, info.dtype)
 
 
-def _blocks(parts: list[Array], axis: int) -> list[Array]:
+def _reduce_blocks(parts: list[Array], axis: int) -> list[Array]:
     """In each block along `axis`, multiply the first part and add the others, all in one pass.
 
     Blocks are short enough that no mantissa overflows.
@@ -186,10 +201,12 @@ def _blocks(parts: list[Array], axis: int) -> list[Array]:
 
 
 def _is_strided(x: Array, axis: int) -> bool:
+    """Whether neighbours along `axis` lie apart in memory."""
     return math.prod(x.shape[axis + 1 :]) > 1
 
 
-def _special(x: Array) -> tuple[Array, Array]:
+def _zero_and_infinity(x: Array) -> tuple[Array, Array]:
+    """Where `x` is zero or subnormal, and where it is infinite. The negations make a NaN both."""
     info = jnp.finfo(x.dtype)
     return ~(abs(x) >= info.tiny), ~(abs(x) <= info.max)
 
