@@ -1,9 +1,10 @@
 """The sparse gradient type.
 
-`rowsparse.py` is the type, `layout.py` says what its ids stand for, and `forms.py` how it is
-stored. `arithmetic.py` computes with one gradient, and `reductions.py` with trees of them.
-`opaque.py` keeps code that maps over leaves from changing the ids, and `sealed.py` from changing
-an update that has been rounded.
+- `rowsparse.py` is the type itself.
+- `layout.py` says which entries of the dense array an id stands for.
+- `representations.py` has the two forms in which it is stored, and computes with them.
+- `reductions.py` has `global_norm` and `pmean`, which take trees of gradients.
+- `opaque.py` keeps `jax.tree.map` from doing arithmetic on ids, or on an update that was rounded.
 """
 
 from jaxonehot._rowsparse.layout import RowLayout

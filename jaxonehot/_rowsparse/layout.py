@@ -32,6 +32,7 @@ class RowLayout(NamedTuple):
 
     @classmethod
     def checked(cls, shape: tuple[int, ...], axes: int | Sequence[int]) -> "RowLayout":
+        """The layout for the arguments that a user gave to `RowSparse`."""
         if not shape:
             raise ValueError("RowSparse needs a shape with a row axis, got ().")
         normalized = normalize_axis_tuple(axes, len(shape), "index_axes")
@@ -63,14 +64,17 @@ class RowLayout(NamedTuple):
 
     @property
     def leading(self) -> "RowLayout":
-        """The layout with the fewest more index axes in which they lead."""
+        """The layout that also indexes every axis before the last index axis of this one."""
         return self.with_axes(range(self.axes[-1]))
 
     def with_axes(self, more: Iterable[int]) -> "RowLayout":
         return RowLayout(self.shape, tuple(sorted({*self.axes, *more})))
 
     def ids(self, places: Sequence[Array], is_row: Array) -> Array:
-        """The ids at `places`, which hold an array for each index axis."""
+        """As `np.ravel_multi_index`, from an array of `places` along each index axis.
+
+        Where `is_row` is false, the id is the height.
+        """
         dtype = id_dtype(self.height)
         ids = jnp.zeros((), dtype)
         for place, size in zip(places, self.index_shape, strict=True):
@@ -78,7 +82,7 @@ class RowLayout(NamedTuple):
         return jnp.where(is_row, ids, self.height)
 
     def places(self, ids: Array) -> list[Array]:
-        """The inverse of `ids`. For no row, the first place is out of bounds."""
+        """As `np.unravel_index`. For the id of no row, the first place is out of bounds."""
         places = []
         for size in reversed(self.index_shape[1:]):
             ids, place = jnp.divmod(ids, max(size, 1))
@@ -104,11 +108,14 @@ class RowLayout(NamedTuple):
         return tuple(map(widened, parts))
 
     def _cut_up(self, part: IndexedSlices, finer: "RowLayout") -> IndexedSlices:
+        """Row 4 of a `(5, 3)` matrix, for example, becomes the cells 12, 13 and 14."""
+        # With the new index axes next to the axis of ids, each piece of a row is a row itself.
         new_axes = [axis for axis in finer.axes if axis not in self.axes]
         rows = part.row_per_id().reshape(part.ids.size, *self.row_shape)
         in_rows = [1 + self.row_axes.index(axis) for axis in new_axes]
         rows = jnp.moveaxis(rows, in_rows, range(1, 1 + len(new_axes)))
 
+        # A piece keeps the places of its row along the old axes, and is counted along the new.
         shape = rows.shape[: 1 + len(new_axes)]
         ids = lax.broadcast_in_dim(part.ids.ravel(), shape, [0])
         places = dict(zip(self.axes, self.places(ids), strict=True))

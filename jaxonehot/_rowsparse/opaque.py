@@ -1,15 +1,13 @@
-"""Pytree leaves that refuse arithmetic.
+"""Pytree leaves that refuse arithmetic, since it would silently give a wrong step.
 
 Optax maps its arithmetic over every leaf of a gradient. On plain integers that would scale or add
-the ids, and update the wrong rows without a word. So the ids are stored as PRNG keys. That is the
+the ids of a `RowSparse`, and update the wrong rows. So the ids are stored as PRNG keys. That is the
 one public dtype that passes through every transform but allows no arithmetic, and its name shows
-in JAX's error.
-
-An update that can be added to its parameter, and cannot be changed on the way.
+in JAX's error, which can therefore carry our advice.
 
 An update that was rounded at random is the step from a 16-bit number to one of its neighbours. If a
 later part of a chain scaled it, adding it would round to the nearest after all, and small steps
-would be lost.
+would be lost. So it is *sealed*: it can be added to its parameter, and nothing else.
 """
 
 import functools
@@ -27,16 +25,22 @@ ADVICE = (
     "or jaxonehot.todense(grads)"
 )
 
+_ADVICE_ON_UPDATES = (
+    "this update can only be added to its parameter, since changing it would undo "
+    "stochastic_rounding or build its table. Put the whole chain inside jaxonehot.lazy, and use "
+    "jaxonehot.global_norm(updates) or jaxonehot.todense(updates) to look at it"
+)
+
 
 def as_keys(ids: Array, height: int) -> Array:
     """`ids`, in which `height` stands for no row, in a dtype that allows no arithmetic."""
-    # No id is stored as 0, so that the `zeros_like` of a gradient touches no row.
+    # 0 stands for no row, so that the `zeros_like` of a gradient touches none.
     stored = jnp.where(ids < height, ids + 1, 0)
     words = lax.bitcast_convert_type(stored, jnp.uint32)
     if ids.dtype.itemsize == 4:
         words = words[..., None]
     count = words.shape[-1]
-    impl = key_type(count, f"jaxonehot_ids{32 * count}", f"RowSparse ids: {ADVICE}")
+    impl = _key_type(count, f"jaxonehot_ids{32 * count}", f"RowSparse ids: {ADVICE}")
     return jax.random.wrap_key_data(words, impl=impl)
 
 
@@ -51,26 +55,22 @@ def from_keys(keys: Array, height: int) -> Array:
 
 
 @functools.cache
-def key_type(words: int, name: str, tag: str) -> Any:
+def _key_type(words: int, name: str, tag: str) -> Any:
     """A kind of PRNG key that draws nothing. JAX prints `tag` when it refuses arithmetic on one."""
     draws = dict.fromkeys(["seed", "split", "random_bits", "fold_in"], _refuse)
     return define_prng_impl(key_shape=(words,), name=name, tag=tag, **draws)
 
 
 def _refuse(*_: Any) -> NoReturn:
-    """A pickle of such a key names this function."""
+    """What such a key does if it is asked for random bits. Its pickles name this function."""
     raise TypeError("These are not random keys but leaves of a jaxonehot gradient or update.")
 
 
-_ADVICE = (
-    "this update can only be added to its parameter, since changing it would undo "
-    "stochastic_rounding or build its table. Put the whole chain inside jaxonehot.lazy, and use "
-    "jaxonehot.global_norm(updates) or jaxonehot.todense(updates) to look at it"
-)
-
-
 class SealedLeaf:
-    """It holds an array or a `RowSparse`. `eqx.apply_updates` needs each update to be a leaf."""
+    """A sealed array or `RowSparse`.
+
+    It is no pytree, since `eqx.apply_updates` needs each update to be one leaf.
+    """
 
     __array_ufunc__ = None
 
@@ -81,7 +81,7 @@ class SealedLeaf:
         return (parameter + self.step).astype(parameter.dtype)
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(f"No arithmetic is allowed here: {_ADVICE}.")
+        raise TypeError(f"No arithmetic is allowed here: {_ADVICE_ON_UPDATES}.")
 
     __add__ = __sub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = __pow__ = _refuse
     __array__ = astype = _refuse
@@ -90,11 +90,14 @@ class SealedLeaf:
 
 @jax.tree_util.register_pytree_node_class
 class Sealed(SealedLeaf):
-    """The same as a pytree, which can leave `jit`. One of its leaves allows no arithmetic."""
+    """A sealed update as a pytree, which can leave `jit`.
+
+    `jax.tree.map` reaches inside it, so it has one more leaf, a key, on which arithmetic raises.
+    """
 
     def __init__(self, step: Any) -> None:
         self.step = step
-        impl = key_type(1, "jaxonehot_seal", _ADVICE)
+        impl = _key_type(1, "jaxonehot_seal", _ADVICE_ON_UPDATES)
         self.seal = jax.random.wrap_key_data(jnp.zeros(1, jnp.uint32), impl=impl)
 
     def tree_flatten(self) -> tuple[Any, None]:

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxonehot import _kernels
-from jaxonehot._core.arrays import expand, wide_dtype
+from jaxonehot._core.arrays import wide_dtype
 from jaxonehot._core.derivatives import with_value
 from jaxonehot._core.sharding import Axes, vary_like, varying_axes
-from jaxonehot._kernels import IndexedSlices, RowProgram, all_ids, all_rows
+from jaxonehot._kernels import IndexedSlices, RowProgram
 from jaxonehot._rowsparse.opaque import unsealed
+from jaxonehot._rowsparse.representations import merged, zeros_at_no_id
 from jaxonehot._rowsparse.rowsparse import RowSparse, is_row_sparse
 
 
@@ -21,6 +22,8 @@ def global_norm(tree: Any) -> Array:
     """The L2 norm of all the entries of `todense(tree)`, at the cost of the stored rows.
 
     Rows that share an id are added first. The squares of 16-bit leaves are summed in float32.
+    Unlike `optax.tree.norm` it works on a `RowSparse` outside `jax.jit` too, and on the updates
+    that `stochastic_rounding` seals.
 
     >>> table = joh.RowSparse([7, 7], jnp.array([1.0, 2.0]), (1000,))
     >>> joh.global_norm({"table": table, "bias": jnp.array(4.0)}).item()
@@ -42,15 +45,13 @@ def _sum_of_squares(x: Array) -> Array:
 
 def _squares_of_rows(owners: Axes, g: RowSparse) -> Array:
     height = g._layout.height
-    if g._distinct:
-        ids = all_ids(g._parts)
-        rows = all_rows(g._parts)
-    else:
-        ids, rows = _kernels.merge(g._parts, height)
-    squares = _sum_of_squares(jnp.where(expand(ids < height, rows.ndim), rows, 0))
+    ids, rows = merged(g._parts, height, g._distinct)
+    squares = _sum_of_squares(zeros_at_no_id(ids, rows, height))
     if g._distinct or not owners:
         return squares
 
+    # If devices share a large gradient, each can sum the squares of the rows that it owns. That has
+    # no derivative, so `squares` gives one. XLA drops it unless a derivative is taken.
     terms = RowProgram.trace(lambda _, row: [_sum_of_squares(row)], [ids[0], rows[0]])
     if not _kernels.is_worth_delivering(terms, g._parts, height, owners):
         return squares
@@ -78,13 +79,14 @@ def pmean(tree: Any, axis_name: Hashable | Sequence[Hashable]) -> Any:
 
 
 def _psum(g: RowSparse, axes: tuple[Hashable, ...]) -> RowSparse:
+    """Repeated ids add, so a sum over devices is all their terms side by side."""
     parts = g._parts
     for axis in axes:
-        parts = joined_over(parts, axis)
+        parts = _gathered_over(parts, axis)
     return RowSparse._of(parts, g.shape, g.dtype, axes=g.index_axes)
 
 
-def joined_over(parts: tuple[IndexedSlices, ...], axis: Hashable) -> tuple[IndexedSlices, ...]:
+def _gathered_over(parts: tuple[IndexedSlices, ...], axis: Hashable) -> tuple[IndexedSlices, ...]:
     """The terms of all the devices along `axis`, on each of them."""
     number = lax.axis_index(axis)
     blocks = vary_like(tuple(part.as_block(number) for part in parts), number)

@@ -1,11 +1,9 @@
-"""What the methods of a `RowSparse` compute, for one gradient without batch axes.
-
-The two forms of a `RowSparse`: the terms that we compute with, and the leaves that JAX sees.
+"""The two forms of a `RowSparse`: the terms that we compute with, and the leaves that JAX sees.
 
 The gradient of `w[[[1, 1, 2], [2, 2, 2]]].sum()` is
 
-    Terms:   ids [[1, 1, 2], [2, 2, 2]],  rows [1, 1]         one row for each bag
-    Leaves:  ids [1, 2, -, -, -, -],      rows [2, 4, 0, 0, 0, 0]
+    Terms:          ids [[1, 1, 2], [2, 2, 2]],  rows [1, 1]         one row for each bag
+    PytreeLeaves:   ids [1, 2, -, -, -, -],      rows [2, 4, 0, 0, 0, 0]
 
 Code that does not know the type takes its float leaves for the gradient's entries, to find a norm
 or to clip them. So the one float leaf holds just those entries, and zeros. That takes a merge and
@@ -39,7 +37,7 @@ if TYPE_CHECKING:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Terms(CompactForm):
-    """The sum of some terms. Any batch axes lead in all their arrays."""
+    """A gradient as a sum of `IndexedSlices`. Any batch axes lead in all their arrays."""
 
     parts: tuple[IndexedSlices, ...]
     marker: Array
@@ -71,19 +69,21 @@ class Terms(CompactForm):
         return tuple(part.astype(wide_dtype(self.dtype)) for part in self.parts)
 
     def _expanded(self) -> RowSparse:
+        # That module imports this one.
         from jaxonehot._rowsparse.rowsparse import RowSparse
 
         return RowSparse._of_terms(self)
 
 
-class Leaves(NamedTuple):
+class PytreeLeaves(NamedTuple):
     """Each id once, with its row of the dense array. Tree code may put anything in these fields."""
 
     ids: Array
     """They are keys, which allow no arithmetic."""
     rows: Array
     claim: Array
-    """An empty array of shape `(*batch, 0, n)`, which says that `n` ids differed."""
+    """An empty array of shape `(*batch, 0, n)`, where `n` is the number of ids when they were
+    merged. Transforms change its shape along with the others, and so it shows what they did."""
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -116,21 +116,34 @@ class Leaves(NamedTuple):
         return jnp.issubdtype(self.ids.dtype, jax.dtypes.prng_key) and not self.distinct
 
 
+def zeros_at_no_id(ids: Array, rows: Array, height: int) -> Array:
+    """`rows`, with zeros where the id stands for no row. Those may hold anything, even NaN."""
+    return jnp.where(expand(ids < height, rows.ndim), rows, 0)
+
+
+def merged(parts: tuple[IndexedSlices, ...], height: int, distinct: bool) -> tuple[Array, Array]:
+    """Each id of `parts` once, with its whole row. If they are `distinct`, that takes no work."""
+    if distinct:
+        return all_ids(parts), all_rows(parts)
+    return _kernels.merge(parts, height)
+
+
 @jax.jit
-def as_leaves(terms: Terms) -> Leaves:
+def as_leaves(terms: Terms) -> PytreeLeaves:
     """The leaves of one gradient without batch axes."""
     parts, height = terms.wide_parts, terms.layout.height
     if terms.distinct:
         ids = all_ids(parts)
-        rows = all_rows(parts)
-        rows = jnp.where(expand(ids < height, rows.ndim), rows, 0)
+        rows = zeros_at_no_id(ids, all_rows(parts), height)
     else:
         # Code may pair the ids of one flattening with the rows of another, so the order is fixed.
         ids, rows = _kernels.merge_in_order(parts, height)
-    return Leaves(as_keys(ids, height), rows.astype(terms.dtype), jnp.zeros((0, ids.size), bool))
+    return PytreeLeaves(
+        as_keys(ids, height), rows.astype(terms.dtype), jnp.zeros((0, ids.size), bool)
+    )
 
 
-def as_terms(leaves: Leaves, layout: RowLayout) -> Terms:
+def as_terms(leaves: PytreeLeaves, layout: RowLayout) -> Terms:
     """The same gradient, or batch of them, as one term."""
     if leaves.is_abstract:
         return jax.eval_shape(lambda leaves: as_terms(leaves, layout), leaves)
@@ -139,8 +152,7 @@ def as_terms(leaves: Leaves, layout: RowLayout) -> Terms:
     return Terms((part,), marker, layout, leaves.distinct)
 
 
-if TYPE_CHECKING:
-    from jaxonehot._rowsparse.rowsparse import RowSparse
+# What the methods of a `RowSparse` compute, for one gradient without batch axes.
 
 
 def indices(g: RowSparse) -> Array:
@@ -150,9 +162,7 @@ def indices(g: RowSparse) -> Array:
 
 def rows(g: RowSparse) -> Array:
     parts = g._parts
-    rows = all_rows(parts).astype(g.dtype)
-    is_row = all_ids(parts) < g._layout.height
-    return jnp.where(expand(is_row, rows.ndim), rows, 0)
+    return zeros_at_no_id(all_ids(parts), all_rows(parts).astype(g.dtype), g._layout.height)
 
 
 def coalesce(g: RowSparse) -> RowSparse:
@@ -166,7 +176,7 @@ def refined(g: RowSparse, finer: RowLayout) -> RowSparse:
 
 
 def dense(g: RowSparse) -> Array:
-    """Plain scatters into zeros, a form that XLA can fold into a table that it is added to."""
+    """The dense array, by plain scatters into zeros, which XLA can fold into a later sum."""
     layout = g._layout
     table = jnp.zeros(layout.flat_shape, wide_dtype(g.dtype))
     for part in g._parts:
@@ -176,6 +186,7 @@ def dense(g: RowSparse) -> Array:
 
 
 def add_to(g: RowSparse, table: Array, owners: Axes = ()) -> Array:
+    """`table + g`. `owners` are the mesh axes that split the rows of `table`."""
     if g.index_axes == (0,):
         return _add_to_rows(g, table, owners)
     flat = g._flattened()
@@ -193,10 +204,7 @@ def _add_to_rows(g: RowSparse, table: Array, owners: Axes) -> Array:
         return _kernels.add_to_table(table, parts, g._distinct)
 
     # A 16-bit row must be rounded once, however often its id repeats.
-    if g._distinct:
-        ids = all_ids(parts)
-        rows = all_rows(parts)
-    else:
-        ids, rows = _kernels.merge(parts, len(table))
+    ids, rows = merged(parts, len(table), g._distinct)
     sums = _kernels.read_rows(table, ids).astype(wide) + rows
+    # Without the barrier, XLA cannot tell that the reads come first, and copies the table.
     return _kernels.write_rows(table, ids, _kernels.barrier(sums.astype(table.dtype)))

@@ -1,4 +1,4 @@
-"""An array of which only some rows are stored."""
+"""`RowSparse`, an array of which only some rows are stored, and `todense`."""
 
 import dataclasses
 import functools
@@ -25,28 +25,28 @@ from jaxonehot._kernels import IndexedSlices, is_worth_exchanging
 from jaxonehot._rowsparse import representations
 from jaxonehot._rowsparse.layout import RowLayout
 from jaxonehot._rowsparse.opaque import ADVICE, unsealed
-from jaxonehot._rowsparse.representations import Leaves, Terms, as_leaves, as_terms
+from jaxonehot._rowsparse.representations import PytreeLeaves, Terms, as_leaves, as_terms
 
 _FLATTENED: "weakref.WeakValueDictionary[int, RowSparse]" = weakref.WeakValueDictionary()
 """Each gradient that has kept its leaves, by the `id` of its float leaf."""
 
 
-class _Advising(type):
+class _AdviceInRepr(type):
     # Optax's own tree maps fail on a mismatch of structure, and JAX then prints this.
     def __repr__(cls) -> str:
         return f"<class 'jaxonehot.RowSparse' ({ADVICE})>"
 
 
 @jax.tree_util.register_pytree_node_class
-class RowSparse(HasCompactForm, metaclass=_Advising):
+class RowSparse(HasCompactForm, metaclass=_AdviceInRepr):
     """`jnp.zeros(shape).at[indices].add(rows)`, stored as its rows: a table's gradient.
 
     Repeated ids add, and `PAD` is no row. A stored row counts as touched even when it is zero.
-    It can be added to another `RowSparse` or to an array, and scaled by a scalar. As a pytree it
-    is coalesced: its one float leaf holds the entries of the touched rows, so a norm or a clip of
-    that leaf is right. Mapping arithmetic over every leaf raises, since that would corrupt the
-    ids. From `jax.vmap` or `jax.lax.scan` it comes with leading batch axes on `shape`, `indices`
-    and `rows`.
+    `g + h`, `array + g`, `scalar * g`, `g / scalar` and `-g` give what the dense arrays would.
+    Only `todense` builds the table.
+
+    Repeated ids are added in float32 or wider, and rounded once. So one id that is looked up
+    10,000 times in a bfloat16 table gets 9984, where `jax.grad` stops at 256.
 
     Args:
         indices: Row numbers, of any shape.
@@ -60,15 +60,42 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
     [4.0, 0.0, 10.0, 0.0]
     >>> joh.RowSparse([2], jnp.array([[1.0, 2.0]]), (2, 3), index_axes=1).todense().tolist()
     [[0.0, 0.0, 1.0], [0.0, 0.0, 2.0]]
+
+    **As a pytree** it has one float leaf, which holds each touched row once, in the gradient's
+    dtype, and zeros in the spare places.
+
+    - A norm, a largest magnitude, a clip or an `isfinite` of the float leaves gives the dense
+      answer. Code that scales or casts every float leaf, as for mixed precision, works too.
+    - A mean or a size of that leaf does not count the untouched rows. The leaves of two gradients
+      cannot be added, since their ids differ.
+    - Arithmetic on the other leaves raises, since it would corrupt the ids. Outside `jax.jit`,
+      code that calls a method of every leaf, as `optax.tree.norm` does, fails with "Cannot call
+      abstract method".
+    - The leaves are made when the gradient is flattened, as it is to enter or leave `jax.jit`,
+      `jax.vmap` or `jax.lax.scan`. That costs a `coalesce()` and a row for each id of a bag, so
+      keep the gradient and the optimizer in one `jit`. `global_norm`, clipping inside `lazy` and
+      mapping with `is_leaf` work anywhere, and flatten nothing.
+
+    **From `jax.vmap` or `jax.lax.scan`** it comes with leading batch axes on `shape`, `indices`
+    and `rows`, which `sum` and `mean` reduce. This clips the gradient of each example:
+
+    >>> def clipped(row):
+    ...     g = joh.grad(lambda table: 5 * table[row])(jnp.ones(4))
+    ...     return g / jnp.maximum(joh.global_norm(g), 1)
+    >>> each = jax.vmap(clipped)(jnp.array([3, 1]))
+    >>> each.shape, each.mean(0).todense().tolist()
+    ((2, 4), [0.0, 0.5, 0.0, 0.5])
     """
 
     _layout: RowLayout
     _own_terms: Terms | None = None
-    """What it was made of, unless it was made of leaves."""
-    _leaves: Leaves | None = None
+    """The terms that it was made of. It has none if `tree_unflatten` made it."""
+    _leaves: PytreeLeaves | None = None
+    """The leaves that it was made of, or those that it kept from being flattened."""
     _trace: TraceRef
     """The trace in which it was made."""
 
+    # With this, `numpy_array + g` calls `__radd__`, and does not try to convert `g`.
     __array_ufunc__ = None
 
     def __init__(
@@ -98,13 +125,17 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
         distinct: bool = False,
         axes: tuple[int, ...] = (0,),
     ) -> Self:
-        """The sum of `parts`, whose rows may be wider than `dtype`."""
-        height, *row_shape = RowLayout(shape, axes).flat_shape
+        """The sum of `parts`, whose rows may be wider than `dtype`. Nothing is checked.
+
+        With `distinct`, the caller promises that no id repeats.
+        """
+        layout = RowLayout(shape, axes)
+        height, *row_shape = layout.flat_shape
         if not parts:
             no_ids = jnp.zeros(0, id_dtype(height))
             parts = [IndexedSlices.of(no_ids, jnp.zeros((0, *row_shape), dtype))]
         parts = tuple(part._replace(ids=past_the_end(part.ids, height)) for part in parts)
-        return cls._of_terms(Terms(parts, jnp.zeros(0, dtype), RowLayout(shape, axes), distinct))
+        return cls._of_terms(Terms(parts, jnp.zeros(0, dtype), layout, distinct))
 
     @classmethod
     def _of_terms(cls, terms: Terms) -> Self:
@@ -114,7 +145,7 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
         return self
 
     @property
-    def _form(self) -> Terms | Leaves:
+    def _form(self) -> Terms | PytreeLeaves:
         """The form that it was made in, which answers questions of shape at no cost."""
         form = self._own_terms or self._leaves
         assert form is not None
@@ -127,7 +158,9 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
 
     def _compacted(self) -> "Terms | RowSparse":
         form = self._form
-        return self if isinstance(form, Leaves) and not form.need_merging else self._terms
+        if isinstance(form, PytreeLeaves) and not form.need_merging:
+            return self  # Flattening it costs nothing, and its leaves may be mere placeholders.
+        return self._terms
 
     @property
     def _num_ids(self) -> int:
@@ -143,11 +176,7 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
     def _flattened(self) -> "RowSparse":
         """The same array along axis 0, reshaped so that all axes up to the last index are one."""
         leading = self._refined(self._layout.leading)
-        return leading._reshaped(RowLayout(leading._layout.flat_shape))
-
-    def _reshaped(self, layout: RowLayout) -> "RowSparse":
-        """The same ids and rows, in a layout with as many rows of that shape."""
-        return self._with(layout=layout)
+        return leading._with(layout=RowLayout(leading._layout.flat_shape))
 
     def _with(self, **changes: Any) -> "RowSparse":
         """Another `RowSparse`, with some fields of its `Terms` changed."""
@@ -181,7 +210,10 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
         return ()
 
     def _each(self, fun: Callable[..., Any], *others: Array, spec: tuple[Any, ...] = ()) -> Any:
-        """`fun(self, *others)` for each gradient of a batch, on any mesh."""
+        """`fun(self, *others)` for each gradient of a batch, on any mesh.
+
+        On an Explicit mesh, the results get the partition `spec`.
+        """
         if self._form.is_abstract:
             # It came from `jax.eval_shape`, so only the shapes of the results can be known.
             shapes_of = lambda fun: functools.partial(jax.eval_shape, fun)
@@ -261,17 +293,18 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
         return axes
 
     def _summed(self, axis: int) -> "RowSparse":
-        def of_vector(terms: Terms) -> Terms:
+        def sum_of_stack(terms: Terms) -> Terms:
             parts = tuple(part.summed() for part in terms.wide_parts)
             return Terms(parts, jnp.zeros(0, self.dtype), self._layout, distinct=False)
 
         def run(g: RowSparse) -> RowSparse:
-            of_all = of_vector
-            for _ in self._batch[1:]:
-                of_all = jax.vmap(of_all)
+            # With `axis` as the last batch axis, a `vmap` for each of the others leaves one stack.
             last = len(self._batch) - 1
             moved = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, axis, last), g._terms)
-            return self._of_terms(of_all(moved))
+            sum_of_each = sum_of_stack
+            for _ in range(last):
+                sum_of_each = jax.vmap(sum_of_each)
+            return self._of_terms(sum_of_each(moved))
 
         return partitioned(run, self, out_specs=jax.P)
 
@@ -279,10 +312,11 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
         """The same rows in another dtype."""
         if not jnp.issubdtype(dtype, jnp.inexact):
             raise TypeError(f"A RowSparse casts to float and complex dtypes only, got {dtype}.")
+        # The stored rows keep their precision, so that repeated ids are still rounded once.
         return self._with(marker=jnp.zeros((*self._batch, 0), dtype))
 
     def __add__(self, other: Any) -> Any:
-        if isinstance(other, int) and other == 0:  # Where the built-in `sum` starts.
+        if isinstance(other, int) and other == 0:  # The built-in `sum` starts from 0.
             return self
         if not isinstance(other, RowSparse | jax.Array | np.ndarray) or other.shape != self.shape:
             raise ValueError(
@@ -312,6 +346,7 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
         for part in terms.parts:
             rows = part.rows.astype(wide_dtype(part.rows.dtype))
             scaled.append(part._replace(rows=scale(rows, factor)))
+        # Scaling the empty marker gives the dtype that the dense product would have.
         marker = jnp.zeros_like(terms.marker, scale(terms.marker, factor).dtype)
         return self._of_terms(Terms(tuple(scaled), marker, terms.layout, terms.distinct))
 
@@ -345,15 +380,16 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
             along = "" if self.index_axes == (0,) else f", index_axes={self.index_axes}"
             return f"RowSparse({self.dtype}{list(self.shape)}, {self._num_ids} ids{along})"
         except (AttributeError, IndexError, TypeError, ValueError):
+            # Tree code may have put anything in the leaves, such as None or a sharding.
             return f"RowSparse(shape={self._layout.shape}, leaves={jax.tree.leaves(self._form)})"
 
-    def tree_flatten(self) -> tuple[Leaves, tuple[Any, ...]]:
+    def tree_flatten(self) -> tuple[PytreeLeaves, tuple[Any, ...]]:
         leaves = self._leaves
         if leaves is None or leaves.need_merging:
             leaves = self._merged_leaves()
         return leaves, tuple(self._layout)
 
-    def _merged_leaves(self) -> Leaves:
+    def _merged_leaves(self) -> PytreeLeaves:
         # `jax.jvp` steps out of its trace before it flattens a result.
         with self._trace.resumed_for(jax.tree.leaves(self._form)):
             leaves = self._each(lambda g: as_leaves(g._terms))
@@ -364,17 +400,18 @@ class RowSparse(HasCompactForm, metaclass=_Advising):
             _FLATTENED[id(leaves.rows)] = self
         return leaves
 
-    def _flattens_to(self, leaves: Leaves, layout: RowLayout) -> bool:
+    def _flattens_to(self, leaves: PytreeLeaves, layout: RowLayout) -> bool:
         assert self._leaves is not None
         return self._layout == layout and all(map(operator.is_, self._leaves, leaves))
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "RowSparse":
         if len(children) == 2:
+            # These leaves were pickled by an earlier release, together with their structure.
             return _unpickle(*_compat.row_sparse_fields(static, *children))
-        leaves, layout = Leaves(*children), RowLayout(*static)
-        # Frameworks take trees apart only to put them together again. The terms then come back,
-        # and XLA drops the merge.
+        leaves, layout = PytreeLeaves(*children), RowLayout(*static)
+        # Frameworks often take a tree apart only to put it together again. Giving the original
+        # back leaves the merge unused, so XLA drops it.
         source = _FLATTENED.get(id(leaves.rows))
         if source is not None and source._flattens_to(leaves, layout):
             return source
@@ -391,7 +428,7 @@ def _unpickle(
     distinct: bool,
     axes: tuple[int, ...] = (0,),
 ) -> RowSparse:
-    """Pickles name this function. Each of `parts` holds the fields of a `IndexedSlices`."""
+    """Pickles name this function. Each of `parts` holds the fields of an `IndexedSlices`."""
     layout = RowLayout(shape, axes)
     terms = tuple(IndexedSlices(past_the_end(ids, layout.height), *rest) for ids, *rest in parts)
     return RowSparse._of_terms(Terms(terms, marker, layout, distinct))

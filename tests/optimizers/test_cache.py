@@ -26,7 +26,7 @@ def readings(monkeypatch):
         return lambda *args: counts.update([name]) or fun(*args)
 
     monkeypatch.setattr(cache, "_entries", collections.OrderedDict())
-    monkeypatch.setattr(planner, "Ownership", counted("updates", planner.RowAxes))
+    monkeypatch.setattr(planner, "RowAxes", counted("updates", planner.RowAxes))
     compute = counted("rows", planner._ProgramReader._compute)
     monkeypatch.setattr(planner._ProgramReader, "_compute", compute)
     return counts
