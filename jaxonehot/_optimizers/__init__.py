@@ -12,29 +12,28 @@ cannot be done on rows is found rather than listed. For SGD after clipping by no
     change = gradient * scale               the row program, to which `scale` is a shared value
     new_table = table + change              a write, which adds `change` to the touched rows
 
-Reading an update, which computes nothing:
+Start with `lazy.py`, which makes a plan and then runs it.
+
+Making the plan computes nothing:
 
 - `tracing.py` traces the dense update, and finds the input that each of its outputs replaces.
 - `views.py` rewrites an update that slices or flattens its tables, so that they keep their rows.
 - `row_steps.py` says what one equation does to one row, along any number of index axes.
-- `ownership.py` follows those axes to find the values that are rows of each table, or refuses.
-  `zeros.py` tells it which of them are zero in the rows that are not touched.
-- `reading.py` turns the update into a `Plan`, which is data: the prelude and the row programs.
-  `cache.py` keeps both.
+- `row_axes.py` follows those axes to find the values that are rows of each table, or refuses.
+- `planner.py` turns the update into a `Plan`: the prelude, and a row program for each table.
+- `cache.py` keeps plans and row programs, so that each is made once.
 
 Running it:
 
-- `evaluation.py` runs a plan, on the plain rows that `layouts.py` makes of any table or gradient.
-  The kernel `update_rows` reads and writes them.
-- `lazy.py` joins reading and running. Around them, `checks.py` and `state_fit.py` check the
-  arguments, `precision.py` chooses the dtypes, and `rounding.py` rounds at random. `models.py`
-  suits Equinox and `placement.py` suits meshes.
+- `plan.py` has the `Plan`, and evaluates it. The kernel `update_rows` reads and writes the rows.
+- `checks.py` checks the arguments, `precision.py` chooses the dtypes, and `rounding.py` rounds
+  16-bit results at random.
+- `trees.py` has the helpers for trees of gradients, for Equinox models and for sharded state.
 
-Wrapping it:
+Building on it:
 
-- `transformation.py` has the `Optimizer` that wrappers build on, and what a user holds.
-- `accumulate.py` and `rules.py` are optimizers that stand on `lazy`. `gathered.py` is what
-  `accumulate` holds for a leaf.
+- `transformation.py` has what a user holds, and the `Optimizer` that wrappers build on.
+- `accumulate.py` is such a wrapper. `rules.py` has `rowwise_adagrad` and `ftrl`.
 """
 
 from jaxonehot._optimizers.accumulate import accumulate

@@ -1,6 +1,12 @@
-"""Gradient accumulation whose memory follows the ids.
+"""`accumulate`: gradient accumulation whose memory follows the ids.
 
-The gradients that `accumulate` holds for one leaf.
+A *round* is the `every` calls that make one step. With `every=2`, the state of one table goes:
+
+    gradient's ids    state.ids                  the inner optimizer gets
+    [7, 3, 7]         [[7, 3, -], [-, -, -]]     no row, and is told that no step is due
+    [3, 5]            [[7, 3, -], [3, 5, -]]     the rows of 7, 3, 3 and 5; the ids are then cleared
+
+Every call runs the same program, since a `cond` around the inner step would copy the table.
 """
 
 from collections.abc import Collection
@@ -37,183 +43,12 @@ from jaxonehot._rowsparse import RowLayout, RowSparse
 
 Gradient = Array | RowSparse
 
-Resize = tuple[tuple[int, ...], tuple[int, ...]]
-"""The shape of an array before `grow`, and after it."""
-
-
-class Accumulator(NamedTuple):
-    """One leaf's share of the state: its gradients since the last step."""
-
-    total: Array
-    ids: Array
-    rows: Array
-
-    @property
-    def has_rows(self) -> bool:
-        return self.ids.ndim > 0
-
-
-def shape_of(grad: Gradient | float) -> tuple[int, ...]:
-    return getattr(grad, "shape", ())
-
-
-def layout_of(held: Accumulator, grad: Gradient) -> RowLayout:
-    """The layout of the rows that `held` has, or must have beside a sparse `grad`."""
-    if isinstance(grad, RowSparse):
-        return grad._layout
-    num_axes = held.ids.shape[2] if held.ids.ndim == 3 else 1
-    return RowLayout(shape_of(grad), tuple(range(num_axes)))
-
-
-def id_shape(layout: RowLayout) -> tuple[int, ...]:
-    """An id of a stack is kept as its place along each axis, which `grow` does not change."""
-    return () if len(layout.axes) == 1 else (len(layout.axes),)
-
-
-def _stored_ids(ids: Array, layout: RowLayout) -> Array:
-    """The stored format marks a spare place with `PAD`, where a kernel has the height."""
-    if not id_shape(layout):
-        return jnp.where(ids < layout.height, ids, PAD)
-    return jnp.where((ids < layout.height)[:, None], jnp.stack(layout.places(ids), -1), PAD)
-
-
-def _from_stored(ids: Array, layout: RowLayout) -> Array:
-    if not id_shape(layout):
-        return past_the_end(ids, layout.height)
-    places = list(jnp.moveaxis(ids, -1, 0))
-    is_row = jnp.stack(list(map(is_class, places, layout.index_shape))).all(0)
-    return layout.ids(places, is_row)
-
-
-def nothing(param: Array | None) -> tuple[Array | None, ...]:
-    if param is None:
-        return None, None, None
-    dtype = wide_dtype(jnp.result_type(param))
-    return Accumulator(jnp.zeros((), dtype), jnp.full((), PAD, jnp.int32), jnp.zeros((), dtype))
-
-
-def with_room(held: Accumulator, grad: Gradient | None, every: int) -> Accumulator:
-    """`held`, grown if need be to take `grad`."""
-    if grad is None:
-        return held
-    if not isinstance(grad, RowSparse):
-        if held.total.shape == shape_of(grad):
-            return held
-        return held._replace(total=jnp.zeros(shape_of(grad), held.total.dtype))
-
-    height, *row_shape = grad._layout.flat_shape
-    room = max(min(grad._num_ids, height), 1)  # Orbax cannot save an empty array.
-    if not held.has_rows:
-        ids = jnp.full((every, room, *id_shape(grad._layout)), PAD, id_dtype(height))
-        return held._replace(ids=ids, rows=jnp.zeros((every, room, *row_shape), held.rows.dtype))
-    return _with_places(held, room)
-
-
-def _with_places(held: Accumulator, room: int) -> Accumulator:
-    if room <= held.ids.shape[1]:
-        return held
-    return held._replace(ids=padded(held.ids, 1, room, PAD), rows=padded(held.rows, 1, room, 0))
-
-
-def with_gradient(held: Accumulator, grad: Gradient, turn: Array) -> Accumulator:
-    if not isinstance(grad, RowSparse):
-        return held._replace(total=held.total + jnp.asarray(grad, held.total.dtype))
-    ids, rows = partitioned(_stored, held.ids, held.rows, grad, turn, out_specs=jax.P)
-    return held._replace(ids=ids, rows=rows)
-
-
-def _stored(all_ids: Array, all_rows: Array, grad: RowSparse, turn: Array) -> tuple[Array, Array]:
-    """The ids and rows of the round, with those of `grad` at `turn`."""
-    height = grad._layout.height
-    room = all_ids.shape[1]
-    ids, rows = merge(grad._parts, height)
-    ids = padded(_stored_ids(ids, grad._layout), 0, room, PAD)
-    rows = padded(rows, 0, room, 0).astype(all_rows.dtype)
-    return jnp.asarray(all_ids).at[turn].set(ids), jnp.asarray(all_rows).at[turn].set(rows)
-
-
-def total_of(held: Accumulator, grad: Gradient, is_due: Array) -> Gradient:
-    """The sum of the round's gradients. Until it is due, it touches no row."""
-    if not held.has_rows:
-        return held.total
-    layout = layout_of(held, grad)
-    ids = jnp.where(is_due, _from_stored(held.ids, layout), layout.height)
-    parts = [IndexedSlices.of(ids, held.rows)]
-    sparse_total = RowSparse._of(parts, grad.shape, held.rows.dtype, axes=layout.axes)
-    if held.total.ndim == 0:
-        return sparse_total
-    return held.total + sparse_total
-
-
-def cleared(held: Accumulator, is_due: Array) -> Accumulator:
-    """Rows need no clearing, since they count only beside an id."""
-    return held._replace(
-        total=jnp.where(is_due, 0, held.total), ids=jnp.where(is_due, PAD, held.ids)
-    )
-
-
-def prepared_to_grow(
-    old: Accumulator, into: Accumulator, inner_shapes: Collection[Resize], name: str
-) -> tuple[Accumulator, Accumulator]:
-    """The old and the fresh share of one leaf, such that the first fits into the second.
-
-    Args:
-        old: The share of the run so far.
-        into: That of the fresh state.
-        inner_shapes: Those of each array that the inner optimizer keeps for the leaf.
-        name: What a message calls its ids.
-    """
-    if old.total.ndim:
-        old = old._replace(total=_grown_total(old.total, into.total, inner_shapes))
-        if not into.total.ndim:
-            into = into._replace(total=on_devices_of(old.total, into.total))
-    elif into.total.ndim:
-        old = old._replace(total=into.total)
-
-    # The room for sparse gradients follows the batch, so either may have more.
-    if not (old.has_rows and into.has_rows):
-        sized = old if old.has_rows else into
-        ids, rows = on_devices_of(sized.ids, into.ids), on_devices_of(sized.rows, into.rows)
-        return old._replace(ids=ids, rows=rows), into._replace(ids=ids, rows=rows)
-    if len(old.ids) != len(into.ids):
-        raise ValueError(
-            f"grow got {name} from accumulate with every={len(old.ids)}, and a fresh "
-            f"one with every={len(into.ids)}. Make the fresh state with the same optimizer."
-        )
-    return old, _with_places(into, old.ids.shape[1])
-
-
-def _grown_total(total: Array, fresh: Array, inner_shapes: Collection[Resize]) -> Array:
-    """A fresh total is a scalar until it is needed, but the inner state may show the new shape."""
-    shapes = {new for old, new in inner_shapes if old == total.shape}
-    if fresh.ndim or len(shapes) == 1:
-        return _with_shape(total, fresh.shape or shapes.pop())
-    return total[None]  # One more axis tells the next step to pad it.
-
-
-def fitted(total: Array, shape: tuple[int, ...]) -> Array:
-    """`total`, in `shape` if `grow` has marked it with one more axis."""
-    is_marked = total.ndim > len(shape) > 0 and total.shape[0] == 1
-    return _with_shape(total, shape) if is_marked else total
-
-
-def _with_shape(total: Array, shape: tuple[int, ...]) -> Array:
-    """`total` without any mark, and padded with zeros. One that does not fit stays as it is."""
-    extra = total.ndim - len(shape)
-    if extra < 0 or set(total.shape[:extra]) - {1}:
-        return total
-    widths = [(0, new - old) for old, new in zip(total.shape[extra:], shape, strict=True)]
-    if any(after < 0 for _, after in widths):
-        return total
-    pad = lambda total: jnp.pad(total.reshape(total.shape[extra:]), widths)
-    return partitioned(pad, total, out_specs=lambda: jax.P(*spec_of(total)[extra:]))
-
-
-_OTHER_TREE = "it gathers gradients for another tree of parameters"
-
 
 class AccumulateState(NamedTuple):
-    """The last three are trees like the parameters, whose leaves are scalars until first needed."""
+    """The state of `accumulate`.
+
+    Its last three fields are trees like the parameters, whose leaves are scalars until needed.
+    """
 
     mini_step: Array
     gradient_step: Array
@@ -227,20 +62,38 @@ class AccumulateState(NamedTuple):
     """The row of each of `ids`."""
 
 
+class Accumulator(NamedTuple):
+    """One leaf's gradients since the last step: its `totals`, `ids` and `rows` in the state."""
+
+    total: Array
+    ids: Array
+    rows: Array
+
+    @property
+    def has_rows(self) -> bool:
+        return self.ids.ndim > 0
+
+
 def accumulate(
     tx: optax.GradientTransformation, every: int, *, use_grad_mean: bool = True
 ) -> LazyTransformation:
     """One lazy step of `tx` on the mean of `every` gradients, as `optax.MultiSteps`.
 
     The calls in between change no parameter. Batches may differ in size: the state grows to hold
-    `every` times the largest. So its shapes change at the first call, which `jax.jit` follows by
-    compiling again. Where they must not change (a `scan` carry, the target of a restore), size it
-    with `init(params, grads)`. There `grads` may come from `jax.eval_shape`.
+    `every` times the largest. So its shapes change at the first call and at any larger batch.
+    `jax.jit` then compiles again, and may warn once that the outgrown buffers could not be reused.
 
     Args:
         tx: A plain or a lazy optimizer.
         every: How many gradients make one step.
         use_grad_mean: Whether to step on their mean, or else on their sum.
+
+    Raises:
+        ValueError: From an update, if the state was made with another `every`, or holds gradients
+            for a leaf whose gradient is now None. Two faults show only in the state's values, and
+            so raise only outside `jax.jit`. Under it, a stored id past the end of the table is
+            dropped, and a round of dense gradients that is already longer than `every` ends at
+            once, on all that it holds.
 
     >>> tx, table = joh.accumulate(optax.sgd(1.0), every=2), jnp.zeros(3)
     >>> state = tx.init(table)
@@ -248,6 +101,17 @@ def accumulate(
     ...     table, state = tx.step(joh.RowSparse([row], jnp.ones(1), (3,)), state, table)
     >>> table.tolist()
     [-0.5, -0.5, 0.0]
+
+    Where the shapes must not change, as in a `scan` carry or the target of a restore, size the
+    state from the largest gradient. Its shapes are enough:
+
+    >>> largest = jax.eval_shape(joh.grad(lambda w, ids: w[ids].sum()), table, jnp.zeros(3, int))
+    >>> tx.init(table, largest).ids.shape
+    (2, 3)
+
+    The state is `mini_step`, `gradient_step` and `inner_opt_state`, and for each leaf `totals` for
+    dense gradients, and `ids` and `rows` for sparse ones. Each of the last three is a scalar until
+    it is needed. This is format 1, which all later releases open.
     """
     inner = optimizer_of(tx)
     if inner.accumulates:
@@ -256,60 +120,185 @@ def accumulate(
         raise ValueError(f"every must be 1 or more, got {every}.")
 
     def init(params: Tree, grads: Tree) -> AccumulateState:
-        gathered = map_to_many(nothing, 3, params)
+        held = map_to_many(_empty, 3, params)
         if grads is not None:
-            sized = lambda grad, *held: with_room(Accumulator(*held), grad, every)
-            gathered = map_to_many(sized, 3, _as_stored(grads, None), *gathered)
-        return AccumulateState(jnp.int32(0), jnp.int32(0), inner.init(params, grads), *gathered)
+            sized = lambda grad, *arrays: _with_room(Accumulator(*arrays), grad, every)
+            held = map_to_many(sized, 3, _in_stored_layout(grads, None), *held)
+        return AccumulateState(jnp.int32(0), jnp.int32(0), inner.init(params, grads), *held)
 
     def run(request: StepRequest) -> tuple[Tree, AccumulateState]:
         grads, state, params, _ = request.arguments
         checks.check_sparse_gradients(grads, params)
         _check_is_ours(state)
-        grads = _as_stored(grads, state.ids)
+        grads = _in_stored_layout(grads, state.ids)
         _check_state(state, grads, every)
-        turn = state.mini_step
-        is_due = turn >= every - 1
+        mini_step = state.mini_step
+        is_due = mini_step >= every - 1
 
-        def gather(grad: Gradient | None, *held: Array) -> tuple[Any, ...]:
+        def add(grad: Gradient | None, *arrays: Array) -> tuple[Any, ...]:
+            """The gradient for the inner optimizer, and then the leaf's new `Accumulator`."""
             if grad is None:
-                return None, *held
-            gathered = Accumulator(*held)
-            gathered = gathered._replace(total=fitted(gathered.total, shape_of(grad)))
-            gathered = with_room(gathered, grad, every)
-            gathered = with_gradient(gathered, grad, turn)
-            total = total_of(gathered, grad, is_due)
+                return None, *arrays
+            held = Accumulator(*arrays)
+            held = held._replace(total=_fitted(held.total, _shape_of(grad)))
+            held = _with_room(held, grad, every)
+            held = _with_gradient(held, grad, mini_step)
+            total = _total_of(held, grad, is_due)
             if use_grad_mean:
-                total = _mean(total, turn, every)
-            return total, *cleared(gathered, is_due)
+                total = _mean(total, mini_step, every)
+            return total, *_cleared(held, is_due)
 
-        totals, *gathered = map_to_many(gather, 4, grads, state.totals, state.ids, state.rows)
+        totals, *held = map_to_many(add, 4, grads, state.totals, state.ids, state.rows)
+        # The totals are float32 or wider, but the updates must have the dtypes of a plain step.
         tables = float_dtypes(params)
         dtypes = {path: widest(x, tables.get(path, x)) for path, x in float_dtypes(grads).items()}
         request = request.with_arguments(grads=totals, state=state.inner_opt_state)
         result, inner_state = inner.run(request._replace(is_due=is_due, gradient_dtypes=dtypes))
 
-        next_turn = jnp.where(is_due, 0, turn + 1)
+        next_mini_step = jnp.where(is_due, 0, mini_step + 1)
         steps = jnp.where(is_due, optax.safe_increment(state.gradient_step), state.gradient_step)
-        return result, AccumulateState(next_turn, steps, inner_state, *gathered)
+        return result, AccumulateState(next_mini_step, steps, inner_state, *held)
 
     optimizer = Optimizer(init, run, inner.rule, inner.key, accumulates=True)
     return LazyTransformation(optimizer.start, optimizer)
 
 
-def _as_stored(grads: Tree, stored_ids: Tree) -> Tree:
-    """Index axes lead, so the rank of the stored rows tells them, and no others can be mixed in.
+def _in_stored_layout(grads: Tree, stored_ids: Tree) -> Tree:
+    """`grads`, each in the layout in which its rows are stored.
 
-    Only cells may join a round of whole rows.
+    The state does not record index axes. They are made to lead, so that the rank of the stored
+    arrays tells them, and no others can be mixed in. Only the cells of a matrix may join a round
+    of its whole rows.
     """
     ids = arrays_by_path(stored_ids)
     stored = {}
     for path, grad in sparse_by_path(grads).items():
         joins_rows = is_of_cells(grad._layout) and path in ids and ids[path].ndim == 2
-        stored[path] = in_layout(
-            grad, RowLayout(grad.shape) if joins_rows else grad._layout.leading
-        )
+        layout = RowLayout(grad.shape) if joins_rows else grad._layout.leading
+        stored[path] = in_layout(grad, layout)
     return replaced(grads, stored)
+
+
+def _mean(total: Gradient, mini_step: Array, every: int) -> Gradient:
+    # Under `jit` no check can see that a round was begun with a larger `every`. It ends at once,
+    # on the mean of all that it holds. In any other round this factor is exactly 1.
+    shrinking = jnp.where(mini_step < every, 1.0, every / (mini_step + 1))
+    return total / every * shrinking.astype(total.dtype)
+
+
+# Adding one leaf's gradient to its `Accumulator`.
+
+
+def _empty(param: Array | None) -> tuple[Array | None, ...]:
+    if param is None:
+        return None, None, None
+    dtype = wide_dtype(jnp.result_type(param))
+    return Accumulator(jnp.zeros((), dtype), jnp.full((), PAD, jnp.int32), jnp.zeros((), dtype))
+
+
+def _with_room(held: Accumulator, grad: Gradient | None, every: int) -> Accumulator:
+    """`held`, grown if need be to take `grad`."""
+    if grad is None:
+        return held
+    if not isinstance(grad, RowSparse):
+        if held.total.shape == _shape_of(grad):
+            return held
+        return held._replace(total=jnp.zeros(_shape_of(grad), held.total.dtype))
+
+    height, *row_shape = grad._layout.flat_shape
+    capacity = max(min(grad._num_ids, height), 1)  # Orbax cannot save an empty array.
+    if not held.has_rows:
+        ids = jnp.full((every, capacity, *_id_shape(grad._layout)), PAD, id_dtype(height))
+        rows = jnp.zeros((every, capacity, *row_shape), held.rows.dtype)
+        return held._replace(ids=ids, rows=rows)
+    return _with_capacity(held, capacity)
+
+
+def _with_capacity(held: Accumulator, capacity: int) -> Accumulator:
+    if capacity <= held.ids.shape[1]:
+        return held
+    ids, rows = padded(held.ids, 1, capacity, PAD), padded(held.rows, 1, capacity, 0)
+    return held._replace(ids=ids, rows=rows)
+
+
+def _with_gradient(held: Accumulator, grad: Gradient, mini_step: Array) -> Accumulator:
+    if not isinstance(grad, RowSparse):
+        return held._replace(total=held.total + jnp.asarray(grad, held.total.dtype))
+    ids, rows = partitioned(_with_rows_at, held.ids, held.rows, grad, mini_step, out_specs=jax.P)
+    return held._replace(ids=ids, rows=rows)
+
+
+def _with_rows_at(
+    all_ids: Array, all_rows: Array, grad: RowSparse, mini_step: Array
+) -> tuple[Array, Array]:
+    """The ids and rows of the round, with those of `grad` at `mini_step`."""
+    height = grad._layout.height
+    capacity = all_ids.shape[1]
+    ids, rows = merge(grad._parts, height)
+    ids = padded(_to_stored(ids, grad._layout), 0, capacity, PAD)
+    rows = padded(rows, 0, capacity, 0).astype(all_rows.dtype)
+    all_ids, all_rows = jnp.asarray(all_ids), jnp.asarray(all_rows)  # They may be NumPy's.
+    return all_ids.at[mini_step].set(ids), all_rows.at[mini_step].set(rows)
+
+
+def _total_of(held: Accumulator, grad: Gradient, is_due: Array) -> Gradient:
+    """The sum of the round's gradients. Until it is due, it touches no row."""
+    if not held.has_rows:
+        return held.total
+    layout = _layout_of(held, grad)
+    ids = jnp.where(is_due, _from_stored(held.ids, layout), layout.height)
+    parts = [IndexedSlices.of(ids, held.rows)]
+    sparse_total = RowSparse._of(parts, grad.shape, held.rows.dtype, axes=layout.axes)
+    if held.total.ndim == 0:
+        return sparse_total
+    return held.total + sparse_total
+
+
+def _cleared(held: Accumulator, is_due: Array) -> Accumulator:
+    """`held`, emptied if its step is due. Rows may stay, since they count only beside an id."""
+    return held._replace(
+        total=jnp.where(is_due, 0, held.total), ids=jnp.where(is_due, PAD, held.ids)
+    )
+
+
+def _shape_of(grad: Gradient | float) -> tuple[int, ...]:
+    return getattr(grad, "shape", ())
+
+
+def _layout_of(held: Accumulator, grad: Gradient) -> RowLayout:
+    """The layout of the rows that `held` has, or must have beside a sparse `grad`."""
+    if isinstance(grad, RowSparse):
+        return grad._layout
+    num_axes = held.ids.shape[2] if held.ids.ndim == 3 else 1
+    return RowLayout(_shape_of(grad), tuple(range(num_axes)))
+
+
+def _id_shape(layout: RowLayout) -> tuple[int, ...]:
+    """The shape of one stored id.
+
+    An id of a stack is kept as its place along each axis, which `grow` does not change.
+    """
+    return () if len(layout.axes) == 1 else (len(layout.axes),)
+
+
+def _to_stored(ids: Array, layout: RowLayout) -> Array:
+    """The stored format marks a spare place with `PAD`, where a kernel has the height."""
+    if not _id_shape(layout):
+        return jnp.where(ids < layout.height, ids, PAD)
+    return jnp.where((ids < layout.height)[:, None], jnp.stack(layout.places(ids), -1), PAD)
+
+
+def _from_stored(ids: Array, layout: RowLayout) -> Array:
+    if not _id_shape(layout):
+        return past_the_end(ids, layout.height)
+    places = list(jnp.moveaxis(ids, -1, 0))
+    is_row = jnp.stack(list(map(is_class, places, layout.index_shape))).all(0)
+    return layout.ids(places, is_row)
+
+
+# Checking that a state was made for these gradients.
+
+_OTHER_TREE = "it gathers gradients for another tree of parameters"
 
 
 def _check_is_ours(state: Tree) -> None:
@@ -336,10 +325,10 @@ def _check_state(state: AccumulateState, grads: Tree, every: int) -> None:
 
 
 def _check_leaf(held: Accumulator, path: str, grad: Gradient, every: int) -> None:
-    shape = shape_of(grad)
+    shape = _shape_of(grad)
     if not all(map(is_array, held)):
         raise state_error(_OTHER_TREE)
-    if held.total.shape not in ((), shape) and fitted(held.total, shape).shape != shape:
+    if held.total.shape not in ((), shape) and _fitted(held.total, shape).shape != shape:
         raise state_error(
             f"state.totals{path} has shape {held.total.shape}, but the gradient has shape {shape}"
         )
@@ -349,8 +338,8 @@ def _check_leaf(held: Accumulator, path: str, grad: Gradient, every: int) -> Non
         raise state_error(f"state.ids{path} has dtype {held.ids.dtype}, but ids are integers")
     if len(held.ids) != every:
         raise state_error(f"it was made with every={len(held.ids)}, but every is {every}")
-    layout = layout_of(held, grad)
-    if held.ids.shape[2:] != id_shape(layout):
+    layout = _layout_of(held, grad)
+    if held.ids.shape[2:] != _id_shape(layout):
         raise state_error(f"state.ids{path} was gathered along other index axes than {layout.axes}")
     if held.rows.shape != held.ids.shape[:2] + layout.row_shape:
         raise state_error(
@@ -367,8 +356,67 @@ def _is_known_to_hold(condition: Array) -> bool:
     return not is_tracer(condition) and bool(condition)
 
 
-def _mean(total: Gradient, turn: Array, every: int) -> Gradient:
-    # Under `jit` no check can see that a round was begun with a larger `every`. It ends at once,
-    # on the mean of all that it holds. In any other round this factor is exactly 1.
-    shrinking = jnp.where(turn < every, 1.0, every / (turn + 1))
-    return total / every * shrinking.astype(total.dtype)
+# Carrying a round that has begun through `grow`.
+
+Resize = tuple[tuple[int, ...], tuple[int, ...]]
+"""The shape of an array before `grow`, and after it."""
+
+
+def prepared_to_grow(
+    old: Accumulator, into: Accumulator, inner_shapes: Collection[Resize], name: str
+) -> tuple[Accumulator, Accumulator]:
+    """The old and the fresh share of one leaf, such that the first fits into the second.
+
+    Args:
+        old: The share of the run so far.
+        into: That of the fresh state.
+        inner_shapes: Those of each array that the inner optimizer keeps for the leaf.
+        name: What a message calls its ids.
+    """
+    if old.total.ndim:
+        old = old._replace(total=_grown_total(old.total, into.total, inner_shapes))
+        if not into.total.ndim:
+            into = into._replace(total=on_devices_of(old.total, into.total))
+    elif into.total.ndim:
+        old = old._replace(total=into.total)
+
+    # The capacity for sparse gradients follows the batch, so either may have more.
+    if not (old.has_rows and into.has_rows):
+        sized = old if old.has_rows else into
+        ids, rows = on_devices_of(sized.ids, into.ids), on_devices_of(sized.rows, into.rows)
+        return old._replace(ids=ids, rows=rows), into._replace(ids=ids, rows=rows)
+    if len(old.ids) != len(into.ids):
+        raise ValueError(
+            f"grow got {name} from accumulate with every={len(old.ids)}, and a fresh "
+            f"one with every={len(into.ids)}. Make the fresh state with the same optimizer."
+        )
+    return old, _with_capacity(into, old.ids.shape[1])
+
+
+def _grown_total(total: Array, fresh: Array, inner_shapes: Collection[Resize]) -> Array:
+    """`total` in the shape of the grown parameter, or marked if that shape is not known yet.
+
+    A fresh total is a scalar until it is needed, but the inner state may show the new shape.
+    """
+    shapes = {new for old, new in inner_shapes if old == total.shape}
+    if fresh.ndim or len(shapes) == 1:
+        return _with_shape(total, fresh.shape or shapes.pop())
+    return total[None]  # One more axis tells the next step to pad it.
+
+
+def _fitted(total: Array, shape: tuple[int, ...]) -> Array:
+    """`total`, in `shape` if `grow` has marked it with one more axis."""
+    is_marked = total.ndim > len(shape) > 0 and total.shape[0] == 1
+    return _with_shape(total, shape) if is_marked else total
+
+
+def _with_shape(total: Array, shape: tuple[int, ...]) -> Array:
+    """`total` without any mark, and padded with zeros. One that does not fit stays as it is."""
+    extra = total.ndim - len(shape)
+    if extra < 0 or set(total.shape[:extra]) - {1}:
+        return total
+    widths = [(0, new - old) for old, new in zip(total.shape[extra:], shape, strict=True)]
+    if any(after < 0 for _, after in widths):
+        return total
+    pad = lambda total: jnp.pad(total.reshape(total.shape[extra:]), widths)
+    return partitioned(pad, total, out_specs=lambda: jax.P(*spec_of(total)[extra:]))

@@ -37,6 +37,7 @@ class _HasNoKey(Exception):
 def cached(make_key: Callable[[], Hashable], make: Callable[[], T]) -> T:
     """`make()`, or what it gave for an equal key."""
     try:
+        # These two settings change what a trace gives, and no jaxpr records them.
         key = make_key(), jax.config.jax_enable_x64, jax.sharding.get_abstract_mesh()  # type: ignore[attr-defined]
         hash(key)
     except (_HasNoKey, TypeError):  # A parameter of any primitive may refuse to be hashed.
@@ -103,7 +104,8 @@ class _Names:
 def _of_operation(eqn: Eqn) -> Hashable:
     if eqn.effects or has_own_derivative(eqn) or eqn.primitive.name == compat.HIGH_LEVEL_CALL:
         raise _HasNoKey
-    # The type of the result says what these do, and leaves out the height where it should.
+    # These two parameters would bring the table's height into the key of a row's steps. The type of
+    # the result, which is in the key too, says all that they do.
     params = {name: x for name, x in eqn.params.items() if name not in ("shape", "new_sizes")}
     return eqn.primitive, eqn.ctx, _of_parameter(tuple(params.items()))
 

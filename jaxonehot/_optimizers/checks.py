@@ -1,24 +1,25 @@
-"""What `lazy` checks in its gradients, before it reads the optimizer's update.
+"""The errors and warnings of `lazy` about its arguments, and about rules that accumulate.
 
-Finding out that a state belongs to another optimizer, or to other parameters.
-
-Optax would fail deep inside a rule, or broadcast such a state, or pass it by. After any of these
-signs, the state is compared with the one that `init` makes. Without a sign it is not, since a state
-that was made by hand may differ from that one and still be right.
+A rule that cannot run on rows at all is refused elsewhere, in `row_axes.py`.
 """
 
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+from jax.extend.core import Literal, Var
 from jax.tree_util import KeyPath, keystr
 
-from jaxonehot._jaxpr.compat import is_mesh_mismatch
-from jaxonehot._optimizers.plan import is_of_cells
-from jaxonehot._optimizers.row_axes import what_a_row_is
+from jaxonehot._jaxpr.call_stack import stacklevel_of_caller
+from jaxonehot._jaxpr.compat import Eqn, Program, is_mesh_mismatch
+from jaxonehot._jaxpr.interpreter import variables
+from jaxonehot._optimizers.plan import Plan, TablePlan, is_of_cells
+from jaxonehot._optimizers.row_axes import Fill, fill_after, fills_of, what_a_row_is
+from jaxonehot._optimizers.tracing import SparseInput
 from jaxonehot._optimizers.trees import (
     Tree,
     UpdateFunction,
@@ -31,33 +32,19 @@ from jaxonehot._optimizers.trees import (
 )
 
 _USE_ACCUMULATE = "Use jaxonehot.accumulate(tx, every), outside any other wrapper."
+
 _GO_DENSE = "Ask grad for dense gradients, with sparse=False."
+
 _POSTPONERS = {
     "MultiStepsState": ("optax.MultiSteps", _USE_ACCUMULATE),
     "ApplyEvery": ("optax.apply_every", _USE_ACCUMULATE),
     "AccumulateState": ("an accumulate that is inside it", _USE_ACCUMULATE),
     "SAMState": ("optax.contrib.sam", _GO_DENSE),
 }
-"""Wrappers that treat each row alone, but save a row's change for a later step. No jaxpr shows
-that, so they are known by the names of their states."""
+"""Wrappers that treat each row alone, but save a row's change for a later step. A jaxpr does not
+always show that, so they are known by the names of their states."""
 
 _MANY_ELEMENTS = 2**22
-
-
-@contextlib.contextmanager
-def explaining_closed_over_arrays() -> Iterator[None]:
-    """The update is traced with Auto axes, to which only its arguments can be converted."""
-    try:
-        yield
-    except ValueError as error:
-        if not is_mesh_mismatch(error):
-            raise
-        raise ValueError(
-            "The optimizer closes over an array that is on an Explicit mesh, such as a traced "
-            "learning rate, and jaxonehot.lazy cannot read it there. Put it in the state, as in "
-            "jaxonehot.lazy(optax.inject_hyperparams(optax.sgd)(rate)), or use a Python number "
-            "or a NumPy array."
-        ) from error
 
 
 def check_sparse_gradients(grads: Tree, params: Tree) -> None:
@@ -74,6 +61,39 @@ def check_sparse_gradients(grads: Tree, params: Tree) -> None:
                 f"The gradient of {leaf_name(path)} has shape {grad.shape}, but the parameter has "
                 f"shape {tables[path].shape}. Pass the parameters that it was taken at."
             )
+
+
+def warn_of_dense_table(grads: Tree) -> None:
+    """No gradient is sparse. If one is large, it is probably a table's, made by `jax.grad`."""
+    for path, grad in arrays_by_path(grads).items():
+        if math.prod(grad.shape) >= _MANY_ELEMENTS:
+            warnings.warn(
+                f"No gradient is a RowSparse, so this step sweeps all of {leaf_name(path)}, of "
+                f"shape {grad.shape}. Take gradients with jaxonehot.grad rather than jax.grad; its "
+                "sparse=True says what makes a table dense. If a library takes the gradient for "
+                "you, or no leaf is a table, lazy saves nothing: use the optimizer without it.",
+                stacklevel=2,
+            )
+            return
+
+
+@contextlib.contextmanager
+def explaining_closed_over_arrays() -> Iterator[None]:
+    """Explain JAX's error for an array on an Explicit mesh that the update closes over.
+
+    The update is traced with Auto axes, to which only its arguments can be converted.
+    """
+    try:
+        yield
+    except ValueError as error:
+        if not is_mesh_mismatch(error):
+            raise
+        raise ValueError(
+            "The optimizer closes over an array that is on an Explicit mesh, such as a traced "
+            "learning rate, and jaxonehot.lazy cannot read it there. Put it in the state, as in "
+            "jaxonehot.lazy(optax.inject_hyperparams(optax.sgd)(rate)), or use a Python number "
+            "or a NumPy array."
+        ) from error
 
 
 def check_state_suits_rows(grads: Tree, state: Tree) -> None:
@@ -119,23 +139,106 @@ def _check_no_step_is_postponed(grads: Tree, state: Tree) -> None:
                 )
 
 
-def warn_of_dense_table(grads: Tree) -> None:
-    """No gradient is sparse. If one is large, it is probably a table's, made by `jax.grad`."""
-    for path, grad in arrays_by_path(grads).items():
-        if math.prod(grad.shape) >= _MANY_ELEMENTS:
-            warnings.warn(
-                f"No gradient is a RowSparse, so this step sweeps all of {leaf_name(path)}, of "
-                f"shape {grad.shape}. Take gradients with jaxonehot.grad rather than jax.grad; its "
-                "sparse=True says what makes a table dense. If a library takes the gradient for "
-                "you, or no leaf is a table, lazy saves nothing: use the optimizer without it.",
-                stacklevel=2,
-            )
-            return
-
-
 def _ends_with(path: KeyPath, ending: KeyPath) -> bool:
     return path[len(path) - len(ending) :] == ending
 
+
+def warn_if_gradients_are_saved(plan: Plan, sparse_inputs: Sequence[SparseInput]) -> None:
+    """Warn of a user's own accumulator, which no name gives away. It looks like this:
+
+        total = total + gradient
+        update = where(is_due, total, 0)
+        total = where(is_due, 0, total)
+
+    Each boolean that all rows share is tried as false and as true. In one case the gradient goes
+    into some state and not into the step, and in another that state is cleared. Momentum, which
+    also keeps gradients, does neither. Since this is only a sign, it raises no error.
+    """
+    makers = {var: eqn for eqn in plan.prelude.eqns for var in eqn.outvars}
+    for table, given in zip(plan.tables, sparse_inputs, strict=True):
+        parameter = None if given.table is None else plan.prelude.invars[given.table]
+        if _saves_gradients(table, parameter, _cases(table, makers)):
+            warnings.warn(
+                f"This optimizer seems to save the gradients of {given.name} for a later step. "
+                "Under lazy, that step changes only the rows that it touches itself, so the "
+                f"gradients of the other rows come late or are lost. {_USE_ACCUMULATE}",
+                stacklevel=stacklevel_of_caller(),
+            )
+
+
+def _cases(table: TablePlan, makers: Mapping[Var, Eqn]) -> list[dict[Var, Fill]]:
+    """For each value of each boolean, the shared operands of the row program that it decides."""
+    operands = table.program.jaxpr.invars[2 + len(table.program.reads) :]
+    cases: dict[tuple[Var, bool], dict[Var, Fill]] = {}
+    for operand, shared in zip(operands, table.shared, strict=True):
+        # An operand may be a few equations away from its boolean, as `1.0 - is_due` is.
+        chain = [shared]
+        while chain[-1] in makers and len(sources := variables(makers[chain[-1]].invars)) == 1:
+            chain += sources
+        while chain and not _is_one_boolean(chain[-1]):
+            chain.pop()
+        if not chain:
+            continue
+        boolean, *derived = reversed(chain)
+        for value in False, True:
+            fills: dict[Var, Fill] = {boolean: np.array(value)}
+            for var in derived:
+                fills[var] = fill_after(makers[var], fills)
+            cases.setdefault((boolean, value), {})[operand] = fills[shared]
+    return list(cases.values())
+
+
+def _is_one_boolean(var: Var) -> bool:
+    aval: Any = var.aval
+    return aval.dtype == bool and aval.size == 1
+
+
+def _saves_gradients(
+    table: TablePlan, parameter: Var | None, cases: Sequence[Mapping[Var, Fill]]
+) -> bool:
+    """Whether some state takes the gradient in a case with no step, and is cleared in a case."""
+    program = table.program
+    _, gradient, *operands = program.jaxpr.invars
+    olds = dict(zip(program.reads, operands, strict=False))
+    news = dict(zip(program.writes, program.jaxpr.outvars, strict=False))
+    # The step is the result of the program, or else what it writes to the parameter.
+    steps = list(program.jaxpr.outvars[len(news) :])
+    steps += [new for write, new in news.items() if table.sources[write.table].var is parameter]
+
+    saving, cleared = set(), set()
+    for case in cases:
+        inputs_of = _dependencies(program.jaxpr, case)
+        is_held_back = not any(gradient in inputs_of(step) for step in steps)
+        for write, new in news.items():
+            if write.table not in olds:
+                continue
+            if olds[write.table] not in inputs_of(new):
+                cleared.add(write)
+            elif is_held_back and gradient in inputs_of(new):
+                saving.add(write)
+    return bool(saving & cleared)
+
+
+def _dependencies(program: Program, known: Mapping[Var, Fill]) -> Callable[[Any], set[Var]]:
+    """A function from a value to the inputs that it still depends on, once some are `known`."""
+    fills = dict(known)
+    inputs = {var: {var} for var in program.invars}
+
+    def inputs_of(atom: Any) -> set[Var]:
+        return set() if isinstance(atom, Literal) else inputs.get(atom, set())
+
+    for eqn in program.eqns:
+        fill = fill_after(eqn, fills)
+        which = fills_of(eqn, fills)[0] if eqn.primitive.name == "select_n" else None
+        operands = eqn.invars if which is None else [eqn.invars[1 + int(which)]]
+        for var in eqn.outvars:
+            fills[var] = fill
+            if fill is None:
+                inputs[var] = set().union(*map(inputs_of, operands))
+    return inputs_of
+
+
+# Finding out that a state belongs to another optimizer, or to other parameters.
 
 ShapesByPath = Mapping[str, tuple[int, ...]]
 """The shape of each leaf of a tree, by its path."""
@@ -155,7 +258,13 @@ class _Misfits(NamedTuple):
 
 
 def with_state_checked(update: UpdateFunction, init: Callable[[Tree], Tree]) -> UpdateFunction:
-    """`update`, raising an error that names the cause if its state does not fit."""
+    """`update`, raising an error that names the cause if its state does not fit.
+
+    Given the state of another optimizer or of other parameters, Optax fails deep inside a rule, or
+    broadcasts that state, or returns some of it unchanged. After any of these signs, the state is
+    compared with the one that `init` makes. Without a sign it is not, since a state that was made
+    by hand may differ from that one and still be right.
+    """
 
     def checked(grads: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
         try:
@@ -166,8 +275,8 @@ def with_state_checked(update: UpdateFunction, init: Callable[[Tree], Tree]) -> 
                 raise state_error(causes[0]) from error
             raise
 
-        is_reshaped = _layout(new_state) != _layout(state) or _is_broadcast(updates, grads)
-        if is_reshaped or _passes_some_by(state, new_state):
+        is_reshaped = _shapes(new_state) != _shapes(state) or _is_broadcast(updates, grads)
+        if is_reshaped or _returns_an_array_unchanged(state, new_state):
             wrong, surplus, _ = _misfits(init, grads, state, params)
             if is_reshaped and wrong:
                 raise state_error(wrong[0])
@@ -185,7 +294,7 @@ def state_error(misfit: str) -> ValueError:
     )
 
 
-def _layout(tree: Tree) -> ShapesByPath:
+def _shapes(tree: Tree) -> ShapesByPath:
     leaves = jax.tree.leaves_with_path(tree)
     return {keystr(path): getattr(leaf, "shape", ()) for path, leaf in leaves}
 
@@ -198,7 +307,7 @@ def _is_broadcast(updates: Tree, grads: Tree) -> bool:
     )
 
 
-def _passes_some_by(state: Tree, new_state: Tree) -> bool:
+def _returns_an_array_unchanged(state: Tree, new_state: Tree) -> bool:
     pairs = zip(jax.tree.leaves(state), jax.tree.leaves(new_state), strict=True)
     return any(new is old and getattr(old, "ndim", 0) > 0 for old, new in pairs)
 
@@ -206,10 +315,10 @@ def _passes_some_by(state: Tree, new_state: Tree) -> bool:
 def _misfits(init: Callable[[Tree], Tree], grads: Tree, state: Tree, params: Tree) -> _Misfits:
     misfits = _Misfits([], [], [])
     try:
-        expected = _layout(result_types(init, grads if params is None else params))
+        expected = _shapes(result_types(init, grads if params is None else params))
     except _FAILURES:
         return misfits  # There is nothing to compare with.
-    found = _layout(state)
+    found = _shapes(state)
     leaves = jax.tree.leaves_with_path(grads, is_none_or_row_sparse)
     untrained_paths = [keystr(path) for path, grad in leaves if grad is None]
 

@@ -1,4 +1,8 @@
-"""Any Optax optimizer, on the touched rows only."""
+"""`lazy`: any Optax optimizer, on the touched rows only.
+
+A step is first written for dense gradients, with its casts and its rounding (`_dense_update`).
+That whole function is then traced, read into a plan and run on the touched rows (`_on_rows`).
+"""
 
 import contextvars
 from typing import Any
@@ -29,8 +33,8 @@ from jaxonehot._optimizers.trees import (
     arrays_by_path,
     partition_arrays,
     replaced,
+    sharded_like,
     sparse_by_path,
-    split_like,
 )
 from jaxonehot._rowsparse import RowSparse
 
@@ -45,8 +49,7 @@ def lazy(
 
     Duplicates merge, and each touched row gets the step that `tx` would give it. Other rows and
     their state stay bit for bit, under momentum and weight decay too. One step count serves all
-    rows, and dense leaves get plain `tx`. The state is that of `tx`, so the two share checkpoints.
-    Each leaf is stepped in float32 or wider, and its results are rounded once as they are stored.
+    rows, and dense leaves get plain `tx`. `LazyTransformation` describes the dtypes.
 
     Put `lazy` outside any `optax.chain` or other wrapper of Optax's. Under `jax.jit`, donate the
     parameters and the state, or XLA must copy every table at every step.
@@ -61,10 +64,58 @@ def lazy(
         ValueError: From the first update, if `tx` needs the whole table, as LAMB does, or if the
             state was made by another optimizer or for other parameters.
 
+    Warns:
+        UserWarning: If no gradient is a `RowSparse` and some leaf has `2**22` numbers or more, so
+            that each step sweeps it. That happens with `jax.grad`, and in a library that takes the
+            gradient itself, such as NumPyro. For those, use `jit`.
+
     >>> tx, table = joh.lazy(optax.sgd(0.5, momentum=0.9)), jnp.ones(3)
     >>> table, state = tx.step(joh.RowSparse([2], jnp.ones(1), (3,)), tx.init(table), table)
     >>> table.tolist()
     [1.0, 1.0, 0.5]
+
+    **Checkpoints.** The state is that of `tx`, with no scratch buffers, so a dense run's
+    checkpoint loads into a lazy one, and back. With `stochastic_rounding` it has the fields
+    `inner_state`, `rounding_key` and `rounding_step`. To go on from a run that had no key, use
+    `tx.init(params)._replace(inner_state=state)`. This is format 1, which all later releases open.
+
+    **Your own rule** is written for the dense table. Each operation must treat every row alone, or
+    reduce over the rows of the gradient only. So `clip_by_global_norm` and `clip_by_block_rms` work
+    first in the chain or after a mask of rows. The norm covers merged rows and dense leaves alike.
+
+    - Within a row, arithmetic, reductions, indexing, sorting, products, FFTs, convolutions, solves
+      and decompositions work, as do `jax.vmap` or `lax.map` of these, and transposing or flattening
+      the table and back. Reading another row, as `update - update[0]` does, is refused.
+    - Rows can be told apart by `jnp.arange`, `jnp.isin`, a constant with a row for each,
+      `update.at[3]`, `update.at[:5]`, `update.at[ids]`, or slices such as `update[5:]` that are
+      joined again in their places. `update.at[ids]` is refused with over 1,024 ids, or with values
+      from the table, as in `update.at[:5].set(update[:5] / 2)`. Use a mask for those.
+    - `lax.cond` and `lax.switch` work, as do `scan` and `fori_loop` of up to 64 steps. Longer
+      loops, `while_loop`, and `lax.reduce` with a function of your own are refused.
+    - State must have the table's rows along axis 0, or start with the index axes of a stack.
+    - A rule must not save a row's gradient for a later step, which may not touch that row. The
+      gradient would come late or be lost, so use `accumulate`. Optax's wrappers that do this are
+      refused. Your own gets a warning if a condition holds its step back and clears its sum, by a
+      `where`, a `cond` or a product. Written in another way, it may go unnoticed.
+
+    **Grids and stacks.** A row is what lies at one index into all the axes up to the last of the
+    gradient's `index_axes`: one cell of a voxel grid, or one entry of one level of a hash grid.
+
+    - A matrix of up to 4,096 columns is the exception. If its gradient is of cells, as from
+      `W[ids, cols]`, while the rule works along its rows or the state came from
+      `rowwise_adagrad`'s `init(params)`, the whole row of each cell is stepped.
+    - Columns, as of a kernel stored as `(out, in)`, are stepped one number at a time. The cost
+      follows the batch but is higher than for rows, and from `2**31` numbers on, ids need 64 bits.
+      A rule that works along a column is refused. Store a table with its rows first if you can.
+
+    **Derivatives.** A step can be differentiated to any order. Two things differ from the dense
+    step, and only for a rule that uses them:
+
+    - A `lax.cond` on a table runs both branches, as under `jax.vmap`. So a NaN slope in the branch
+      that is not taken reaches the derivative.
+    - A `jax.custom_jvp` or `custom_vjp` function is differentiated by its body, not by its rule, if
+      it takes a statistic over the rows, runs inside `shard_map`, or gives every row the same array
+      with an axis as long as the table.
     """
     if isinstance(tx, LazyTransformation) and stochastic_rounding is None:
         return tx
@@ -86,36 +137,19 @@ def optimizer_of(tx: optax.GradientTransformation | optax.MultiSteps) -> Optimiz
         context = contextvars.copy_context()
         if grads is not None:
             context.run(shown_gradients.set, grads)
-        return split_like(context.run(rule.init, params), params)
+        return sharded_like(context.run(rule.init, params), params)
 
-    return Optimizer(init, lambda request: run_lazily(rule, request), rule)
-
-
-def if_due(rule: DenseOptimizer, request: StepRequest) -> tuple[DenseOptimizer, StepRequest]:
-    """The same step, with the request's `is_due` made a part of the rule."""
-    if request.is_due is None:
-        return rule, request
-
-    def update(
-        grads: Tree, state: Tree, params: Tree, is_due: Array, extra: dict[str, Any]
-    ) -> tuple[Tree, Tree]:
-        updates, new_state = rule.update(grads, state, params, **extra)
-        updates = jax.tree.map(lambda update: jnp.where(is_due, update, 0), updates)
-        return updates, jax.tree.map(lambda new, old: jnp.where(is_due, new, old), new_state, state)
-
-    extra = {"is_due": request.is_due, "extra": request.arguments.extra}
-    return DenseOptimizer(rule.init, update), request.with_arguments(extra=extra)._replace(
-        is_due=None
-    )
+    return Optimizer(init, lambda request: _run_lazily(rule, request), rule)
 
 
-def run_lazily(rule: DenseOptimizer, request: StepRequest) -> tuple[Tree, Tree]:
+def _run_lazily(rule: DenseOptimizer, request: StepRequest) -> tuple[Tree, Tree]:
     """The updates or the new parameters, and the new state."""
-    rule, request = if_due(rule, request)
+    rule, request = _if_due(rule, request)
     grads, state, params, extra = request.arguments
     checks.check_sparse_gradients(grads, params)
     precision = Precision(request.arguments, request.gradient_dtypes)
     update = _dense_update(rule, request, precision)
+    # The seed travels as an argument, so that the traced update does not close over it.
     arguments = Arguments(grads, state, params, {"seed": request.seed, "extra": extra})
     arguments = precision.widen_gradients(arguments)
 
@@ -133,6 +167,23 @@ def run_lazily(rule: DenseOptimizer, request: StepRequest) -> tuple[Tree, Tree]:
     return cast(result, {path: dtypes[path] for path in sparse if path in dtypes}), state
 
 
+def _if_due(rule: DenseOptimizer, request: StepRequest) -> tuple[DenseOptimizer, StepRequest]:
+    """The same step, with the request's `is_due` made a part of the rule."""
+    if request.is_due is None:
+        return rule, request
+
+    def update(
+        grads: Tree, state: Tree, params: Tree, is_due: Array, extra: dict[str, Any]
+    ) -> tuple[Tree, Tree]:
+        updates, new_state = rule.update(grads, state, params, **extra)
+        updates = jax.tree.map(lambda update: jnp.where(is_due, update, 0), updates)
+        return updates, jax.tree.map(lambda new, old: jnp.where(is_due, new, old), new_state, state)
+
+    extra = {"is_due": request.is_due, "extra": request.arguments.extra}
+    request = request.with_arguments(extra=extra)._replace(is_due=None)
+    return DenseOptimizer(rule.init, update), request
+
+
 def _dense_update(rule: DenseOptimizer, request: StepRequest, precision: Precision) -> DenseUpdate:
     """The whole step, from stored values to stored values. Its keywords are `seed` and `extra`."""
     applies = request.applies
@@ -146,6 +197,7 @@ def _dense_update(rule: DenseOptimizer, request: StepRequest, precision: Precisi
         updates, state = precision.update(rule, wide)
         state = _with_unchanged_leaves(state, wide.state, given.state)
 
+        # Rounding at random needs the new parameters, even if only the updates are wanted.
         params = None
         if applies or seed is not None:
             params = optax.apply_updates(trees.where_trained(updates, wide.params), updates)
@@ -160,13 +212,18 @@ def _dense_update(rule: DenseOptimizer, request: StepRequest, precision: Precisi
         state = cast(state, state_dtypes)
         if applies:
             return cast(params, float_dtypes(given.params)), state
-        return cast(updates, {p: x for p, x in update_dtypes.items() if p not in layouts}), state
+        # A sparse update keeps its wide rows. `_run_lazily` gives it its dtype afterwards.
+        of_dense = {path: dtype for path, dtype in update_dtypes.items() if path not in layouts}
+        return cast(updates, of_dense), state
 
     return dense_update
 
 
 def _with_unchanged_leaves(new: Tree, wide: Tree, given: Tree) -> Tree:
-    """Rounding what a rule only passes by would read all of it."""
+    """`new`, with the `given` leaf wherever the rule returned its `wide` copy as it was.
+
+    Otherwise that copy would be rounded again, which would read all of it.
+    """
     news, wides = arrays_by_path(new), arrays_by_path(wide)
     olds = arrays_by_path(given)
     return replaced(new, {path: olds[path] for path in olds if news.get(path) is wides[path]})
@@ -184,12 +241,6 @@ def _steps_to(new: Tree, old: Tree, updates: Tree) -> Tree:
     )
 
 
-def _layout_of(array: Array | RowSparse) -> jax.P:
-    if not isinstance(array, RowSparse):
-        return jax.P(*spec_of(array))
-    return jax.P(array._owners) if array._owners else jax.P()
-
-
 def _on_rows(update: DenseUpdate, arguments: Arguments, applies: bool) -> tuple[Tree, Tree]:
     """Trace the update, read its plan, and run that, on any mesh."""
     arrays, combine_arguments = partition_arrays(arguments)
@@ -199,7 +250,9 @@ def _on_rows(update: DenseUpdate, arguments: Arguments, applies: bool) -> tuple[
     def on_arrays(*arrays: Array | RowSparse) -> list[Array | RowSparse]:
         nonlocal combine_results
         traced = trace_update(update, combine_arguments(arrays), applies)
-        outputs = evaluate(read_update(traced), traced.inputs, owners)
+        plan = read_update(traced)
+        checks.warn_if_gradients_are_saved(plan, traced.sparse_inputs)
+        outputs = evaluate(plan, traced.inputs, owners)
         result_arrays, combine_results = partition_arrays(traced.combine_outputs(outputs))
         return result_arrays
 
@@ -207,9 +260,15 @@ def _on_rows(update: DenseUpdate, arguments: Arguments, applies: bool) -> tuple[
         """Each result is laid out as the argument that it replaces."""
         first = arguments.params if applies else arguments.grads
         olds, _ = partition_arrays((first, arguments.state))
-        return [_layout_of(old) for old in olds]
+        return [_spec_of(old) for old in olds]
 
     with checks.explaining_closed_over_arrays():
         result_arrays = partitioned(on_arrays, *arrays, out_specs=out_specs)
     assert combine_results is not None
     return combine_results(result_arrays)
+
+
+def _spec_of(array: Array | RowSparse) -> jax.P:
+    if not isinstance(array, RowSparse):
+        return jax.P(*spec_of(array))
+    return jax.P(array._owners) if array._owners else jax.P()

@@ -1,19 +1,16 @@
-"""An optimizer's update as data: what `reading.py` makes and `evaluation.py` runs.
+"""An optimizer's update as data, which `planner.py` makes, and the code that runs it.
 
+A `Plan` runs in two stages: first its prelude, and then the row programs of all tables together.
 A `Var` here is a variable of the prelude: one of the update's inputs, a constant, or the result of
 one of the prelude's equations.
 
-Seeing a gradient, a table and its state as plain rows, which is all that the kernels know.
-
-A stack of shape `(26, 1000, 8)` is stepped as a table of 26,000 rows, and a grid of shape
-`(256, 256, 256)` as a vector. The reshapes cost nothing. The optimizer never sees them, since a
-rule may go by a leaf's shape or axes: its update is read at the real shapes.
-
-Running a `Plan`: first its prelude, and then the row programs of all the tables together.
+The kernels know only plain rows. So a stack of shape `(26, 1000, 8)` is stepped as a table of
+26,000 rows, and a grid of shape `(256, 256, 256)` as a vector. The reshapes cost nothing. The
+optimizer never sees them, since a rule may go by a leaf's shape: it is traced at the real shapes.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +20,7 @@ from jax import Array
 from jax.extend.core import Literal, Var
 
 from jaxonehot._core import sharding
-from jaxonehot._core.arrays import expand, padded
+from jaxonehot._core.arrays import expand
 from jaxonehot._core.derivatives import with_value
 from jaxonehot._core.sharding import Axes
 from jaxonehot._jaxpr import compat
@@ -44,37 +41,8 @@ from jaxonehot._kernels import (
     total,
     update_rows,
 )
+from jaxonehot._kernels.row_program import TableUpdate, Total, Updated
 from jaxonehot._rowsparse import RowLayout, RowSparse
-
-_WIDEST_ROW = 2**12
-"""A matrix with wider rows is more likely a stack of vectors, and one cell would cost too much."""
-
-
-def is_of_cells(layout: RowLayout) -> bool:
-    """Whether an id stands for one entry of a matrix, whose whole row may be stepped instead."""
-    return layout.axes == (0, 1) and len(layout.shape) == 2 and layout.shape[1] <= _WIDEST_ROW
-
-
-def in_layout(gradient: RowSparse, layout: RowLayout) -> RowSparse:
-    """The same gradient with more index axes, or else its cells as whole rows."""
-    if set(gradient.index_axes) <= set(layout.axes):
-        return gradient._refined(layout)
-
-    def as_whole_rows(cells: RowSparse) -> RowSparse:
-        parts = cells._layout.as_whole_rows(cells._parts)
-        return RowSparse._of(parts, layout.shape, cells.dtype)
-
-    return gradient._each(as_whole_rows)
-
-
-def as_rows(array: Array, axes: Sequence[int]) -> Array:
-    """`array` with its `axes` made one, which comes first."""
-    others = [axis for axis in range(array.ndim) if axis not in axes]
-    shape = math.prod(array.shape[axis] for axis in axes), *(array.shape[axis] for axis in others)
-    order = [axis for axis in (*axes, *others) if array.shape[axis] != 1]
-    if order != sorted(order):
-        array = jnp.transpose(array, (*axes, *others))
-    return array.reshape(shape)
 
 
 class Source(NamedTuple):
@@ -144,19 +112,11 @@ def evaluate(
         if not eqn.outvars or eqn.outvars[0] not in plan.statistics:
             return plain_step(eqn, operands)
         statistic = plan.statistics[eqn.outvars[0]]
-        gradient = gradients[statistic.gradient]
-        rows = merged[statistic.gradient]
-        is_sum_of_all = eqn.primitive.name == "reduce_sum" and not eqn.outvars[0].aval.ndim
-        height = gradient._layout.height
-        if is_sum_of_all and len(rows.ids) and not statistic.sources:
-            value = _sum_of_all(statistic, gradient, rows, operands)
-        else:
-            value = _statistic(statistic, eqn, rows, height, operands)
-        axes = owners_of.get(statistic.gradient, ())
-        if is_worth_delivering(statistic.terms, gradient._parts, height, axes):
-            value = with_value(value, _on_owners(statistic, eqn, gradient, axes, operands))
-        return [value]
+        var = statistic.gradient
+        axes = owners_of.get(var, ())
+        return [_statistic(statistic, eqn, operands, gradients[var], merged[var], axes)]
 
+    # The prelude gives the dense outputs, and then the operands of each table's row program.
     wanted = list(plan.dense_outputs.values())
     for table in plan.tables:
         wanted += [*(source.var for source in table.sources), *table.shared]
@@ -165,39 +125,50 @@ def evaluate(
 
     updates = []
     for table in plan.tables:
-        gradient = gradients[table.gradient]
-        parts = gradient._parts
-        arrays = [_rows_of(next(values), source) for source in table.sources]
-        shared = [next(values) for _ in table.shared]
-        count = len(table.program.writes)
-        if len(gradient.index_axes) > 1 and count:
-            # Without the barrier, XLA may fuse a reshape with a copy of the table, which it then
-            # cannot drop. With the gradient behind it too, the barrier comes after the lookups.
-            parts, arrays[:count] = barrier((parts, arrays[:count]))
-        arguments = table.program, parts, gradient._layout.height, arrays, shared
-        updates.append(
-            plan_update(*arguments, merged.get(table.gradient), _owners(table, owners_of))
-        )
+        var = table.gradient
+        axes = _owners(table, owners_of)
+        updates.append(_table_update(table, values, gradients[var], merged.get(var), axes))
 
     for table, update, updated in zip(plan.tables, updates, update_rows(updates), strict=True):
         written = zip(table.written_outputs, updated.written, table.sources, strict=False)
         for position, array, source in written:
             outputs[position] = array.reshape(shape_of(source.var))
         if table.update_output is not None:
-            assert updated.result is not None
-            gradient = gradients[table.gradient]
-            # The devices that share a gradient also share its update.
-            mesh = jax.sharding.get_abstract_mesh()
-            devices = sharding.device_count(mesh, owners_of.get(table.gradient, ()))
-            part = IndexedSlices.of(updated.ids, updated.result)
-            outputs[table.update_output] = RowSparse._of(
-                [divisible_part(part, devices, update.height)],
-                gradient.shape,
-                gradient.dtype,
-                distinct=not update.skips_merge,
-                axes=gradient.index_axes,
-            )
+            gradient, axes = gradients[table.gradient], owners_of.get(table.gradient, ())
+            outputs[table.update_output] = _sparse_update(update, updated, gradient, axes)
     return [outputs[position] for position in range(len(outputs))]
+
+
+def _table_update(
+    table: TablePlan,
+    values: Iterator[Array],
+    gradient: RowSparse,
+    merged: Merged | None,
+    owners: Axes,
+) -> TableUpdate:
+    """What the kernel needs to step one table. Its operands are the next of `values`."""
+    parts = gradient._parts
+    arrays = [_rows_of(next(values), source) for source in table.sources]
+    shared = [next(values) for _ in table.shared]
+    count = len(table.program.writes)
+    if len(gradient.index_axes) > 1 and count:
+        # Without the barrier, XLA may fuse a reshape with a copy of the table, which it then
+        # cannot drop. With the gradient behind it too, the barrier comes after the lookups.
+        parts, arrays[:count] = barrier((parts, arrays[:count]))
+    height = gradient._layout.height
+    return plan_update(table.program, parts, height, arrays, shared, merged, owners)
+
+
+def _sparse_update(
+    update: TableUpdate, updated: Updated, gradient: RowSparse, owners: Axes
+) -> RowSparse:
+    """The result of a row program, as the update that takes the place of `gradient`."""
+    assert updated.result is not None
+    # The devices that share a gradient also share its update.
+    devices = sharding.device_count(jax.sharding.get_abstract_mesh(), owners)
+    part = divisible_part(IndexedSlices.of(updated.ids, updated.result), devices, update.height)
+    distinct = not update.skips_merge
+    return RowSparse._of([part], gradient.shape, gradient.dtype, distinct, gradient.index_axes)
 
 
 def _merged_for_statistics(plan: Plan, gradients: dict[Var, RowSparse]) -> dict[Var, Merged]:
@@ -206,6 +177,68 @@ def _merged_for_statistics(plan: Plan, gradients: dict[Var, RowSparse]) -> dict[
     parts = [gradients[name]._parts for name in names]
     heights = [plan.layouts[name].height for name in names]
     return dict(zip(names, merge_all_for_update(parts, heights), strict=True))
+
+
+def _statistic(
+    statistic: Statistic,
+    reduction: Eqn,
+    operands: Sequence[Array],
+    gradient: RowSparse,
+    merged: Merged,
+    owners: Axes,
+) -> Array:
+    """Reduce over all the rows of a table: the touched ones, and then the rest, which are alike."""
+
+    def reduce(terms: Array, axes: Sequence[int]) -> Array:
+        return compat.bind_on_part(reduction, [terms], axes=tuple(axes))[0]
+
+    program, axes = statistic.terms, statistic.axes
+    parts, height = gradient._parts, gradient._layout.height
+    tables = list(map(_rows_of, operands, statistic.sources))
+    shared = operands[len(tables) :]
+    is_sum = reduction.primitive.name == "reduce_sum"
+
+    def terms_of(ids: Array, rows: Array) -> Array:
+        old = [read_rows_clipped(table, ids) for table in tables]
+        return program.on_rows(ids, rows, old, shared)[0]
+
+    # One row with a gradient of zero stands for all those that are not touched.
+    no_id = jnp.full(1, height, merged.ids.dtype)
+    zeros = jnp.zeros((1, *merged.rows.shape[1:]), merged.rows.dtype)
+    untouched = reduce(terms_of(no_id, zeros), axes)
+
+    def with_untouched(touched: Total) -> Array:
+        count = height - touched.num_rows
+        if is_sum:
+            return touched.value + _times(count, untouched)
+        # The other reductions do not mind a repeated term.
+        other = jnp.where(count > 0, untouched, touched.value)
+        return reduce(jnp.stack([touched.value, other]), [0])
+
+    if is_sum and not untouched.ndim and len(merged.ids) and not tables:
+        # A plain sum, such as a squared norm, is the commonest kind, and has a kernel of its own.
+        touched = total(program, parts, height, merged, shared)
+    else:
+        # The derivative of a maximum over no places at all would be NaN.
+        ids, rows = merged if len(merged.ids) else (no_id, zeros)
+        terms, is_row = terms_of(ids, rows), ids < height
+        neutral = reduce(jnp.zeros(0, terms.dtype), [0])
+        terms = jnp.where(expand(is_row, terms.ndim), terms, neutral)
+        touched = Total(reduce(terms, axes), is_row.sum(dtype=ids.dtype))
+    value = with_untouched(touched)
+
+    if not is_worth_delivering(program, parts, height, owners):
+        return value
+    # Each device can reduce the rows that it owns. That has no derivative, so `value` gives one.
+    touched = reduce_by_delivery(program, reduce, axes, parts, height, owners, tables, shared)
+    return with_value(value, with_untouched(touched))
+
+
+def _times(count: Array, term: Array) -> Array:
+    """The sum of `count` copies of `term`. No copies give 0, even of an infinite term."""
+    if jnp.issubdtype(term.dtype, jnp.integer):
+        return count.astype(term.dtype) * term
+    return jnp.where(count > 0, term * count.astype(float), 0).astype(term.dtype)
 
 
 def row_owners(value: Array | RowSparse) -> Axes:
@@ -226,79 +259,36 @@ def _owners(table: TablePlan, owners_of: dict[Var, Axes]) -> Axes:
     return ()
 
 
+# Seeing a gradient, a table and its state as plain rows.
+
+_WIDEST_ROW = 2**12
+"""A matrix with wider rows is more likely a stack of vectors, and one cell would cost too much."""
+
+
+def is_of_cells(layout: RowLayout) -> bool:
+    """Whether an id stands for one entry of a matrix, whose whole row may be stepped instead."""
+    return layout.axes == (0, 1) and len(layout.shape) == 2 and layout.shape[1] <= _WIDEST_ROW
+
+
+def in_layout(gradient: RowSparse, layout: RowLayout) -> RowSparse:
+    """The same gradient with more index axes, or else its cells as whole rows."""
+    if set(gradient.index_axes) <= set(layout.axes):
+        return gradient._refined(layout)
+
+    def as_whole_rows(cells: RowSparse) -> RowSparse:
+        parts = cells._layout.as_whole_rows(cells._parts)
+        return RowSparse._of(parts, layout.shape, cells.dtype)
+
+    return gradient._each(as_whole_rows)
+
+
 def _rows_of(array: Array, source: Source) -> Array:
-    return as_rows(jnp.asarray(array, source.dtype), source.axes)
-
-
-def _sum_of_all(
-    statistic: Statistic, gradient: RowSparse, merged: Merged, shared: Sequence[Array]
-) -> Array:
-    """`_statistic` for its commonest kind, which has a kernel of its own."""
-    height = gradient._layout.height
-    touched = total(statistic.terms, gradient._parts, height, merged, shared)
-    no_id = jnp.full(1, height, merged.ids.dtype)
-    (terms,) = statistic.terms.on_rows(no_id, jnp.zeros_like(merged.rows[:1]), [], shared)
-    return touched.value + _times(height - touched.num_rows, terms.sum(dtype=terms.dtype))
-
-
-def _statistic(
-    statistic: Statistic, reduction: Eqn, gradient: Merged, height: int, operands: Sequence[Array]
-) -> Array:
-    """Reduce over all the rows of a table, given that those which are not touched are alike."""
-
-    def reduce(terms: Array) -> Array:
-        (result,) = compat.bind(reduction, [terms], axes=statistic.axes)
-        return result
-
-    # One more spare place, whose gradient is zero, stands for all the rows that are not touched.
-    last = len(gradient.ids)
-    ids = padded(gradient.ids, 0, last + 1, height)
-    rows = padded(gradient.rows, 0, last + 1, 0)
-    tables = map(_rows_of, operands, statistic.sources)
-    old = [read_rows_clipped(table, ids) for table in tables]
-    (terms,) = statistic.terms.on_rows(ids, rows, old, operands[len(old) :])
-    if height == 0:
-        return reduce(terms[:0])
-
-    is_touched = ids < height
-    num_untouched = height - jnp.sum(gradient.ids < height, dtype=ids.dtype)
-    is_term = expand(is_touched, terms.ndim)
-    if reduction.primitive.name == "reduce_sum":
-        untouched = _times(num_untouched, reduce(terms[last:]))
-        return reduce(jnp.where(is_term, terms, 0)) + untouched
-
-    # The other reductions do not mind a repeated term, so the spare places repeat a true one.
-    repeated = jnp.where(num_untouched > 0, last, jnp.argmax(is_touched))
-    return reduce(jnp.where(is_term, terms, terms[repeated]))
-
-
-def _on_owners(
-    statistic: Statistic, reduction: Eqn, gradient: RowSparse, owners: Axes, operands: list[Array]
-) -> Array:
-    """The value of `_statistic`, with each touched row reduced by the device that owns it."""
-
-    def reduce(terms: Array, axes: Sequence[int]) -> Array:
-        return compat.bind_on_part(reduction, [terms], axes=tuple(axes))[0]
-
-    parts, height = gradient._parts, gradient._layout.height
-    tables = list(map(_rows_of, operands, statistic.sources))
-    shared = operands[len(tables) :]
-    touched = reduce_by_delivery(
-        statistic.terms, reduce, statistic.axes, parts, height, owners, tables, shared
-    )
-    no_id = jnp.full(1, height, parts[0].ids.dtype)
-    zeros = jnp.zeros((1, *parts[0].rows.shape[1:]), parts[0].rows.dtype)
-    old = [read_rows_clipped(table, no_id) for table in tables]
-    untouched = reduce(statistic.terms.on_rows(no_id, zeros, old, shared)[0], statistic.axes)
-    num_untouched = height - touched.num_rows
-    if reduction.primitive.name == "reduce_sum":
-        return touched.value + _times(num_untouched, untouched)
-    untouched = jnp.where(num_untouched > 0, untouched, touched.value)
-    return reduce(jnp.stack([touched.value, untouched]), [0])
-
-
-def _times(count: Array, term: Array) -> Array:
-    """The sum of `count` copies of `term`. No copies give 0, even of an infinite term."""
-    if jnp.issubdtype(term.dtype, jnp.integer):
-        return count.astype(term.dtype) * term
-    return jnp.where(count > 0, term * count.astype(float), 0).astype(term.dtype)
+    """`array` as a plain table: the axes of `source` are made one, which comes first."""
+    array, axes = jnp.asarray(array, source.dtype), source.axes
+    others = [axis for axis in range(array.ndim) if axis not in axes]
+    shape = math.prod(array.shape[axis] for axis in axes), *(array.shape[axis] for axis in others)
+    # Moving an axis of size 1 moves no data, so the reshape alone can do that.
+    order = [axis for axis in (*axes, *others) if array.shape[axis] != 1]
+    if order != sorted(order):
+        array = jnp.transpose(array, (*axes, *others))
+    return array.reshape(shape)

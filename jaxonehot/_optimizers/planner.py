@@ -1,4 +1,8 @@
-"""Reading an optimizer's dense update into a `Plan`. Nothing is computed here."""
+"""Reading an optimizer's dense update into a `Plan`. Nothing is computed here.
+
+The update is first made one flat list of equations. `RowAxes` then says which of them make rows of
+which table. Those become that table's row program, and all the others become the prelude.
+"""
 
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -21,7 +25,7 @@ from jaxonehot._kernels import RowProgram, Write
 from jaxonehot._optimizers import cache
 from jaxonehot._optimizers.plan import Plan, Source, Statistic, TablePlan, is_of_cells
 from jaxonehot._optimizers.row_axes import RowAxes, SparseTable
-from jaxonehot._optimizers.row_steps import Axes, Refusal, Rows, row_at
+from jaxonehot._optimizers.row_steps import IndexAxes, Refusal, Rows, row_at
 from jaxonehot._optimizers.tracing import SparseInput, TracedUpdate
 from jaxonehot._optimizers.views import has_views, without_views
 from jaxonehot._rowsparse import RowLayout
@@ -41,14 +45,18 @@ def read_update(traced: TracedUpdate) -> Plan:
 
 
 def _read_in_any_layout(traced: TracedUpdate) -> Plan:
+    """The plan for the rows that each gradient names, or failing that, for whole rows."""
     tables = [SparseTable(each.name, each.layout.leading) for each in traced.sparse_inputs]
     sizes = {size for table in tables for size in table.sizes}
+    # A call that holds no rows stays as it is, and runs in the prelude.
     must_be_inlined = lambda eqn: _must_be_inlined(eqn, sizes)
     update = inline(traced.program, must_be_inlined)
-    leads = {table.layout.index_shape for table in tables}
-    leads |= {each.layout.shape[:1] for each in traced.sparse_inputs if is_of_cells(each.layout)}
-    if has_views(update, leads):
-        update = inline(without_views(update, leads), must_be_inlined)
+    index_shapes = {table.layout.index_shape for table in tables}
+    index_shapes |= {
+        each.layout.shape[:1] for each in traced.sparse_inputs if is_of_cells(each.layout)
+    }
+    if has_views(update, index_shapes):
+        update = inline(without_views(update, index_shapes), must_be_inlined)
 
     gradients = {update.invars[each.gradient]: each for each in traced.sparse_inputs}
     by_gradient = dict(zip(gradients, tables, strict=True))
@@ -61,25 +69,25 @@ def _read_in_any_layout(traced: TracedUpdate) -> Plan:
                 raise
             name, layout = by_gradient[refusal.table]
             if layout.axes == (0,):
-                raise
+                raise  # Whole rows have been tried already.
             by_gradient[refusal.table] = SparseTable(name, RowLayout(layout.shape))
 
 
 def _read(traced: TracedUpdate, update: Program, tables: Mapping[Var, SparseTable]) -> Plan:
     inputs = update.invars
     olds = [None if position is None else inputs[position] for position in traced.replaced]
-    owners = RowAxes(update, tables, _links(update, traced.sparse_inputs, olds))
+    row_axes = RowAxes(update, tables, _links(update, traced.sparse_inputs, olds))
     for position, name in traced.leaf_names.items():
         # A dense leaf must be stepped on all its rows, so no table may own it or its gradient.
-        for owner in owners.owners(inputs[position]):
+        for owner in row_axes.tables_of(inputs[position]):
             if tables[owner].name != name:
-                owners.refuse(owner, None, f"combines its rows with those of {name}")
+                row_axes.refuse(owner, None, f"combines its rows with those of {name}")
 
     # Each output belongs to one table, or else comes from the prelude.
     dense_outputs = {}
     table_outputs: dict[Var, dict[int, tuple[Var, Var]]] = {gradient: {} for gradient in tables}
     for position, (old, new) in enumerate(zip(olds, update.outvars, strict=True)):
-        table = _owner_of_output(owners, old, new)
+        table = _owner_of_output(row_axes, old, new)
         if table is None or (new is old and old not in tables):
             dense_outputs[position] = new
         else:
@@ -87,8 +95,8 @@ def _read(traced: TracedUpdate, update: Program, tables: Mapping[Var, SparseTabl
             table_outputs[table][position] = old, new
 
     layouts = {gradient: table.layout for gradient, table in tables.items()}
-    table_plans = [_read_table(owners, gradient, table_outputs[gradient]) for gradient in tables]
-    prelude, statistics = _read_prelude(owners, update)
+    table_plans = [_read_table(row_axes, gradient, table_outputs[gradient]) for gradient in tables]
+    prelude, statistics = _read_prelude(row_axes, update)
     return Plan(layouts, prelude, statistics, table_plans, dense_outputs)
 
 
@@ -107,6 +115,7 @@ def _may_hold_rows(eqn: Eqn, heights: Collection[int]) -> bool:
 
 
 def _up_to_first_long_axis(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """`shape`, up to and with its first axis whose size is not 1."""
     count = next((axis + 1 for axis, size in enumerate(shape) if size != 1), len(shape))
     return shape[:count]
 
@@ -125,22 +134,27 @@ def _links(
     return links
 
 
-def _owner_of_output(owners: RowAxes, old: Var | None, new: Any) -> Var | None:
+def _owner_of_output(row_axes: RowAxes, old: Var | None, new: Any) -> Var | None:
+    """The table whose rows the output `new` holds, if any. It replaces the input `old`."""
     both = [new] if old is None else [new, old]
-    table = next((owner for atom in both for owner in owners.owners(atom)), None)
+    table = next((owner for atom in both for owner in row_axes.tables_of(atom)), None)
     if table is None:
         return None
+    maker = row_axes.maker(new)
     if old is None or shape_of(old) != shape_of(new):
-        owners.refuse(table, owners.maker(new), "returns rows that replace none of its inputs")
-    if not owners.has_rows_in_place(table, *both):
-        owners.refuse(table, owners.maker(new), "keeps state whose rows do not lie along axis 0")
+        row_axes.refuse(table, maker, "returns rows that replace none of its inputs")
+    if not row_axes.has_rows_in_place(table, *both):
+        row_axes.refuse(table, maker, "keeps state whose rows do not lie along axis 0")
     return table
 
 
 def _read_table(
-    owners: RowAxes, gradient: Var, outputs: Mapping[int, tuple[Var, Var]]
+    row_axes: RowAxes, gradient: Var, outputs: Mapping[int, tuple[Var, Var]]
 ) -> TablePlan:
-    """`outputs` holds the old and the new value of each output that the table owns."""
+    """The plan for one table.
+
+    `outputs` holds the old and the new value of each output that the table owns.
+    """
     replacements = {}
     written_outputs = []
     updates = []  # It holds the output that replaces the gradient, if there is one.
@@ -153,18 +167,18 @@ def _read_table(
             replacements[old] = new
             written_outputs.append(position)
 
-    axes = owners.tables[gradient].axes
-    increments = _increments(owners, axes, replacements, updates)
+    axes = row_axes.tables[gradient].axes
+    increments = _increments(row_axes, axes, replacements, updates)
     results = [Rows(increments.get(old, new), axes) for old, new in replacements.items()]
     types = [_row_type(Rows(new, axes), _dtype_of(new)) for new in replacements.values()]
     for update in updates:
         results.append(Rows(update, axes))
-        types.append(_gradient_type(owners, gradient))
+        types.append(_gradient_type(row_axes, gradient))
 
     # An update may widen its state, as a float32 gradient does to a bfloat16 moment.
     sources = {Rows(old, axes): _dtype_of(new) for old, new in replacements.items()}
     writes = [Write(number, old in increments) for number, old in enumerate(replacements)]
-    reader = _ProgramReader(owners, gradient, results, sources)
+    reader = _ProgramReader(row_axes, gradient, results, sources)
     program = reader.program(types, writes)
     return TablePlan(
         gradient, program, reader.sources, reader.shared, written_outputs, update_output
@@ -172,16 +186,17 @@ def _read_table(
 
 
 def _increments(
-    owners: RowAxes, axes: Axes, replacements: Mapping[Var, Var], updates: Sequence[Var]
+    row_axes: RowAxes, axes: IndexAxes, replacements: Mapping[Var, Var], updates: Sequence[Var]
 ) -> dict[Var, Var]:
     """The inputs that are only added to, with what is added. A scatter-add spares reading them."""
     increments = {}
     for old, new in replacements.items():
-        increment = _increment(owners.maker(new), old)
+        increment = _increment(row_axes.maker(new), old)
         if increment is not None:
             increments[old] = increment
+    # If the program reads an input for another purpose, nothing is spared by adding to it.
     results = [increments.get(old, new) for old, new in replacements.items()]
-    _, read = owners.ancestry(Rows(var, axes) for var in [*results, *updates])
+    _, read = row_axes.ancestry(Rows(var, axes) for var in [*results, *updates])
     return {old: increment for old, increment in increments.items() if Rows(old, axes) not in read}
 
 
@@ -201,21 +216,22 @@ def _increment(eqn: Eqn | None, old: Var) -> Var | None:
     return None
 
 
-def _read_prelude(owners: RowAxes, update: Program) -> tuple[Program, dict[Var, Statistic]]:
+def _read_prelude(row_axes: RowAxes, update: Program) -> tuple[Program, dict[Var, Statistic]]:
     """The equations that make no rows, and what the statistics among them need."""
     eqns = []
     statistics = {}
     for eqn in update.eqns:
-        if reduced := owners.reduced_rows(eqn):
-            gradient = owners.owners(reduced.var)[0]
-            reader = _ProgramReader(owners, gradient, [reduced], {})
+        if reduced := row_axes.reduced_rows(eqn):
+            gradient = row_axes.tables_of(reduced.var)[0]
+            reader = _ProgramReader(row_axes, gradient, [reduced], {})
             terms = reader.program([_row_type(reduced, _dtype_of(reduced.var))], [])
-            row_axes = axes_other_than(reduced.axes, len(shape_of(reduced.var)))  # type: ignore[arg-type]
-            axes = [1 + at for at, axis in enumerate(row_axes) if axis in eqn.params["axes"]]
+            # The terms of the rows will be stacked along a new axis 0, which is always reduced.
+            within_a_row = axes_other_than(reduced.axes, len(shape_of(reduced.var)))  # type: ignore[arg-type]
+            axes = [1 + at for at, axis in enumerate(within_a_row) if axis in eqn.params["axes"]]
             statistics[eqn.outvars[0]] = Statistic(gradient, terms, reader.sources, (0, *axes))
             tables = [source.var for source in reader.sources]
             eqns.append(eqn.replace(invars=[*tables, *reader.shared]))
-        elif not any(map(owners.owners, eqn.outvars)):
+        elif not any(map(row_axes.tables_of, eqn.outvars)):
             eqns.append(eqn)
     return update._replace(eqns=eqns, outvars=[]), statistics
 
@@ -224,7 +240,7 @@ class _ProgramReader:
     """Finds what some rows are computed from, and traces their computation for one row.
 
     Args:
-        owners: The ownership of the update.
+        row_axes: Which values of the update are rows of which table.
         gradient: The table's gradient.
         results: The rows to compute.
         written: The arrays that will be written, with their new dtypes. They come first in
@@ -233,25 +249,28 @@ class _ProgramReader:
 
     def __init__(
         self,
-        owners: RowAxes,
+        row_axes: RowAxes,
         gradient: Var,
         results: Sequence[Rows],
         written: Mapping[Rows, np.dtype],
     ) -> None:
-        self._table = owners.tables[gradient]
+        self._table = row_axes.tables[gradient]
         self._gradient = Rows(gradient, self._table.axes)
-        self._gradient_type = _gradient_type(owners, gradient)
+        self._gradient_type = _gradient_type(row_axes, gradient)
         self._results = results
-        self._steps, origins = owners.ancestry(results)
+        self._steps, origins = row_axes.ancestry(results)
 
+        # Beside the gradient, the steps start from rows of three kinds.
         self._read: list[Rows] = []
+        """These are read from an array, as a row of the state is."""
         self._counts: list[Rows] = []
+        """These are rows of a reshaped `arange`, and are computed from the id."""
         self._picked: list[Rows] = []
         """These lack an index axis, as a rate for each table of a stack does. Rows share them."""
         for rows in origins:
             if None in rows.axes:
                 self._picked.append(rows)
-            elif owners.counts_its_entries(rows.var) and self._lies_in_front(rows):
+            elif row_axes.counts_its_entries(rows.var) and self._lies_in_front(rows):
                 self._counts.append(rows)
             elif rows != self._gradient:
                 self._read.append(rows)
@@ -268,8 +287,9 @@ class _ProgramReader:
         self.shared = list(dict.fromkeys(x for x in operands if isinstance(x, Var)))
 
     def _lies_in_front(self, rows: Rows) -> bool:
-        lead = self._table.layout.index_shape
-        return rows.axes == self._table.axes and shape_of(rows.var)[: len(lead)] == lead
+        index_shape = self._table.layout.index_shape
+        has_index_shape = shape_of(rows.var)[: len(index_shape)] == index_shape
+        return has_index_shape and rows.axes == self._table.axes
 
     def program(self, types: Sequence[jax.ShapeDtypeStruct], writes: Sequence[Write]) -> RowProgram:
         """The program whose results have these types."""
@@ -298,6 +318,7 @@ class _ProgramReader:
             inputs = [self._gradient, *self._read, *self.shared, *self._counts, *self._picked]
             inputs += [rows.var for rows in self._picked]
             steps = cache.key_of_steps(inputs, self._steps, self._results)
+            # Unless the program needs the sizes, tables of different heights can share it.
             needs_places = self._picked or any(step.needs_id for step in self._steps)
             sizes = self._table.sizes if needs_places else None
             return steps, sizes, *map(tuple, [operands, types, reads, writes])
@@ -305,6 +326,7 @@ class _ProgramReader:
         return cache.cached(key, trace)
 
     def _compute(self, row_id: Array, operands: Sequence[Array]) -> list[Array]:
+        """The rows of the results, for the operands of the row program."""
         given = [self._gradient, *self._read]
         values: dict[Rows | Var, Array] = {}
         for rows, row in zip(given, operands[: len(given)], strict=True):
@@ -340,7 +362,7 @@ def _places(row_id: Array, sizes: Sequence[int]) -> list[Array]:
 
 
 def _row_of_a_count(rows: Rows, row_id: Array) -> Array:
-    """This needs no division, for which the native core has no instruction."""
+    """One row of a reshaped `arange`, with no division, which the native core lacks."""
     dtype = _dtype_of(rows.var)
     size = math.prod(rows.row_shape)
     numbers = lax.convert_element_type(row_id, dtype)
@@ -357,13 +379,13 @@ def _row_type(rows: Rows, dtype: np.dtype) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(rows.row_shape, dtype)
 
 
-def _gradient_type(owners: RowAxes, gradient: Var) -> jax.ShapeDtypeStruct:
-    row_shape = owners.tables[gradient].layout.row_shape
+def _gradient_type(row_axes: RowAxes, gradient: Var) -> jax.ShapeDtypeStruct:
+    row_shape = row_axes.tables[gradient].layout.row_shape
     return jax.ShapeDtypeStruct(row_shape, wide_dtype(_dtype_of(gradient)))
 
 
 def _as_type(row: Array, like: jax.ShapeDtypeStruct) -> Array:
-    """The shapes differ at most by index axes of size 1."""
+    """`row` in the dtype and shape of `like`. The shapes differ at most by axes of size 1."""
     if row.shape != like.shape:
         row = lax.reshape(row, like.shape)
     if row.dtype != like.dtype:

@@ -64,6 +64,7 @@ def cast(tree: Tree, dtypes: Dtypes) -> Tree:
 
 
 def widest(*dtypes: np.dtype) -> np.dtype:
+    """The narrowest dtype that holds every number of all `dtypes`."""
     size = max(dtype.itemsize for dtype in dtypes)
     candidates = {dtype for dtype in dtypes if dtype.itemsize == size}
     if len(candidates) > 1:
@@ -85,21 +86,23 @@ class Precision:
         self._state = float_dtypes(state)
         self._params = float_dtypes(params)
 
+        # A gradient, its parameter and its state are computed in one dtype: the widest of theirs.
         gradients, state_arrays = arrays_by_path(grads), arrays_by_path(state)
-        owners = {path: parameter_of(path, state_arrays[path], gradients) for path in self._state}
-        meeting = {path: {x, self._params.get(path, x)} for path, x in self._gradients.items()}
-        for path, owner in owners.items():
-            if owner in meeting:
-                meeting[owner].add(self._state[path])
-        self._is_mixed = any(len(dtypes) > 1 for dtypes in meeting.values())
+        kept_for = {path: parameter_of(path, state_arrays[path], gradients) for path in self._state}
+        together = {path: {x, self._params.get(path, x)} for path, x in self._gradients.items()}
+        for path, parameter in kept_for.items():
+            if parameter in together:
+                together[parameter].add(self._state[path])
+        self._is_mixed = any(len(dtypes) > 1 for dtypes in together.values())
 
-        self._wide = {path: wide_dtype(widest(*dtypes)) for path, dtypes in meeting.items()}
-        self._wide_state = {
-            path: self._wide[owner] if owner in self._wide else wide_dtype(self._state[path])
-            for path, owner in owners.items()
-        }
-        self._is_wide = (self._wide, self._wide_state) == (self._gradients, self._state)
-        self._is_wide &= not self._is_mixed
+        self._wide = {path: wide_dtype(widest(*dtypes)) for path, dtypes in together.items()}
+        self._wide_state = {path: wide_dtype(dtype) for path, dtype in self._state.items()}
+        for path, parameter in kept_for.items():
+            if parameter in self._wide:
+                self._wide_state[path] = self._wide[parameter]
+        is_unchanged = (self._wide, self._wide_state) == (self._gradients, self._state)
+        self._is_wide = is_unchanged and not self._is_mixed
+        """Whether nothing needs a cast, as when all is float32."""
 
     def widen_gradients(self, arguments: Arguments) -> Arguments:
         """A sparse gradient must be widened before it is merged, or its sums would be rounded."""
@@ -140,10 +143,11 @@ class Precision:
         return self._at_least_the_parameters(updates), state
 
     def sparse_update_dtypes(self) -> Dtypes:
-        """With the dtype of its state, adding a sparse update would widen its table.
+        """The wider of each gradient's dtype and its table's. The state's dtype does not count.
 
-        The rows that it stores stay wide, so a `RowSparse` adds exactly to any table. Only when it
-        is made dense does it need the table's dtype, which only the parameters can tell.
+        With that of a wider state, adding a sparse update would widen its table. Its stored rows
+        stay wide anyway, so a `RowSparse` adds exactly to any table. Only when it is made dense
+        does it need the table's dtype, which only the parameters can tell.
         """
         return self._at_least_the_parameters(self._gradients)
 
@@ -156,7 +160,10 @@ def _has_narrow_values(eqn: Eqn) -> bool:
 
 
 def _wide_step(eqn: Eqn, operands: list[Any]) -> list[Any]:
-    """An operand whose type says 16 bits may come in float32, and so may a result."""
+    """Run `eqn` in float32 if it is elementwise, and otherwise in the dtypes of its trace.
+
+    So an operand whose type says 16 bits may come in float32, and so may a result.
+    """
     if not _has_narrow_values(eqn):
         return plain_step(eqn, operands)
     pairs = list(zip(operands, eqn.invars, strict=True))

@@ -1,7 +1,7 @@
 """Stochastic rounding: its state, its seeds, and rounding the results of a step at random.
 
-That is written for whole tables, as any rule is. `lazy` reads it, and so rounds only the rows that
-it steps.
+The rounding is written for whole tables, as any rule is. `lazy` reads it with the rest of the
+update, and so rounds only the rows that it steps. `_kernels/rounding.py` has the arithmetic.
 """
 
 import warnings
@@ -28,7 +28,7 @@ Seed = Array
 
 
 class RoundingState(NamedTuple):
-    """It holds no typed key, so that any library can save it."""
+    """The state of an optimizer that rounds. It holds no typed key, so any library can save it."""
 
     inner_state: Tree
     rounding_key: Array
@@ -41,7 +41,7 @@ class RoundingState(NamedTuple):
 
 
 def checked_key(key: Any) -> Array:
-    """The argument `stochastic_rounding`."""
+    """`key`, if it is a valid argument for `stochastic_rounding`."""
     dtype = getattr(key, "dtype", None)
     is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and not key.ndim
     is_raw = dtype is not None and dtype == np.uint32 and key.ndim == 1
@@ -53,7 +53,7 @@ def checked_key(key: Any) -> Array:
 
 
 def seed_of_step(state: RoundingState) -> Seed:
-    """A hash, and not `fold_in`, whose loop would cost a small step a good part of its time."""
+    """The seed of the next step. It is a hash, since the loop of `fold_in` slows a small step."""
     if not all(hasattr(state, field) for field in RoundingState._fields):
         raise state_error(
             f"it is a {type(state).__name__}, which has no key for stochastic rounding. To go on "
@@ -107,7 +107,10 @@ def _is_under(field: str, path: KeyPath) -> bool:
 
 
 def with_exact_hyperparams(state: Tree, init: Callable[[Tree], Tree], params: Tree) -> Tree:
-    """`inject_hyperparams` takes the dtype of the parameters, and in bfloat16 0.999 is 1."""
+    """`state`, with the hyperparameters that `init` gives for float32 parameters.
+
+    `inject_hyperparams` takes the dtype of the parameters, and in bfloat16 0.999 is 1.
+    """
     arrays = arrays_by_path(state)
     paths = [path for path in arrays if _is_under("hyperparams", path) and is_narrow(arrays[path])]
     if not paths:
@@ -127,7 +130,10 @@ def with_exact_hyperparams(state: Tree, init: Callable[[Tree], Tree], params: Tr
 
 
 def warn_of_float16_squares(state: Tree) -> None:
-    """Rounding is without bias for such a moment, but not for a step that divides by its root."""
+    """Warn of a second moment in float16.
+
+    Rounding is without bias for the moment, but not for a step that divides by its root.
+    """
     for path, leaf in arrays_by_path(state).items():
         if _is_under("nu", path) and leaf.dtype == jnp.float16:
             warnings.warn(

@@ -3,22 +3,14 @@
 The guarantee is that a touched row gets exactly its dense step. So each equation on a table's
 values must treat every row alone, or be a statistic of the gradient, whose other rows are zero.
 
-An equation that treats rows alone ties the row axes of its operands to that of its results. A table
-owns every axis that is tied to an index axis of its gradient. In
+An equation that treats rows alone *ties* the row axes of its operands to that of its results. A
+table *owns* every axis that is tied to an index axis of its gradient. In
 
     mask = iota >= 2
     new_momentum = 0.9 * momentum + gradient * mask
 
-it owns `momentum`, both products and `new_momentum`. It does not own `mask`, which is free: no
+it owns `momentum`, both products and `new_momentum`. It does not own `mask`, which is *free*: no
 changing input goes into it, so any number of tables may take rows of it.
-
-Which values of an update are zero in every row that a gradient does not touch.
-
-A norm of the gradient can be taken over the touched rows alone. So can a norm of
-
-    jnp.where(is_trained[:, None], gradient, 0) ** 2
-
-although the mask differs from row to row, since each operation on the way keeps a zero.
 """
 
 import math
@@ -40,68 +32,6 @@ from jaxonehot._jaxpr.sources import functions_that_made
 from jaxonehot._optimizers.row_steps import Refusal, Rows, RowStep
 from jaxonehot._rowsparse import RowLayout
 from jaxonehot._sparsify.constants import known_fill
-
-Fill = np.ndarray | None
-"""The one number that a value holds in all those rows, if that is known."""
-
-_REARRANGING = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split")
-
-_KEEPING_ZEROS: dict[str, Callable[[list[bool]], bool]] = {
-    **dict.fromkeys(["concatenate", "pad", "square", "conj", "real", "imag", *REDUCTIONS], all),
-    "dot_general": any,
-    "scatter-mul": lambda is_zero: is_zero[0],
-    "dynamic_update_slice": lambda is_zero: is_zero[0] and is_zero[1],
-    **dict.fromkeys(["scatter", "scatter-add"], lambda is_zero: is_zero[0] and is_zero[2]),
-}
-"""From which operands are zero, whether the results are."""
-
-
-def zero_with(gradient: Any, program: Program) -> set[Var]:
-    """The values of `program` that are zero wherever `gradient` is. No equation may mix rows.
-
-    Values that are not known are taken to be finite, and divisors among them not to be zero.
-    """
-    fills: dict[Any, Fill] = {gradient: np.zeros((), gradient.aval.dtype)}
-    for var, constant in zip(program.constvars, program.consts, strict=True):
-        numbers = read_if_cheap(constant)
-        if numbers is not None and not numbers.any():
-            fills[var] = np.zeros((), numbers.dtype)
-
-    def fill_of(atom: Any) -> Fill:
-        return known_fill(atom.val) if isinstance(atom, Literal) else fills.get(atom)
-
-    for eqn in program.eqns:
-        fills.update(dict.fromkeys(eqn.outvars, _fill_after(eqn, list(map(fill_of, eqn.invars)))))
-    return {var for var, fill in fills.items() if _is_zero(fill)}
-
-
-def _is_zero(fill: Fill) -> bool:
-    return fill is not None and not fill
-
-
-def _fill_after(eqn: Eqn, operands: list[Fill]) -> Fill:
-    name = eqn.primitive.name
-    if name in (*_REARRANGING, *compat.PLACEMENTS):
-        return operands[0]
-    if name == "integer_pow" and eqn.params["y"] > 0:
-        name = "square"
-    if name not in _KEEPING_ZEROS:
-        return fill_of_result(eqn, operands)
-    is_zero = _KEEPING_ZEROS[name](list(map(_is_zero, operands)))
-    return np.zeros((), eqn.outvars[0].aval.dtype) if is_zero else None
-
-
-_USED_BY = {
-    "add_noise": "noisy_sgd",
-    "clip_by_block_rms": "adafactor",
-    "scale_by_factored_rms": "adafactor",
-    "scale_by_param_block_rms": "adafactor",
-    "scale_by_lbfgs": "lbfgs",
-    "scale_by_zoom_linesearch": "lbfgs",
-    "scale_by_sm3": "sm3",
-    "scale_by_trust_ratio": "lamb, lars and fromage",
-}
-"""A chain does not record its name, so these say which optimizers hold each of Optax's parts."""
 
 
 class SparseTable(NamedTuple):
@@ -157,8 +87,10 @@ class RowAxes:
         self._update = update
         self._makers = {var: eqn for eqn in update.eqns for var in eqn.outvars}
         self._zeros: dict[Var, set[Var]] = {}
+        """For each table that has needed it, the values that are zero in its untouched rows."""
         self._sizes = {size for table in tables.values() for size in table.sizes}
         self._rules: dict[_Axis, RowWise] = {}
+        """For each axis of a result along which its equation treats rows alone, how it does."""
         self._free: set[_Axis] = set()
         self._parents: dict[_Axis, _Axis] = {}
         """A union-find forest, in which axes that are tied have the same root."""
@@ -170,6 +102,8 @@ class RowAxes:
         }
         """The index axes of the gradients. Each stays the root of all that is tied to it."""
 
+        # All axes must be tied before any is checked: a piece of state may be used long before the
+        # equation that shows whose it is.
         changing = {*tables, *(var for link in links for var in link)}
         given = [var for var in [*update.constvars, *update.invars] if var not in changing]
         for var in [*given, *self._small_constants()]:
@@ -182,7 +116,7 @@ class RowAxes:
         for eqn in update.eqns:
             self._check(eqn)
 
-    def owners(self, atom: Any) -> list[Var]:
+    def tables_of(self, atom: Any) -> list[Var]:
         """The tables that own an axis of `atom`."""
         return [owner.table for owner in self._owned_axes(atom).values()]
 
@@ -192,10 +126,11 @@ class RowAxes:
         return found == set(self._owned_axes(table).items())
 
     def maker(self, atom: Any) -> Eqn | None:
+        """The equation that computes `atom`. An input or a constant has none."""
         return None if isinstance(atom, Literal) else self._makers.get(atom)
 
     def step_that_makes(self, rows: Rows) -> RowStep | None:
-        """None for an input or a constant, whose rows are read from an array."""
+        """The step that computes `rows`, or None if they must be read from an array."""
         rules = [
             None if axis is None else self._rules.get(_Axis(rows.var, axis)) for axis in rows.axes
         ]
@@ -226,6 +161,7 @@ class RowAxes:
         steps: list[RowStep] = []
         sources: list[Rows] = []
         done: set[Rows] = set()
+        # An update can be deeper than Python may recurse.
         stack = list(results)
         while stack:
             rows = stack[-1]
@@ -261,6 +197,7 @@ class RowAxes:
         raise refusal
 
     def _possible_axes(self, var: Var) -> list[_Axis]:
+        """The axes of `var` that are as long as an index axis of some table."""
         return [_Axis(var, axis) for axis, size in enumerate(shape_of(var)) if size in self._sizes]
 
     def _owned_axes(self, atom: Any) -> dict[int, _Owner]:
@@ -330,6 +267,7 @@ class RowAxes:
         return axis
 
     def _check(self, eqn: Eqn) -> None:
+        """Refuse `eqn` unless it is a statistic, or keeps each owned axis of its operands."""
         if reduced := self.reduced_rows(eqn):
             self._check_statistic(eqn, reduced)
             return
@@ -339,6 +277,7 @@ class RowAxes:
             for var in eqn.outvars
             for axis, owner in self._owned_axes(var).items()
         ]
+        # If an owner comes twice, its first rule is kept, and the last loop refuses the other.
         rules = dict(reversed(results))
         for position, atom in enumerate(eqn.invars):
             for axis, owner in self._owned_axes(atom).items():
@@ -355,21 +294,93 @@ class RowAxes:
 
     def _check_statistic(self, eqn: Eqn, reduced: Rows) -> None:
         owned = self._owned_axes(reduced.var)
-        table = self.owners(reduced.var)[0]
+        table = self.tables_of(reduced.var)[0]
         has_each_axis_once = Counter(owned.values()) == Counter(self._owned_axes(table).values())
         if not (has_each_axis_once and owned.keys() <= set(eqn.params["axes"])):
             self.refuse(table, eqn, "mixes different rows")
-        # All the rows that are not touched must give the same term. They do if nothing tells them
-        # apart, or if it is zero whatever does.
+        # All the rows that are not touched must give the same term. They do if the term depends on
+        # the gradient alone, or else if it is zero wherever the gradient is.
         steps, sources = self.ancestry([reduced])
         gradient = Rows(table, self.tables[table].axes)
         if sources == [gradient] and not any(step.needs_id for step in steps):
             return
         if table not in self._zeros:
             by_row = [eqn for eqn in self._update.eqns if not self.reduced_rows(eqn)]
-            self._zeros[table] = zero_with(table, self._update._replace(eqns=by_row))
+            self._zeros[table] = _zero_with(table, self._update._replace(eqns=by_row))
         if reduced.var not in self._zeros[table]:
             self.refuse(table, eqn, "takes a statistic of the whole table, its state or its update")
+
+
+# Following a constant through a program.
+
+Fill = np.ndarray | None
+"""The one number that a value is full of, if that is known."""
+
+_REARRANGING = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split")
+
+_KEEPING_ZEROS: dict[str, Callable[[list[bool]], bool]] = {
+    **dict.fromkeys(["concatenate", "pad", "square", "conj", "real", "imag", *REDUCTIONS], all),
+    "dot_general": any,
+    "scatter-mul": lambda is_zero: is_zero[0],
+    "dynamic_update_slice": lambda is_zero: is_zero[0] and is_zero[1],
+    **dict.fromkeys(["scatter", "scatter-add"], lambda is_zero: is_zero[0] and is_zero[2]),
+}
+"""From which operands are zero, whether the results are."""
+
+
+def _zero_with(gradient: Any, program: Program) -> set[Var]:
+    """The values of `program` that are zero wherever `gradient` is. No equation may mix rows.
+
+    A norm of such a value needs only the touched rows. One is `jnp.where(mask, gradient, 0) ** 2`,
+    although the mask differs from row to row, since each operation on the way keeps a zero.
+    Values that are not known are taken to be finite, and divisors among them not to be zero.
+    """
+    fills: dict[Var, Fill] = {gradient: np.zeros((), gradient.aval.dtype)}
+    for var, constant in zip(program.constvars, program.consts, strict=True):
+        numbers = read_if_cheap(constant)
+        if numbers is not None and not numbers.any():
+            fills[var] = np.zeros((), numbers.dtype)
+    for eqn in program.eqns:
+        fills.update(dict.fromkeys(eqn.outvars, fill_after(eqn, fills)))
+    return {var for var, fill in fills.items() if _is_zero(fill)}
+
+
+def fills_of(eqn: Eqn, fills: Mapping[Var, Fill]) -> list[Fill]:
+    """The fill of each operand of `eqn`, given those of some variables."""
+    return [known_fill(x.val) if isinstance(x, Literal) else fills.get(x) for x in eqn.invars]
+
+
+def fill_after(eqn: Eqn, fills: Mapping[Var, Fill]) -> Fill:
+    """The fill of the results of `eqn`, given those of some variables."""
+    operands = fills_of(eqn, fills)
+    name = eqn.primitive.name
+    if name in (*_REARRANGING, *compat.PLACEMENTS):
+        return operands[0]
+    if name == "integer_pow" and eqn.params["y"] > 0:
+        name = "square"
+    if name not in _KEEPING_ZEROS:
+        return fill_of_result(eqn, operands)
+    is_zero = _KEEPING_ZEROS[name](list(map(_is_zero, operands)))
+    return np.zeros((), eqn.outvars[0].aval.dtype) if is_zero else None
+
+
+def _is_zero(fill: Fill) -> bool:
+    return fill is not None and not fill
+
+
+# The wording of errors.
+
+_USED_BY = {
+    "add_noise": "noisy_sgd",
+    "clip_by_block_rms": "adafactor",
+    "scale_by_factored_rms": "adafactor",
+    "scale_by_param_block_rms": "adafactor",
+    "scale_by_lbfgs": "lbfgs",
+    "scale_by_zoom_linesearch": "lbfgs",
+    "scale_by_sm3": "sm3",
+    "scale_by_trust_ratio": "lamb, lars and fromage",
+}
+"""A chain does not record its name, so these say which optimizers hold each of Optax's parts."""
 
 
 def what_a_row_is(name: str, layout: RowLayout) -> str:

@@ -25,7 +25,7 @@ from jaxonehot._jaxpr.interpreter import plain_step, trace
 from jaxonehot._jaxpr.primitives import ELEMENTWISE
 from jaxonehot._jaxpr.row_rules import RowWise, shape_of
 
-Axes = tuple[int | None, ...]
+IndexAxes = tuple[int | None, ...]
 """For each index axis of a table, the axis of a value that runs along it, if it has one."""
 
 
@@ -45,7 +45,7 @@ class Rows(NamedTuple):
     """A value of the update, seen as rows that lie along some of its axes."""
 
     var: Var
-    axes: Axes
+    axes: IndexAxes
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -56,12 +56,13 @@ class RowStep(NamedTuple):
     """An equation that treats each row alone, with the rows of its results along `axes`."""
 
     eqn: Eqn
-    axes: Axes
+    axes: IndexAxes
     rules: tuple[RowWise | None, ...]
     """How it does so along each of `axes`."""
 
     @property
     def needs_id(self) -> bool:
+        """Whether what it does to a row depends on which row that is, as with an `iota`."""
         return any(rule is not None and rule.needs_id for rule in self.rules)
 
     @property
@@ -78,7 +79,7 @@ class RowStep(NamedTuple):
         return [operand for operand in self.operands if isinstance(operand, Rows)]
 
     @property
-    def _operand_axes(self) -> list[Axes]:
+    def _operand_axes(self) -> list[IndexAxes]:
         return [
             tuple(None if rule is None else rule.operand_axes[position] for rule in self.rules)
             for position in range(len(self.eqn.invars))
@@ -89,6 +90,7 @@ class RowStep(NamedTuple):
         rules = {number: rule for number, rule in enumerate(self.rules) if rule is not None}
         number, rule = rules.popitem()
         if not rules:
+            # It has rows along one index axis only, which is the usual case.
             return rule.on_one_row(places[number], operands)
         return self._directly(operands) or self._axis_by_axis(number, rule, places, operands)
 
@@ -117,7 +119,8 @@ class RowStep(NamedTuple):
     ) -> list[Array]:
         """Trace the step along index axis `number` alone, and take one row of that program."""
 
-        def remaining(axes: Axes) -> Axes:
+        def remaining(axes: IndexAxes) -> IndexAxes:
+            """Where the other index axes lie, once that one has been taken out of the value."""
             gone = axes[number]
             if gone is None:
                 return axes
@@ -170,14 +173,15 @@ def _one_row_of(
     return list(map(value_of, wanted))
 
 
-def _step_along(eqn: Eqn, axes: Axes) -> RowStep | None:
+def _step_along(eqn: Eqn, axes: IndexAxes) -> RowStep | None:
+    """How `eqn` makes rows that lie along `axes`, or None if it does not treat them alone."""
     rules = tuple(None if axis is None else row_wise(eqn, axis) for axis in axes)
     if rules.count(None) > axes.count(None):
         return None
     return RowStep(eqn, axes, rules)
 
 
-def row_at(array: Any, axes: Axes, places: Sequence[Array]) -> Array:
+def row_at(array: Any, axes: IndexAxes, places: Sequence[Array]) -> Array:
     """The row of a whole array at these places."""
     array = jnp.asarray(array)
     taken = {axis: place for axis, place in zip(axes, places, strict=True) if axis is not None}
@@ -186,7 +190,7 @@ def row_at(array: Any, axes: Axes, places: Sequence[Array]) -> Array:
     return array
 
 
-def _rows_or_shared(atom: Any, axes: Axes) -> Any:
+def _rows_or_shared(atom: Any, axes: IndexAxes) -> Any:
     if all(axis is None for axis in axes):
         return atom
     return Rows(atom, axes)

@@ -46,7 +46,12 @@ def rowwise_adagrad(
     """Adagrad with one number of state for each row, as in FBGEMM. It is already lazy.
 
     With `g` a row's gradient: `s += mean(g**2)`, then `w -= learning_rate * g / (sqrt(s) + eps)`.
-    For a stack of tables or a grid, `init(params, grads)` learns from `grads` what a row is.
+    The state is `count` and `sum_of_squares`, which has one float32 for each row (format 1).
+    It can be a part of a chain inside `lazy`.
+
+    For a stack of tables or a grid, `init(params, grads)` learns from `grads` what a row is, inside
+    a chain too. They may come from `jax.eval_shape`. State that was made for other rows raises an
+    error, as does a table that is looked up by columns.
 
     Args:
         learning_rate: A number or a schedule.
@@ -58,6 +63,10 @@ def rowwise_adagrad(
     >>> tx, table = joh.rowwise_adagrad(0.5), jnp.ones((2, 2))
     >>> tx.step(joh.RowSparse([1], jnp.ones((1, 2)), (2, 2)), tx.init(table), table)[0].tolist()
     [[1.0, 1.0], [0.5, 0.5]]
+    >>> stack = jnp.zeros((2, 1000, 8))
+    >>> gradient = joh.grad(lambda stack, ids: stack[jnp.arange(2), ids].sum())
+    >>> tx.init(stack, jax.eval_shape(gradient, stack, jnp.array([7, 3]))).sum_of_squares.shape
+    (2, 1000)
     """
     _require_nonnegative(
         eps=eps,
@@ -97,6 +106,7 @@ def rowwise_adagrad(
 
         if decays:
             _require_params(params, "rowwise_adagrad with weight decay")
+        # Without decay the weights are not used, and any tree of their structure will do.
         weights = params if decays else grads
         updates, squares = map_to_many(leaf, 2, grads, state.sum_of_squares, weights)
         return updates, RowwiseAdagradState(optax.safe_increment(state.count), squares)
@@ -135,7 +145,9 @@ def ftrl(
         z += g + 2 * l2_shrinkage * w - (n'**p - n**p) * w / learning_rate
         w = (clip(z, -l1, l1) - z) / ((n'**p + beta) / learning_rate + 2 * l2)
 
-    So a first gradient of 0 sets the weight to 0, and `l1` gives exact zeros.
+    So a first gradient of 0 sets the weight to 0, and `l1` gives exact zeros. The state is
+    `count`, `sum_of_squares` for `n`, and `linear` for `z` (format 1). It can be a part of a chain
+    inside `lazy`.
 
     Args:
         learning_rate: A number or a schedule.
@@ -171,7 +183,7 @@ def ftrl(
         rate = _rate(learning_rate, state.count)
         power = -learning_rate_power
 
-        def unless_idle(new: Array, old: Array) -> Array:
+        def unless_rate_is_zero(new: Array, old: Array) -> Array:
             """A schedule's rate of 0 would put NaN in `z` for good, so that step is skipped."""
             return jnp.where(rate == 0, old, new).astype(old.dtype)
 
@@ -184,8 +196,8 @@ def ftrl(
             new_z = z + g + 2 * l2_shrinkage * w - (new_n**power - n**power) * w / rate
             curvature = (new_n**power + beta) / rate + 2 * l2
             solved = jnp.where(jnp.abs(new_z) <= l1, 0, (jnp.sign(new_z) * l1 - new_z) / curvature)
-            step = unless_idle(solved - w, jnp.zeros_like(w))
-            return step, unless_idle(new_n, n), unless_idle(new_z, z)
+            step = unless_rate_is_zero(solved - w, jnp.zeros_like(w))
+            return step, unless_rate_is_zero(new_n, n), unless_rate_is_zero(new_z, z)
 
         updates, n, z = map_to_many(leaf, 3, grads, state.sum_of_squares, state.linear, params)
         return updates, FtrlState(optax.safe_increment(state.count), n, z)

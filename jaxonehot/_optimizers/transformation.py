@@ -81,14 +81,16 @@ class Optimizer:
         if params is not None:
             params = trees.where_trained(updates, params)
         updates, state = self._run(Arguments(updates, state, params, extra_args), applies=False)
-        return trees.as_leaves(updates, knows_dtypes=params is not None), state
+        return trees.for_apply_updates(updates, knows_dtypes=params is not None), state
 
     def step(self, arguments: Arguments) -> tuple[Tree, Tree]:
+        """The public `step`."""
         trained = trees.where_trained(arguments.grads, arguments.params)
         trained, state = self._run(arguments._replace(params=trained), applies=True)
         return trees.with_the_rest(trained, arguments.params), state
 
     def _run(self, arguments: Arguments, applies: bool) -> tuple[Tree, Tree]:
+        """`run`, inside the `RoundingState` if there is a key."""
         if self.key is None:
             return self.run(StepRequest(arguments, applies))
         _check_can_round(arguments)
@@ -114,7 +116,50 @@ def _check_can_round(arguments: Arguments) -> None:
 
 
 class LazyTransformation(optax.GradientTransformationExtraArgs):
-    """An Optax transformation that takes `RowSparse` gradients, and also has `step`."""
+    """An Optax transformation that takes `RowSparse` gradients, and also has `step`.
+
+    `init(params, grads=None)` makes the state. Only `accumulate` and `rowwise_adagrad` have a use
+    for `grads`. `update(grads, state, params=None, **extra_args)` is Optax's, and gives a
+    `RowSparse` update for each such gradient. Extra arguments pass through `update` and `step`.
+
+    >>> tx, table = joh.lazy(optax.sgd(0.5)), jnp.ones(3)
+    >>> updates, state = tx.update(joh.RowSparse([2], jnp.ones(1), (3,)), tx.init(table), table)
+    >>> optax.apply_updates(table, updates).tolist()
+    [1.0, 1.0, 0.5]
+
+    **Dtypes.** Each leaf is stepped in float32, or in float64 if its gradient, its state or its
+    parameter has that. Each result is rounded once as it is stored, so a 16-bit step is closer to
+    the float32 one than Optax's own is.
+
+    - The state keeps the dtypes that the optimizer gives it, `mu_dtype` included. Inside a
+      `lax.cond`, as under `apply_if_finite`, a moment with such a named dtype decays by a 16-bit
+      factor, as it does in Optax. For a float16 table with float32 moments, call `init` on a
+      float32 copy of it, or on its shape.
+    - If any parameter, gradient or state has 16 bits, casts to 16 bits in your own rule are
+      dropped. `lax.reduce_precision` always rounds.
+    - A dense update has the dtype that Optax gives it, or its parameter's if that is wider. Adding
+      a 16-bit one rounds a second time, so it may differ from `step` in the last bit.
+    - A sparse update has the wider dtype of the gradient and the table, or the gradient's if
+      `update` is not given the parameters. Its rows are stored in float32 or wider, and rounded
+      once as they are added, whatever the table's dtype.
+    - For mixed precision, cast the parameters inside the loss. A table that is cast before `grad`
+      sees it may be converted whole.
+    - If a gradient is wider than its table, use `step`. Adding the update would convert the table.
+    - On a CPU, where the native core does not run, JAX 0.10 converts a whole bfloat16 table to
+      write a row, or to read one inside a loop. A write warns. Build the core, upgrade JAX, or
+      store the table in float32 and cast it at the lookup.
+
+    **Equinox.** `init`, `update` and `step` all take the whole model, unfiltered.
+    `eqx.apply_updates` takes only arrays, so for a tree that holds an Equinox module `update`
+    returns a scatter into zeros. XLA folds that into the table when both are under one `jax.jit`,
+    with `optax.apply_updates` too. The exception is bfloat16 on a CPU: there XLA converts the whole
+    table, and `update` warns. `step` needs no folding.
+
+    **Sealed updates.** Arithmetic would spoil an update that was rounded stochastically, or a
+    16-bit one that `update` made for an Equinox model without the parameters. On those it raises.
+    They can be added to their table, the second kind within the same `jax.jit`, and `global_norm`
+    and `todense` read them.
+    """
 
     if TYPE_CHECKING:  # Optax ships no py.typed, so a checker sees nothing of the base class.
         init: Callable[..., Any]

@@ -1,8 +1,7 @@
 """Trees of gradients, in which a `RowSparse` is one leaf, and the state that mirrors them.
 
-Parameters that are a whole Equinox model, of which only the float arrays are trained.
-
-Splitting an optimizer's state between devices as its parameters are.
+Leaves are matched by their paths. Optax keeps trees like the parameters inside its state, so the
+moment at `state[0].mu["table"]` is known to belong to the parameter at `["table"]`.
 """
 
 import numbers
@@ -32,7 +31,7 @@ UpdateFunction = Callable[..., tuple[Tree, Tree]]
 """Optax's `update`: from gradients, state, parameters and keywords, the updates and new state."""
 
 
-def _is_numeric(leaf: object) -> bool:
+def _is_array_or_gradient(leaf: object) -> bool:
     return is_array(leaf) or isinstance(leaf, RowSparse | jax.ShapeDtypeStruct)
 
 
@@ -42,12 +41,12 @@ def is_none_or_row_sparse(leaf: object) -> bool:
 
 def partition_arrays(tree: Tree) -> tuple[list[Array | RowSparse], Combine]:
     """The arrays of `tree`, and a function that puts others in their places."""
-    return partition(tree, _is_numeric, is_row_sparse)
+    return partition(tree, _is_array_or_gradient, is_row_sparse)
 
 
 def arrays_by_path(tree: Tree) -> dict[KeyPath, Array | RowSparse]:
     leaves = jax.tree.leaves_with_path(tree, is_row_sparse)
-    return {path: leaf for path, leaf in leaves if _is_numeric(leaf)}
+    return {path: leaf for path, leaf in leaves if _is_array_or_gradient(leaf)}
 
 
 def sparse_by_path(tree: Tree) -> dict[KeyPath, RowSparse]:
@@ -71,8 +70,8 @@ def parameter_of(
 ) -> KeyPath | None:
     """The path of the parameter that a leaf of the state is kept for, or None.
 
-    Optax keeps trees like the parameters inside its state, so that leaf's path ends with the
-    parameter's. It has the parameter's shape, or else holds less for each row.
+    That leaf's path ends with the parameter's. It has the parameter's shape, or else holds less
+    for each row.
     """
     shape = state_leaf.shape
     for start in range(len(path) + 1):
@@ -102,6 +101,9 @@ def result_types(fun: Callable[..., Tree], *args: Any, **kwargs: Any) -> Tree:
     return combine([jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in program.outvars])
 
 
+# Parameters that are a whole Equinox model, of which only the float arrays are trained.
+
+
 def trainable(params: Tree) -> Tree:
     """The parameters to keep state for.
 
@@ -109,12 +111,12 @@ def trainable(params: Tree) -> Tree:
     A model that holds more, such as an activation or a random key, gets state for its float arrays.
     """
     model = split(params)
-    if not model.is_equinox or all(map(_is_array_or_gradient, jax.tree.leaves(params))):
+    if not model.is_equinox or all(map(_is_number_or_array, jax.tree.leaves(params))):
         return params
     return model.parameters
 
 
-def _is_array_or_gradient(leaf: object) -> bool:
+def _is_number_or_array(leaf: object) -> bool:
     if hasattr(leaf, "dtype"):
         return not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     return isinstance(leaf, numbers.Number)
@@ -156,20 +158,21 @@ def _trained_state(grads: Tree, state: Tree) -> Tree:
         return is_none_or_row_sparse(leaf) or isinstance(leaf, optax.MaskedNode)
 
     def is_like_model(tree: Tree) -> bool:
-        return type(tree) is type(grads) and layout == jax.tree.structure(tree, is_slot)
+        return type(tree) is type(grads) and structure == jax.tree.structure(tree, is_slot)
 
     def trimmed(tree: Tree) -> Tree:
         return where_trained(grads, tree) if is_like_model(tree) else tree
 
-    layout: object = jax.tree.structure(grads, is_slot)
+    structure: object = jax.tree.structure(grads, is_slot)
     return jax.tree.map(trimmed, state, is_leaf=is_like_model)
 
 
-def as_leaves(updates: Tree, knows_dtypes: bool) -> Tree:
-    """`eqx.apply_updates` takes no `RowSparse`. Under `jit`, adding these to a model builds none.
+def for_apply_updates(updates: Tree, knows_dtypes: bool) -> Tree:
+    """`updates` in a form that `eqx.apply_updates` takes, which a `RowSparse` is not.
 
-    XLA spares building an array only if it has its table's dtype. Unless the caller `knows_dtypes`,
-    a 16-bit update may be for a float32 table.
+    Each becomes a scatter into zeros. Under `jit`, XLA folds that into the table that it is added
+    to, but only if the two have one dtype. Unless the caller `knows_dtypes`, a 16-bit update may be
+    for a float32 table, so it is sealed instead.
     """
 
     def as_leaf(update: Any) -> Any:
@@ -188,7 +191,7 @@ def as_leaves(updates: Tree, knows_dtypes: bool) -> Tree:
 
 
 def _scattered_at_places(update: RowSparse) -> Array:
-    """A reshape after the scatter would keep XLA from folding it into the table."""
+    """The dense update for several index axes. A reshape would keep XLA from folding it."""
     if not update._distinct:
         update = update.coalesce()
     update = update._refined(update._layout.leading)
@@ -204,8 +207,11 @@ def _scattered(update: RowSparse) -> Array:
     return scatter_into_zeros(all_ids(parts), all_rows(parts), update.shape[0], update.dtype)
 
 
-def split_like(state: Tree, params: Tree) -> Tree:
-    """`state`, with each array for a parameter, or for its rows, in that parameter's layout.
+# Sharding an optimizer's state as its parameters are sharded.
+
+
+def sharded_like(state: Tree, params: Tree) -> Tree:
+    """`state`, with each array for a parameter, or for its rows, sharded as that parameter is.
 
     Under `jit`, `zeros_like` forgets where its argument is, and every device would get all of a
     sharded table's state. Outside `jit` there is nothing to do.
@@ -224,12 +230,12 @@ def split_like(state: Tree, params: Tree) -> Tree:
         path = parameter_of(state_path, leaf, on_a_mesh)
         if path is None:
             return leaf
-        return _split_like(leaf, on_a_mesh[path])
+        return _sharded_like(leaf, on_a_mesh[path])
 
     return jax.tree.map_with_path(place, state)
 
 
-def _split_like(leaf: Array, param: Array) -> Array:
+def _sharded_like(leaf: Array, param: Array) -> Array:
     """`leaf`, plus zeros that are computed from `param`, so that XLA lays the two out alike.
 
     `shard_alike` would say this directly, but JAX 0.11.2 and later lack it.

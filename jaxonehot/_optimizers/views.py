@@ -3,8 +3,9 @@
     jnp.concatenate([0.1 * x[:3], x[3:]])    becomes    jnp.where(row_number < 3, 0.1 * x, x)
     jnp.abs(x.ravel()).sum()                 becomes    jnp.abs(x).sum()
 
-The second forms give the same values, and `row_rules.py` can read them. A view that meets any other
-equation is built there, as the update would have built it.
+The second forms give the same values, and treat each row alone. To get there, a slice or a reshape
+of a table is held back as a *view*, and the equations that follow are done on the whole table. A
+view that meets an equation with no such form is built there, as the update would have built it.
 """
 
 import dataclasses
@@ -26,7 +27,7 @@ from jaxonehot._jaxpr.row_rules import is_map, shape_of
 
 Shape = tuple[int, ...]
 
-Leads = Collection[Shape]
+IndexShapes = Collection[Shape]
 """For each table, the sizes of its index axes."""
 
 
@@ -53,39 +54,39 @@ class _Flattened(Symbolic):
         return lax.collapse(self.table, 0, self.count)
 
 
-def has_views(update: Program, leads: Leads) -> bool:
+def has_views(update: Program, index_shapes: IndexShapes) -> bool:
     """Whether some equation cuts up or flattens what may be a table."""
     for eqn in update.eqns:
         name = eqn.primitive.name
-        if name == "concatenate" and _joins_rows(eqn, leads):
+        if name == "concatenate" and _joins_rows(eqn, index_shapes):
             return True
         if name in ("slice", "reshape", "dot_general"):
             before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
-            if any(_starts_with(before, lead) != _starts_with(after, lead) for lead in leads):
+            if any(_starts_with(before, x) != _starts_with(after, x) for x in index_shapes):
                 return True
     return False
 
 
-def _joins_rows(concatenation: Eqn, leads: Leads) -> bool:
+def _joins_rows(concatenation: Eqn, index_shapes: IndexShapes) -> bool:
     size = shape_of(concatenation.outvars[0])[concatenation.params["dimension"]]
-    return size > 1 and any(size in lead for lead in leads)
+    return size > 1 and any(size in index_shape for index_shape in index_shapes)
 
 
-def _starts_with(shape: Shape, lead: Shape) -> bool:
-    return math.prod(lead) > 1 and shape[: len(lead)] == lead
+def _starts_with(shape: Shape, index_shape: Shape) -> bool:
+    return math.prod(index_shape) > 1 and shape[: len(index_shape)] == index_shape
 
 
-def _is_tall(shape: Shape, leads: Leads) -> bool:
+def _is_tall(shape: Shape, index_shapes: IndexShapes) -> bool:
     """Whether axis 0 may be that of a table."""
-    return any(_starts_with(shape, lead[:1]) for lead in leads)
+    return any(_starts_with(shape, index_shape[:1]) for index_shape in index_shapes)
 
 
-def without_views(update: Program, leads: Leads) -> Program:
-    """`update`, rewritten for the tables that start with `leads`."""
+def without_views(update: Program, index_shapes: IndexShapes) -> Program:
+    """`update`, rewritten for the tables that start with `index_shapes`."""
 
     def step(eqn: Eqn, operands: list[Any]) -> list[Any]:
         rule = _RULES.get(eqn.primitive.name)
-        result = None if rule is None else rule(eqn, operands, leads)
+        result = None if rule is None else rule(eqn, operands, index_shapes)
         if result is not None:
             return [result]
         return _on_views(eqn, operands) or plain_step(eqn, operands)
@@ -121,17 +122,19 @@ def _on_views(eqn: Eqn, operands: list[Any]) -> list[Any] | None:
 
 
 def _extent(view: Any) -> tuple[Any, ...]:
+    """What views must agree in, for their rows to line up."""
     if isinstance(view, _Range):
         return len(view.table), range(view.start, view.stop)
     return view.table.shape[: view.count]
 
 
-def _slice(eqn: Eqn, operands: list[Any], leads: Leads) -> _Range | None:
+def _slice(eqn: Eqn, operands: list[Any], index_shapes: IndexShapes) -> _Range | None:
+    """A slice of rows becomes a view. Any slice within the rows is done at once."""
     (table,) = operands
     starts = eqn.params["start_indices"]
     stops = eqn.params["limit_indices"]
     strides = eqn.params["strides"]
-    if isinstance(table, Symbolic) or not _is_tall(jnp.shape(table), leads):
+    if isinstance(table, Symbolic) or not _is_tall(jnp.shape(table), index_shapes):
         return None
     if stops[0] - starts[0] in (0, len(table)) or (strides and strides[0] != 1):
         return None
@@ -152,10 +155,11 @@ def _is_in_range(shape: Shape, axis: int, start: int, stop: int) -> Array:
     return (places >= start) & (places < stop)
 
 
-def _concatenate(eqn: Eqn, operands: list[Any], leads: Leads) -> Array | None:
+def _concatenate(eqn: Eqn, operands: list[Any], index_shapes: IndexShapes) -> Array | None:
+    """A join along the rows becomes a choice between the pieces, by the number of each row."""
     shape = shape_of(eqn.outvars[0])
     axis = eqn.params["dimension"]
-    if not _joins_rows(eqn, leads):
+    if not _joins_rows(eqn, index_shapes):
         return None
     result = jnp.zeros(shape, eqn.outvars[0].aval.dtype)
     start = 0
@@ -168,7 +172,8 @@ def _concatenate(eqn: Eqn, operands: list[Any], leads: Leads) -> Array | None:
     return result
 
 
-def _pad(eqn: Eqn, operands: list[Any], leads: Leads) -> Array | _Range | None:
+def _pad(eqn: Eqn, operands: list[Any], index_shapes: IndexShapes) -> Array | _Range | None:
+    """Padding a range of rows makes the range longer, with the fill in its new rows."""
     view, fill = operands
     if not isinstance(view, _Range):
         return None
@@ -184,7 +189,8 @@ def _pad(eqn: Eqn, operands: list[Any], leads: Leads) -> Array | _Range | None:
     return _Range(table, start, stop)
 
 
-def _reshape(eqn: Eqn, operands: list[Any], leads: Leads) -> Any:
+def _reshape(eqn: Eqn, operands: list[Any], index_shapes: IndexShapes) -> Any:
+    """A reshape that merges the index axes with a part of the row becomes a view."""
     (operand,) = operands
     shape = eqn.params["new_sizes"]
     table = operand.table if isinstance(operand, _Flattened) else operand
@@ -192,17 +198,18 @@ def _reshape(eqn: Eqn, operands: list[Any], leads: Leads) -> Any:
         return None
     if not (shape and math.prod(shape)):
         return None
-    for lead in sorted(leads, key=len, reverse=True):
-        if not _starts_with(jnp.shape(table), lead):
+    for index_shape in sorted(index_shapes, key=len, reverse=True):
+        if not _starts_with(jnp.shape(table), index_shape):
             continue
-        if _starts_with(shape, lead):
+        if _starts_with(shape, index_shape):
             return table.reshape(shape)
-        if shape[0] % math.prod(lead) == 0:
-            return _Flattened(table.reshape(*lead, -1, *shape[1:]), len(lead) + 1)
+        if shape[0] % math.prod(index_shape) == 0:
+            return _Flattened(table.reshape(*index_shape, -1, *shape[1:]), len(index_shape) + 1)
     return None
 
 
-def _reduction(eqn: Eqn, operands: list[Any], leads: Leads) -> Array | None:
+def _reduction(eqn: Eqn, operands: list[Any], index_shapes: IndexShapes) -> Array | None:
+    """A reduction over a flattened axis runs over all the axes that it was made of."""
     (view,) = operands
     axes = eqn.params["axes"]
     if not isinstance(view, _Flattened) or 0 not in axes:
@@ -212,7 +219,7 @@ def _reduction(eqn: Eqn, operands: list[Any], leads: Leads) -> Array | None:
     return result
 
 
-def _dot(eqn: Eqn, operands: list[Any], leads: Leads) -> Array | None:
+def _dot(eqn: Eqn, operands: list[Any], index_shapes: IndexShapes) -> Array | None:
     """The product of two flattened tables, as `jnp.vdot` makes it."""
     if shape_of(eqn.outvars[0]):
         return None
@@ -220,7 +227,7 @@ def _dot(eqn: Eqn, operands: list[Any], leads: Leads) -> Array | None:
         return None
     if all(isinstance(operand, _Flattened) for operand in operands):
         left, right = (operand.table for operand in operands)
-    elif all(isinstance(x, jax.Array) and _is_tall(x.shape, leads) for x in operands):
+    elif all(isinstance(x, jax.Array) and _is_tall(x.shape, index_shapes) for x in operands):
         left, right = operands  # Tables of single numbers are flat already.
     else:
         return None
@@ -230,7 +237,7 @@ def _dot(eqn: Eqn, operands: list[Any], leads: Leads) -> Array | None:
     return jnp.sum(left.astype(dtype) * right.astype(dtype), dtype=dtype)
 
 
-_RULES: dict[str, Callable[[Eqn, list[Any], Leads], Any]] = {
+_RULES: dict[str, Callable[[Eqn, list[Any], IndexShapes], Any]] = {
     **dict.fromkeys(REDUCTIONS, _reduction),
     "concatenate": _concatenate,
     "dot_general": _dot,

@@ -138,9 +138,8 @@ def as_leaves(terms: Terms) -> PytreeLeaves:
     else:
         # Code may pair the ids of one flattening with the rows of another, so the order is fixed.
         ids, rows = _kernels.merge_in_order(parts, height)
-    return PytreeLeaves(
-        as_keys(ids, height), rows.astype(terms.dtype), jnp.zeros((0, ids.size), bool)
-    )
+    claim = jnp.zeros((0, ids.size), bool)
+    return PytreeLeaves(as_keys(ids, height), rows.astype(terms.dtype), claim)
 
 
 def as_terms(leaves: PytreeLeaves, layout: RowLayout) -> Terms:

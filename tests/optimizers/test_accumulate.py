@@ -112,3 +112,51 @@ def test_fresh_state_can_be_donated():
 def test_one_accumulate_cannot_wrap_another():
     with pytest.raises(ValueError, match="Multiply the two"):
         joh.accumulate(joh.accumulate(RULE, 2), 3)
+
+
+def own_accumulator(form):
+    """SGD on the sum of every two gradients, as a user might write it."""
+
+    def update(grads, state, params=None):
+        count, total = state
+        is_due = count % 2 == 1
+        if form == "cleared before":
+            total = (count % 2 != 0) * total + grads
+            return -(is_due * total), (count + 1, total)
+        total = total + grads
+        if form == "where":
+            step, total = jnp.where(is_due, total, 0), jnp.where(is_due, 0, total)
+        elif form == "product":
+            step, total = is_due * total, (1.0 - is_due) * total
+        else:
+            step, total = lax.cond(is_due, lambda: (total, 0 * total), lambda: (0 * total, total))
+        return -step, (count + 1, total)
+
+    return optax.GradientTransformation(lambda p: (jnp.int32(0), jnp.zeros_like(p)), update)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("form", ["where", "product", "cond", "cleared before"])
+def test_an_accumulator_of_ones_own_gets_a_warning_since_it_misses_rows(form, fused):
+    rule, table = own_accumulator(form), jnp.zeros(3)
+    tx = joh.lazy(rule)
+    lazy_step, dense_step = jax.jit(tx.step if fused else stepper(tx)), jax.jit(stepper(rule))
+    first, second = (joh.RowSparse([row], jnp.ones(1), (3,)) for row in (0, 1))
+
+    dense, state = dense_step(first.todense(), rule.init(table), table)
+    assert dense_step(second.todense(), state, dense)[0].tolist() == [-1, -1, 0]
+    with pytest.warns(UserWarning, match="seems to save the gradients of the table.*accumulate"):
+        table, state = lazy_step(first, tx.init(table), table)
+    assert lazy_step(second, state, table)[0].tolist() == [0, -1, 0]
+
+
+def test_a_rule_that_only_holds_its_step_back_gets_no_warning():
+    adam, is_due = optax.adam(0.1), lambda step: step % 2 == 1
+    params = make_params()
+    for rule in (
+        optax.conditionally_mask(adam, is_due),
+        optax.chain(adam, optax.conditionally_mask(optax.identity(), is_due)),
+        optax.apply_if_finite(optax.adan(0.1), 3),
+    ):
+        for tx in joh.lazy(rule), joh.accumulate(rule, 2):
+            jax.eval_shape(lambda tx=tx: tx.step(make_grads([0]), tx.init(params), params))
