@@ -1,12 +1,16 @@
-"""Learning something about every value of a program, through all of its control flow.
+"""What can be learnt about a program without running it.
 
-An analysis gives a rule for plain equations, and says what becomes of a finding where a value
-crosses into or out of a body. The walks here do the rest. They join the branches of a `cond`, and
-go round a loop until nothing changes.
+Most of this file is abstract interpretation. An analysis gives each variable an *abstract value*,
+such as "is zero" or "is only looked up". It has a rule for plain equations, and says what becomes
+of an abstract value that enters or leaves a body. The walks here do the rest: they join the
+branches of a `cond`, and go round a loop until nothing changes. To find what is zero in
 
-Reading the constants of a program, and computing with them on the host.
+    lax.scan(lambda total, x: (total + x, None), 0.0, xs)
 
-How much memory a program needs for each example that `vmap` adds to it.
+the first pass through the body takes `total` to be zero, and finds that the next `total` is not.
+The two are joined to "not zero", and a second pass with that changes nothing.
+
+Constant folding on the host, and an estimate of a program's memory, follow at the end.
 """
 
 import abc
@@ -23,7 +27,7 @@ from jax.extend.core import Literal
 
 from jaxonehot._core.trees import is_tracer
 from jaxonehot._jaxpr.compat import Eqn, Program, bodies, program_of, while_body
-from jaxonehot._jaxpr.control_flow import HigherOrder, OperandKind, nest_of
+from jaxonehot._jaxpr.control_flow import HigherOrder, OperandKind, as_higher_order
 from jaxonehot._jaxpr.interpreter import live_eqns
 
 T = TypeVar("T")
@@ -31,42 +35,48 @@ Given = TypeVar("Given")
 
 
 class Analysis(abc.ABC, Generic[T]):
-    """What the walks in either direction need. `T` is the type of a finding."""
+    """What the walks in either direction need. `T` is the type of an abstract value."""
 
     @abc.abstractmethod
     def join(self, one: T, other: T) -> T:
         """What holds for a value that may be either."""
 
     @abc.abstractmethod
-    def inward(self, finding: T, crossing: OperandKind, nest: HigherOrder, position: int) -> T:
-        """The finding inside a body, from the one outside it."""
+    def inward(self, abstract: T, kind: OperandKind, outer: HigherOrder, position: int) -> T:
+        """The abstract value inside a body, from the one outside it."""
 
     @abc.abstractmethod
-    def outward(self, finding: T, crossing: OperandKind, nest: HigherOrder, position: int) -> T:
-        """The finding outside a body, from the one inside it."""
+    def outward(self, abstract: T, kind: OperandKind, outer: HigherOrder, position: int) -> T:
+        """The abstract value outside a body, from the one inside it."""
 
     def _through_bodies(
         self,
-        nest: HigherOrder,
+        outer: HigherOrder,
         starts: Sequence[T],
-        crossings: tuple[list[OperandKind], list[OperandKind]],
+        kinds: tuple[list[OperandKind], list[OperandKind]],
         carries: list[tuple[int, int]],
         walk_body: Callable[[int, list[T]], list[T]],
     ) -> list[T]:
-        """From the findings on the side of `nest` where the walk arrives, those on its far side."""
-        near_side, far_side = crossings
+        """From the abstract values where the walk arrives at `outer`, those on its far side.
+
+        A forward walk arrives at the operands, and a backward one at the results. `kinds`
+        describes the near side and then the far side, and so does each pair of positions in
+        `carries`.
+        """
+        near_side, far_side = kinds
         starts = list(starts)
 
         def inside() -> list[T]:
             pairs = enumerate(zip(starts, near_side, strict=True))
-            return [self.inward(x, crossing, nest, i) for i, (x, crossing) in pairs]
+            return [self.inward(x, kind, outer, i) for i, (x, kind) in pairs]
 
         while True:
             given = inside()
             ends = walk_body(0, given)
-            for number in range(1, len(nest.bodies)):
+            for number in range(1, len(outer.bodies)):
                 ends = list(map(self.join, ends, walk_body(number, given)))
-            ends = [self.outward(end, far_side[i], nest, i) for i, end in enumerate(ends)]
+            ends = [self.outward(end, far_side[i], outer, i) for i, end in enumerate(ends)]
+            # What one turn of a loop ends with, the next one starts with.
             for near, far in carries:
                 starts[near] = ends[far] = self.join(starts[near], ends[far])
             if not carries or inside() == given:
@@ -75,7 +85,7 @@ class Analysis(abc.ABC, Generic[T]):
 
 @dataclasses.dataclass
 class AbstractValues(Generic[T]):
-    """What an analysis found in one program."""
+    """The abstract value of each variable of one program, and of the programs inside it."""
 
     program: Program
     of_literal: Callable[[Any], T]
@@ -83,7 +93,7 @@ class AbstractValues(Generic[T]):
     """The equations in whose bodies the program stands, from the innermost outwards."""
     of_variables: dict[Any, T] = dataclasses.field(default_factory=dict)
     inside: dict[Eqn, dict[int, "AbstractValues[T]"]] = dataclasses.field(default_factory=dict)
-    """For each equation with bodies, the findings in each of them."""
+    """For each equation with bodies, the abstract values in each of them."""
 
     def of(self, atoms: Sequence[Any]) -> list[T]:
         return [
@@ -101,11 +111,11 @@ class ForwardAnalysis(Analysis[T]):
 
     @abc.abstractmethod
     def of_literal(self, value: Any) -> T:
-        """The finding for a value that is written in an equation."""
+        """The abstract value for a value that is written in an equation."""
 
     @abc.abstractmethod
     def of_constant(self, value: Any) -> T:
-        """The finding for an array that the program closes over, which may be traced."""
+        """The abstract value for an array that the program closes over, which may be traced."""
 
     @abc.abstractmethod
     def of_results(self, eqn: Eqn, operands: list[T]) -> list[T]:
@@ -114,84 +124,89 @@ class ForwardAnalysis(Analysis[T]):
     def walk(
         self, program: Program, inputs: Sequence[T], enclosing: tuple[Eqn, ...] = ()
     ) -> AbstractValues[T]:
-        findings = AbstractValues(program, self.of_literal, enclosing)
-        known = findings.of_variables
+        """The abstract values in `program`, from those of its inputs."""
+        found = AbstractValues(program, self.of_literal, enclosing)
+        known = found.of_variables
         known.update(zip(program.constvars, map(self.of_constant, program.consts), strict=True))
         known.update(zip(program.invars, inputs, strict=True))
         for eqn in live_eqns(program):
-            operands = findings.of(eqn.invars)
-            if nest := nest_of(eqn):
-                results = self._of_nest(nest, operands, findings)
+            operands = found.of(eqn.invars)
+            if outer := as_higher_order(eqn):
+                results = self._of_higher_order(outer, operands, found)
             else:
                 results = self.of_results(eqn, operands)
             known.update(zip(eqn.outvars, results, strict=True))
-        return findings
+        return found
 
-    def _of_nest(
-        self, nest: HigherOrder, operands: list[T], findings: AbstractValues[T]
+    def _of_higher_order(
+        self, outer: HigherOrder, operands: list[T], found: AbstractValues[T]
     ) -> list[T]:
-        inside = findings.inside.setdefault(nest.eqn, {})
+        inside = found.inside.setdefault(outer.eqn, {})
 
         def walk_body(number: int, inputs: list[T]) -> list[T]:
-            inside[number] = self.walk(nest.bodies[number], inputs, (nest.eqn, *findings.enclosing))
+            inside[number] = self.walk(outer.bodies[number], inputs, (outer.eqn, *found.enclosing))
             return inside[number].results
 
-        starts = operands[nest.first_input :]
-        crossings = (nest.inputs, nest.outputs)
-        return self._through_bodies(nest, starts, crossings, nest.carries, walk_body)
+        starts = operands[outer.first_input :]
+        kinds = (outer.inputs, outer.outputs)
+        return self._through_bodies(outer, starts, kinds, outer.carries, walk_body)
 
 
 class BackwardAnalysis(Analysis[T], Generic[T, Given]):
     """Finds what becomes of each value, from the outputs of a program to its inputs.
 
-    Its rules may consult what a forward analysis found, whose findings have the type `Given`.
+    Its rules may consult what a forward analysis found, whose abstract values are `Given`.
     """
 
     unused: T
-    """The finding for a value that nothing reads."""
+    """The abstract value for a value that nothing reads."""
 
     @abc.abstractmethod
     def of_operands(self, eqn: Eqn, results: list[T], given: AbstractValues[Given]) -> list[T]:
         """The rule for an equation without bodies."""
 
     def walk(self, given: AbstractValues[Given], outputs: Sequence[T]) -> AbstractValues[T]:
-        """The findings in the program that `given` describes."""
+        """The abstract values in the program that `given` describes."""
         program = given.program
         known: dict[Any, T] = collections.defaultdict(lambda: self.unused)
-        findings = AbstractValues(program, lambda value: self.unused, given.enclosing, known)
+        found = AbstractValues(program, lambda value: self.unused, given.enclosing, known)
 
         def record(atoms: Sequence[Any], uses: Sequence[T]) -> None:
             for atom, use in zip(atoms, uses, strict=True):
                 if not isinstance(atom, Literal):
+                    # A variable with several uses must serve them all.
                     known[atom] = self.join(use, known[atom]) if atom in known else use
 
         record(program.outvars, outputs)
         for eqn in reversed(live_eqns(program)):
-            results = findings.of(eqn.outvars)
-            if nest := nest_of(eqn):
-                inside = findings.inside.setdefault(eqn, {})
-                record(eqn.invars, self.of_nest(nest, results, given, inside))
+            results = found.of(eqn.outvars)
+            if outer := as_higher_order(eqn):
+                inside = found.inside.setdefault(eqn, {})
+                record(eqn.invars, self.of_higher_order(outer, results, given, inside))
             else:
                 record(eqn.invars, self.of_operands(eqn, results, given))
-        return findings
+        return found
 
-    def of_nest(
+    def of_higher_order(
         self,
-        nest: HigherOrder,
+        outer: HigherOrder,
         results: list[T],
         given: AbstractValues[Given],
         inside: dict[int, AbstractValues[T]],
     ) -> list[T]:
-        """The findings for the operands of an equation with bodies."""
+        """The abstract values for the operands of an equation with bodies."""
 
         def walk_body(number: int, outputs: list[T]) -> list[T]:
-            inside[number] = self.walk(given.inside[nest.eqn][number], outputs)
+            inside[number] = self.walk(given.inside[outer.eqn][number], outputs)
             return inside[number].of(inside[number].program.invars)
 
-        crossings = (nest.outputs, nest.inputs)
-        carries = [(output, input_) for input_, output in nest.carries]
-        inputs = self._through_bodies(nest, results, crossings, carries, walk_body)
-        return [self.unused] * nest.first_input + inputs
+        kinds = (outer.outputs, outer.inputs)
+        carries = [(output, input_) for input_, output in outer.carries]
+        inputs = self._through_bodies(outer, results, kinds, carries, walk_body)
+        return [self.unused] * outer.first_input + inputs
+
+
+# Reading the constants of a program, and computing with them on the host.
 
 
 LARGEST_READ = 2**24
@@ -201,6 +216,7 @@ LARGEST_COMPUTED = 2**27
 """No constant with more elements is computed."""
 
 KEEPING_VALUES = ("convert_element_type", "copy", "name", "pvary", "stop_gradient")
+"""Primitives whose result has the numbers of their operand, up to a cast."""
 
 ON_THE_HOST: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(KEEPING_VALUES, lambda x: x),
@@ -214,6 +230,7 @@ ON_THE_HOST: dict[str, Callable[..., Any]] = {
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases, mode="clip"),
 }
+"""NumPy's form of each elementwise primitive that is folded."""
 
 
 def is_key(x: Any) -> bool:
@@ -228,6 +245,7 @@ def read_if_cheap(value: Any) -> np.ndarray | None:
 
 
 def is_readable(value: Any) -> bool:
+    """Whether `value` is an array with at least one axis, whose numbers this process can read."""
     if is_tracer(value) or is_key(value) or isinstance(value, jax.Ref):
         return False
     if isinstance(value, jax.Array) and not value.is_fully_addressable:
@@ -256,7 +274,10 @@ def on_the_host(eqn: Eqn, operands: Sequence[np.ndarray | None]) -> np.ndarray |
 
 
 def fill_of_result(eqn: Eqn, fills: Sequence[np.ndarray | None]) -> np.ndarray | None:
-    """What an elementwise equation gives for these numbers. One that is not known is None."""
+    """The one number that an elementwise result is full of, if that is known.
+
+    `fills` has the same for each operand, or None. Zero times anything counts as zero.
+    """
     name = eqn.primitive.name
     is_zero = [each is not None and not each for each in fills]
     if (name in ("mul", "and") and any(is_zero)) or (name == "div" and is_zero == [True, False]):
@@ -267,6 +288,9 @@ def fill_of_result(eqn: Eqn, fills: Sequence[np.ndarray | None]) -> np.ndarray |
             return cases[int(which)]
         return cases[0] if all(is_zero[1:]) else None
     return on_the_host(eqn, fills)
+
+
+# How much memory a program needs for each example that `vmap` adds to it.
 
 
 def dependent_bytes(jaxpr: Any) -> int:

@@ -1,15 +1,15 @@
-"""Noticing that a transform has put a new axis behind a pytree's own.
+"""What other libraries tell a wrapped array only through the call stack.
 
-`jax.vmap(f, out_axes=1)` over 3 examples turns a leaf of shape `(3,)` into one of shape `(3, 3)`,
-and so does `out_axes=0`. The pytree is rebuilt around that leaf, and is not told which it was.
-The transform's local variables know, so each rule here reads those of one transform.
+There are two such questions, and a `ComponentArray` `p` needs both answers to keep its names right.
 
-To add a transform, write a rule and a probe, and list them in `_RULES` and `_PROBES`.
+Which operator is calling? In `array * p`, JAX asks `p` for `__jax_array__`, exactly as it does in
+`jnp.sum(p)`. The product should keep the names and the sum should not, and only the caller's frame
+tells the two apart.
 
-What other libraries tell a wrapped array only through the call stack.
-
-In `array * p`, JAX asks `p` for `__jax_array__`, exactly as it does in `jnp.sum(p)`. The product
-should keep the names and the sum should not, and only the caller's frame tells the two apart.
+Has a transform moved my axes? `jax.vmap(f, out_axes=1)` over 3 examples turns a leaf of shape
+`(3,)` into one of shape `(3, 3)`, and so does `out_axes=0`. The pytree is rebuilt around that leaf,
+and is not told which it was. The transform's local variables know, so a rule reads those. To add a
+transform, write a rule and a probe, and list them in `_RULES` and `_PROBES`.
 
 Results depend on these answers, and a library may rename its private functions at any release. So
 the first time that a library calls, a probe checks that it is still recognised, and warns if not.
@@ -91,6 +91,9 @@ def self_check(probe: Callable[..., bool], *args: str, consequence: str) -> None
     )
 
 
+# Which operator is calling.
+
+
 def caller_is_jax_operator() -> bool:
     """Whether the caller is an operator of `jax.Array`, as in `array * p`.
 
@@ -146,7 +149,7 @@ def _checked_for_pandas(frame: FrameType | None) -> FrameType | None:
     return frame
 
 
-class _Operand:
+class _ProbeOperand:
     """Takes a product over only if it recognises the operator that asks."""
 
     was_deferred_to = False
@@ -168,14 +171,17 @@ class _Operand:
 
 
 def _sees_jax_operators() -> bool:
-    operand = _Operand()
+    operand = _ProbeOperand()
     jax.eval_shape(lambda x: x * operand, 1.0)
     return operand.was_deferred_to
 
 
 def _sees_pandas_operators() -> bool:
     series = sys.modules["pandas"].Series([1.0])
-    return series * _Operand() is series and bool(series @ _Operand())
+    return series * _ProbeOperand() is series and bool(series @ _ProbeOperand())
+
+
+# Whether a transform has moved an axis.
 
 
 class Rebuilt(NamedTuple):
@@ -294,24 +300,27 @@ _RULES: dict[tuple[str, str], FrameCheck] = {
 }
 
 
+# The probes, which run each transform on a small node to see that its rule still works.
+
+
 @dataclasses.dataclass(eq=False)
-class _Witness:
+class _ProbeWitness:
     saw_a_move: bool = False
 
 
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass
-class _Vector:
+class _ProbeVector:
     """A node with one axis of its own, which tells its witness when a rule sees that axis move."""
 
-    witness: _Witness
+    witness: _ProbeWitness
     leaf: Any
 
-    def tree_flatten(self) -> tuple[tuple[Any], _Witness]:
+    def tree_flatten(self) -> tuple[tuple[Any], _ProbeWitness]:
         return (self.leaf,), self.witness
 
     @classmethod
-    def tree_unflatten(cls, witness: _Witness, children: Any) -> "_Vector":
+    def tree_unflatten(cls, witness: _ProbeWitness, children: Any) -> "_ProbeVector":
         (leaf,) = children
         node = Rebuilt(leaf, 1, lambda other: isinstance(other, cls))
         if len(getattr(leaf, "shape", ())) > 1 and _moved_axes(caller(), node):
@@ -354,7 +363,7 @@ _PROBES: dict[str, tuple[str, Callable[..., Any]]] = {
 def sees(name: str) -> bool:
     """Whether a rule notices when the transform of this name moves an axis."""
     module, probe = _PROBES[name]
-    witness = _Witness()
-    run = functools.partial(probe, sys.modules[module], lambda x: _Vector(witness, x))
+    witness = _ProbeWitness()
+    run = functools.partial(probe, sys.modules[module], lambda x: _ProbeVector(witness, x))
     jax.eval_shape(run, np.ones((1, 2), np.float32))
     return witness.saw_a_move

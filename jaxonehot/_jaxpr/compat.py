@@ -1,8 +1,6 @@
-"""All that this package knows about how JAX lays out a jaxpr, and how versions differ.
+"""All that this package knows about how JAX lays out a jaxpr, and how its versions differ.
 
-Each function probes a feature, never a version number.
-
-What a lowering rule learns from JAX's context object.
+Each function probes for a feature, never for a version number.
 """
 
 import os
@@ -60,12 +58,17 @@ class Program(NamedTuple):
     outvars: Sequence[Any]
 
 
+# Reading programs and equations.
+
+
 def is_staged() -> bool:
     """Whether operations are being recorded in a jaxpr, and not run."""
+    # Even an operation on a constant gives a tracer while a jaxpr is being recorded.
     return isinstance(lax.neg(np.int32(0)), jax.core.Tracer)
 
 
 def program_of(jaxpr: Any) -> Program:
+    """The `Program` of an open or a closed jaxpr."""
     inner = getattr(jaxpr, "jaxpr", jaxpr)
     consts = getattr(jaxpr, "consts", ())
     return Program(inner.constvars, consts, inner.invars, inner.eqns, inner.outvars)
@@ -120,6 +123,9 @@ def expansion(eqn: Eqn) -> Program:
     return program_of(jax.make_jaxpr(expand)(*(atom.aval for atom in eqn.invars)))
 
 
+# Applying an equation again.
+
+
 def bind(eqn: Eqn, args: Sequence[Any], **changed: Any) -> list[Any]:
     """Apply the primitive of `eqn` to `args`, with the `changed` parameters."""
     out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params({**eqn.params, **changed}))
@@ -127,9 +133,15 @@ def bind(eqn: Eqn, args: Sequence[Any], **changed: Any) -> list[Any]:
 
 
 def bind_on_part(eqn: Eqn, args: Sequence[Any], **changed: Any) -> list[Any]:
-    """`bind`, for some rows of the operands. A sharding among the parameters is that of all."""
+    """`bind`, where `args` are only some rows of the operands.
+
+    A sharding among the parameters describes the whole arrays, so it is dropped.
+    """
     shardings = dict.fromkeys(eqn.params.keys() & {"sharding", "out_sharding"})
     return bind(eqn, vary_like(list(args), list(args)), **shardings, **changed)
+
+
+# Loops, branches and maps over devices.
 
 
 def scan_counts(eqn: Eqn) -> tuple[int, int]:
@@ -187,6 +199,9 @@ def shard_map_like(
     )(*args)
 
 
+# Tracebacks and errors.
+
+
 def callers(eqn: Eqn) -> list[Any]:
     """The Python frames that made `eqn`, innermost first, without JAX's and ours."""
     traceback = eqn.source_info.traceback
@@ -197,6 +212,9 @@ def callers(eqn: Eqn) -> list[Any]:
 def is_mesh_mismatch(error: ValueError) -> bool:
     """Whether an operand was on another mesh than the current one. Only the message shows it."""
     return "should match the aval mesh" in str(error)
+
+
+# What a lowering rule learns from JAX's context object.
 
 
 def is_partitioned(ctx: Any) -> bool:

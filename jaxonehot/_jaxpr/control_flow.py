@@ -1,14 +1,13 @@
 """The one description of each primitive that holds programs: calls, branches, loops and maps.
 
-A `HigherOrder` says how each value crosses between such an equation and its bodies. For
+A `HigherOrder` says how each value passes between such an equation and its bodies. For
 
     total, ys = lax.scan(lambda total, x: (total + table[x], x), total, xs)
 
 the inputs of the body are `table` (`SHARED`), `total` (`CARRIED`) and `x` (`STACKED`).
 
-Two walks use it. `analysis.py` learns about values, and `rebuilding.py` rewrites bodies.
-
-Spelling out the calls and the control flow of a program, so that it is one list of equations.
+`analysis.py` uses it to follow values through the bodies, and `rebuilding.py` to rewrite them.
+`inline`, at the end of this file, uses it to flatten a program into one list of equations.
 """
 
 import enum
@@ -64,7 +63,7 @@ class HigherOrder(NamedTuple):
         return list(zip(_carried(self.inputs), _carried(self.outputs), strict=True))
 
 
-def nest_of(eqn: Eqn) -> HigherOrder | None:
+def as_higher_order(eqn: Eqn) -> HigherOrder | None:
     """The description of `eqn`, if it has bodies.
 
     A `while` has none here. JAX cannot take its gradient, so it is an operation like any other.
@@ -77,22 +76,21 @@ def has_bodies(eqn: Eqn) -> bool:
     return compat.operation_name(eqn) in _DESCRIBE
 
 
-def _carried(crossings: list[OperandKind]) -> list[int]:
-    kinds = (OperandKind.CARRIED, OperandKind.ACCUMULATED)
-    return [position for position, crossing in enumerate(crossings) if crossing in kinds]
+def _carried(kinds: list[OperandKind]) -> list[int]:
+    carried = (OperandKind.CARRIED, OperandKind.ACCUMULATED)
+    return [position for position, kind in enumerate(kinds) if kind in carried]
 
 
-def _all_alike(crossing: OperandKind) -> Callable[[Eqn], HigherOrder]:
+def _all_alike(kind: OperandKind) -> Callable[[Eqn], HigherOrder]:
     def describe(eqn: Eqn) -> HigherOrder:
         bodies = compat.bodies(eqn)
-        return HigherOrder(
-            eqn, bodies, [crossing] * len(bodies[0].invars), [crossing] * len(eqn.outvars)
-        )
+        return HigherOrder(eqn, bodies, [kind] * len(bodies[0].invars), [kind] * len(eqn.outvars))
 
     return describe
 
 
 def _scan(eqn: Eqn) -> HigherOrder:
+    """A carry that is only added to is told apart, since it can stay a sum of rows."""
     (body,) = compat.bodies(eqn)
     num_consts, num_carries = compat.scan_counts(eqn)
     users = _users(body)
@@ -138,14 +136,15 @@ def _result_that_adds_to(eqn: Eqn, operand: int) -> int | None:
     name = eqn.primitive.name
     if name in ("add", "add_any") or (name in ("sub", "scatter-add") and operand == 0):
         return 0
-    nest = nest_of(eqn) if name in (*compat.CALLS, "cond", "scan") else None
-    if nest is None or operand < nest.first_input:
+    outer = as_higher_order(eqn) if name in (*compat.CALLS, "cond", "scan") else None
+    if outer is None or operand < outer.first_input:
         return None
-    position = operand - nest.first_input
+    position = operand - outer.first_input
     if name == "scan":
-        is_accumulated = nest.inputs[position] is OperandKind.ACCUMULATED
-        return dict(nest.carries)[position] if is_accumulated else None
-    results = {_only_added_to(body.invars[position], _users(body)) for body in nest.bodies}
+        is_accumulated = outer.inputs[position] is OperandKind.ACCUMULATED
+        return dict(outer.carries)[position] if is_accumulated else None
+    # Each branch must add to the operand, and all must return it at the same position.
+    results = {_only_added_to(body.invars[position], _users(body)) for body in outer.bodies}
     return results.pop() if len(results) == 1 else None
 
 
@@ -157,6 +156,9 @@ _DESCRIBE: dict[str, Callable[[Eqn], HigherOrder]] = {
     "shard_map": _all_alike(OperandKind.SHARDED),
     "scan": _scan,
 }
+
+
+# Inlining.
 
 
 LONGEST_SCAN = 64
@@ -174,14 +176,14 @@ def inline(program: Program, is_wanted: Callable[[Eqn], bool]) -> Program:
             return _linear_solve(eqn, operands, step)
         if _can_expand(eqn) and is_wanted(eqn):
             return _call(eqn, compat.expansion(eqn), operands, step)
-        nest = nest_of(eqn)
-        if nest is None or not _can_inline(nest) or not is_wanted(eqn):
+        outer = as_higher_order(eqn)
+        if outer is None or not _can_inline(outer) or not is_wanted(eqn):
             return plain_step(eqn, operands)
         if eqn.primitive.name == "cond":
-            return _choice(nest, operands, step)
+            return _choice(outer, operands, step)
         if eqn.primitive.name == "scan":
-            return _unrolled(nest, operands, step)
-        return _call(eqn, nest.bodies[0], operands, step)
+            return _unrolled(outer, operands, step)
+        return _call(eqn, outer.bodies[0], operands, step)
 
     types = [var.aval for var in program.invars]
     return compat.program_of(jax.make_jaxpr(lambda *args: interpret(program, args, step))(*types))
@@ -194,13 +196,13 @@ def _can_expand(eqn: Eqn) -> bool:
     return all(jnp.issubdtype(var.aval.dtype, jnp.integer) for var in eqn.outvars)
 
 
-def _can_inline(nest: HigherOrder) -> bool:
-    eqn = nest.eqn
+def _can_inline(outer: HigherOrder) -> bool:
+    eqn = outer.eqn
     if eqn.primitive.name == "cond":
         return not eqn.effects
     if eqn.primitive.name == "scan":
         return 0 < eqn.params["length"] <= LONGEST_SCAN
-    return OperandKind.SHARDED not in nest.outputs
+    return OperandKind.SHARDED not in outer.outputs
 
 
 def _call(eqn: Eqn, body: Program, operands: list[Any], step: EqnHandler) -> list[Any]:
@@ -217,30 +219,32 @@ def _linear_solve(eqn: Eqn, operands: list[Any], step: EqnHandler) -> list[Any]:
     return _call(eqn, compat.program_of(eqn.params["jaxprs"].solve), args, step)
 
 
-def _choice(nest: HigherOrder, operands: list[Any], step: EqnHandler) -> list[Array]:
+def _choice(outer: HigherOrder, operands: list[Any], step: EqnHandler) -> list[Array]:
+    """A `cond` as all its branches, and then a `select_n` for each result."""
     index, *args = operands
-    branches = [interpret(body, args, step) for body in nest.bodies]
+    branches = [interpret(body, args, step) for body in outer.bodies]
     choices = [(index, *cases) for cases in zip(*branches, strict=True)]
     return [lax.select_n(*vary_like(choice, choice)) for choice in choices]
 
 
-def _unrolled(nest: HigherOrder, operands: list[Any], step: EqnHandler) -> list[Any]:
-    turns = list(range(nest.eqn.params["length"]))
-    if nest.eqn.params["reverse"]:
+def _unrolled(outer: HigherOrder, operands: list[Any], step: EqnHandler) -> list[Any]:
+    """A `scan` as one copy of its body for each turn."""
+    turns = list(range(outer.eqn.params["length"]))
+    if outer.eqn.params["reverse"]:
         turns.reverse()
 
     inputs = list(operands)
     outputs = {}
     for turn in turns:
-        for position, crossing in enumerate(nest.inputs):
-            if crossing is OperandKind.STACKED:
+        for position, kind in enumerate(outer.inputs):
+            if kind is OperandKind.STACKED:
                 inputs[position] = lax.index_in_dim(operands[position], turn, keepdims=False)
-        outputs[turn] = interpret(nest.bodies[0], inputs, step)
-        for input_position, output_position in nest.carries:
+        outputs[turn] = interpret(outer.bodies[0], inputs, step)
+        for input_position, output_position in outer.carries:
             inputs[input_position] = outputs[turn][output_position]
 
     results = list(outputs[turns[-1]])
-    for position, crossing in enumerate(nest.outputs):
-        if crossing is OperandKind.STACKED:
+    for position, kind in enumerate(outer.outputs):
+        if kind is OperandKind.STACKED:
             results[position] = jnp.stack([outputs[turn][position] for turn in sorted(turns)])
     return results

@@ -62,7 +62,10 @@ def stays_a_call(eqn: Eqn, heights: Collection[int]) -> bool:
 
 
 def _linear_solve(eqn: Eqn, axis: int) -> RowWise | None:
-    """It holds four programs. Its operands are the constants of each, and then the right side."""
+    """The rule for `custom_linear_solve`, which is row-wise if all four of its programs are.
+
+    Its operands are the constants of each program, and then the right-hand side.
+    """
     height = shape_of(eqn.outvars[0])[axis]
     parts: list[tuple[RowWise, slice]] = []
     operand_axes: list[int | None] = []
@@ -92,6 +95,7 @@ def _linear_solve(eqn: Eqn, axis: int) -> RowWise | None:
 
 
 def _custom_call(eqn: Eqn, axis: int) -> RowWise | None:
+    """The function of one row gets a `custom_jvp`, which runs the original rule on one row."""
     height = shape_of(eqn.outvars[0])[axis]
     types = [atom.aval for atom in eqn.invars]
     call = compat.program_of(jax.make_jaxpr(lambda *args: plain_step(eqn, args))(*types))
@@ -133,6 +137,7 @@ def _read_derivative(
         call = lambda perturbed: plain_step(eqn, combine(perturbed))
         if "vjp" not in compat.operation_name(eqn):
             return jax.jvp(call, (perturbed,), (perturbations,))[1]
+        # A `custom_vjp` has no forward mode, but the transpose of its pullback is one.
         results, pull_back = jax.vjp(call, perturbed)
         return jax.linear_transpose(pull_back, results)((perturbations,))[0]
 
@@ -155,6 +160,7 @@ def _read_rows(
         axes.update(zip(program.invars, given_axes, strict=True))
 
     def agrees(atoms: Sequence[Any], wanted_axes: OperandAxes) -> bool:
+        """Note the axis of each atom's rows. False if another use of it needs another axis."""
         for atom, wanted in zip(atoms, wanted_axes, strict=True):
             if wanted is None and height in shape_of(atom) and height > 1:
                 return False  # It may be a table, of which a row program sees only one row.
@@ -172,6 +178,7 @@ def _read_rows(
 
     steps: list[tuple[Eqn, RowWise]] = []
     for eqn in reversed(live_eqns(program)):
+        # All the results that are used must have their rows along the same axis.
         result_axis, *other_axes = {axes[var] for var in eqn.outvars if var in axes}
         rule = _shared(eqn) if result_axis is None else row_wise(eqn, result_axis)
         if other_axes or rule is None or not agrees(eqn.invars, rule.operand_axes):
@@ -188,7 +195,8 @@ def _read_rows(
             values.update(zip(eqn.outvars, results, strict=True))
         return list(map(value_of, program.outvars))
 
-    # An operand that only the derivative reads is taken to lie as the results do.
+    # The body does not show the rows of an operand that only the derivative reads. They are taken
+    # to lie along the same axis as those of the results.
     for var in program.invars:
         if var not in axes and not agrees([var], [axis if has_rows(var) else None]):
             return None

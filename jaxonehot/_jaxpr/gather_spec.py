@@ -45,7 +45,10 @@ class GatherSpec(NamedTuple):
 
     @property
     def index_axes(self) -> tuple[int, ...]:
-        """The axes along which the windows are chosen. One of a single row is still a table."""
+        """The axes along which the windows are chosen.
+
+        A window covers all of a table that has a single row, and axis 0 counts there all the same.
+        """
         if not self.cut_axes and 0 in self.numbers.start_index_map and self.shape[0] == 1:
             return (0,)
         return tuple(self.cut_axes)
@@ -62,16 +65,17 @@ class GatherSpec(NamedTuple):
         return are_static(self.shape, self.index_axes) and can_number(sizes)
 
     def starts(self, indices: Array) -> tuple[dict[int, Any], Array]:
-        """For each indexed axis, the starts clipped into the table. And which windows count.
+        """For each indexed axis, the starts clipped into the table; and which windows count.
 
-        JAX clips a window that is out of bounds when reading, and unless its mode is to clip
-        gives it no gradient.
+        JAX clips a window that is out of bounds when reading. Unless its mode is to clip, such a
+        window does not count, which means that it gets no gradient.
         """
         starts = {}
         counts = jnp.ones(indices.shape[:-1], bool)
         indexed = self.numbers.start_index_map
         for column, axis in zip(jnp.unstack(indices, axis=-1), indexed, strict=True):
             room = self.shape[axis] - self.sizes[axis]
+            # The indices may be of a dtype that is too narrow for the height of the table.
             last_start = jax.core.min_dim(room, jnp.iinfo(column.dtype).max)
             clipped = jnp.clip(column, 0, jnp.asarray(last_start, column.dtype))
             if self.mode != _CLIP:
@@ -106,9 +110,10 @@ def indices_of(eqn: Eqn, args: Sequence[Any]) -> Array:
 
 
 def reads_whole_rows(read: Eqn) -> bool:
-    """Whether a read gives a row for each id, after the axes of the ids.
+    """Whether a read gives a whole row for each id, after the axes of the ids.
 
-    `table[i]` for one `i`, and a `vmap` of that, also say where each row starts, and keep axis 0.
+    `table[ids]` does. So do `table[i]` for one `i` and a `vmap` of that, although JAX gives those a
+    start along every axis, and keeps axis 0 in the result with size 1.
     """
     windows = windows_of(read)
     assert windows is not None
@@ -128,6 +133,7 @@ def reads_whole_rows(read: Eqn) -> bool:
 
 
 def ids_shape(read: Eqn) -> tuple[int, ...]:
+    """The shape of the ids of a read that `reads_whole_rows`."""
     result = read.outvars[0].aval
     return result.shape[: result.ndim - read.invars[0].aval.ndim + 1]
 
@@ -144,6 +150,7 @@ def _gather(eqn: Eqn) -> GatherSpec:
 
 
 def _scatter(eqn: Eqn) -> GatherSpec:
+    """A scatter is described by the gather that it is the transpose of."""
     table, _, updates = (var.aval for var in eqn.invars)
     numbers = eqn.params["dimension_numbers"]
     sizes = [updates.shape[axis] for axis in numbers.update_window_dims]
@@ -164,6 +171,7 @@ def _update_slice(eqn: Eqn) -> GatherSpec:
 
 
 def _pad(eqn: Eqn) -> GatherSpec | None:
+    """Padding writes its operand as one window, unless it cuts entries off or spaces them out."""
     for low, high, inner in eqn.params["padding_config"]:
         if inner or not (is_known_less(-1, low) and is_known_less(-1, high)):
             return None

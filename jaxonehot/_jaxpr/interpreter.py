@@ -1,4 +1,16 @@
-"""One loop that replays a jaxpr, some of whose values stand for arrays that are never built."""
+"""One loop that replays a jaxpr, some of whose values stand for arrays that are never built.
+
+Every pass in this package is `interpret` with a handler of its own, which treats the equations that
+it knows and leaves the rest to `plain_step`. This one turns each sine into a cosine:
+
+    def step(eqn, args):
+        return [jnp.cos(built(args[0]))] if eqn.primitive.name == "sin" else plain_step(eqn, args)
+
+    interpret(program, args, step)
+
+A handler may return a `Symbolic` in place of an array. `plain_step` builds any that it is given, so
+an equation that the handler does not know still gets the right values.
+"""
 
 import abc
 import contextlib
@@ -37,7 +49,8 @@ class Symbolic(abc.ABC):
     """If it is set, it gives one entry of axis 0, and a `scan` over the array need not build it."""
 
     @abc.abstractmethod
-    def build(self) -> Array: ...
+    def build(self) -> Array:
+        """The array that it stands for."""
 
     def in_blocks(self, eqn: Eqn, position: int) -> Blocks:
         """How it enters the `shard_map` of which it is an operand."""
@@ -45,6 +58,7 @@ class Symbolic(abc.ABC):
 
 
 def built(value: Any) -> Any:
+    """`value` as an array, if it is symbolic."""
     return value.build() if isinstance(value, Symbolic) else value
 
 

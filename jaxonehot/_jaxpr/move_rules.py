@@ -1,9 +1,11 @@
 """For each primitive that moves rows: where in its operands one entry of its result comes from.
 
-For `x[1:]`, entry `i` is entry `i + 1` of `x`. A rule answers a `EntryRequest` by asking for the
-operands' entries. It gives None to leave the equation to its rule in `row_rules.py`.
+An *entry* is an array indexed by scalars along some axes, which are its *picks*: the picks
+`{0: i, 2: j}` give `x[i, :, j]`. Entry `i` of `x[1:]` is entry `i + 1` of `x`, so the rule for a
+slice answers a request for the picks `{0: i}` with `request.operand({0: i + 1})`.
 
-`primitives.py` says which primitive has which rule.
+A rule gives None to leave the equation to its rule in `row_rules.py`. `primitives.py` says which
+primitive has which rule, and `_sparsify/pushdown.py` makes the requests.
 """
 
 import functools
@@ -21,14 +23,14 @@ from jaxonehot._core.ids import id_dtype
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.gather_spec import indices_of, windows_of
-from jaxonehot._jaxpr.row_rules import axes_other_than, is_move
+from jaxonehot._jaxpr.row_rules import axes_other_than, moves_between_devices
 
 Picks = Mapping[int, Any]
-"""A place along some axes: an integer, which may be traced."""
+"""For some axes, the index along each: an integer, which may be traced."""
 
 
 class EntryReader(Protocol):
-    """Gives an entry of any operand. It remembers each, so a `vmap` needs a new one inside it."""
+    """Gives an entry of any operand. It caches them, so a `vmap` needs a new reader inside it."""
 
     def at(self, value: Any, picks: Picks, is_read: Array | None) -> Array: ...
 
@@ -36,7 +38,7 @@ class EntryReader(Protocol):
 
 
 class EntryRequest(NamedTuple):
-    """For result `number` of `eqn`, indexed by `picks`."""
+    """A request for the entry at `picks` of the result at position `number` of `eqn`."""
 
     eqn: Eqn
     args: Sequence[Any]
@@ -77,7 +79,7 @@ class EntryRequest(NamedTuple):
         return self.entries.at(self.args[position], picks, is_read)
 
     def along(self, axes: Sequence[int], rule: "MoveRule") -> Array | None:
-        """The answer, from those of `rule` for each place along some more axes."""
+        """The answer of a `rule` that needs picks along more `axes`, by a `vmap` over those."""
         if not axes:
             return rule(self)
         axis, *other_axes = axes
@@ -101,17 +103,20 @@ def elementwise(request: EntryRequest) -> Array:
     operands = []
     for position in range(len(request.args)):
         shape = request.operand_shape(position)
-        picks = {
-            axis: 0 if shape[axis] == 1 else request.picks[axis] for axis in request.picks if shape
-        }
+        picks = {}
+        if shape:  # A scalar has no axes to pick along.
+            picks = {axis: 0 if shape[axis] == 1 else at for axis, at in request.picks.items()}
         operands.append(request.operand(picks, position))
     (result,) = compat.bind_on_part(request.eqn, operands)
     return result
 
 
 def placement(request: EntryRequest) -> Array | None:
-    """Where the rows that are read live is for the lookup to say. Only a change of mesh stays."""
-    if is_move(request.eqn):
+    """A change of sharding is dropped, since the lookup decides where its rows live.
+
+    A change between an Explicit mesh and an Auto one stays, as it is part of each value's type.
+    """
+    if moves_between_devices(request.eqn):
         return None
     before = request.eqn.invars[request.number].aval.sharding.mesh
     after = request.aval.sharding.mesh
@@ -157,7 +162,10 @@ def transpose(request: EntryRequest) -> Array:
 
 
 def gather(request: EntryRequest) -> Array | None:
-    """A `dynamic_slice` is a gather of one window."""
+    """Read the index of the picked window, and then the operand at that index.
+
+    A `dynamic_slice` is a gather of one window.
+    """
     eqn = request.eqn
     windows = windows_of(eqn)
     assert windows is not None
@@ -173,6 +181,7 @@ def gather(request: EntryRequest) -> Array | None:
     if missing := [axis for axis in (*index_axes, *picked) if axis not in request.picks]:
         return request.along(missing, gather)
 
+    # The picks along the axes of the ids say which window is meant, and so where it starts.
     in_indices = {number: request.picks[axis] for number, axis in enumerate(index_axes)}
     if eqn.primitive.name == "gather":
         index = request.entries.at(request.args[1], in_indices, None)
@@ -182,6 +191,7 @@ def gather(request: EntryRequest) -> Array | None:
         )
     starts, counts = windows.starts(index)
 
+    # Under `vmap`, each member of the batch reads its own table.
     members = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
     starts.update({axis: in_indices[number] for axis, number in members})
     picks = {axis: starts.get(axis, 0) for axis in axes_other_than(offset_axes, len(windows.shape))}
@@ -199,6 +209,7 @@ def gather(request: EntryRequest) -> Array | None:
         return jnp.where(counts, entry, jnp.asarray(request.params["fill_value"], entry.dtype))
     if windows.mode == lax.GatherScatterMode.CLIP:
         return entry
+    # In the other modes JAX reads the nearest window for a bad index, and gives it no gradient.
     return jnp.where(counts, entry, lax.stop_gradient(entry))
 
 
@@ -255,6 +266,8 @@ def concatenate(request: EntryRequest) -> Array:
         parts = [request.operand(request.picks, position) for position in sizes]
         return compat.bind_on_part(request.eqn, parts, dimension=request.other_axes.index(axis))[0]
 
+    # Each piece is read, and the one that holds the place is chosen. If the place is a Python
+    # integer, `is_here` is a Python bool and the other pieces are not read at all.
     place = request.picks[axis]
     result = None
     start = 0
@@ -295,6 +308,7 @@ def pad(request: EntryRequest) -> Array | None:
     for axis, place in request.picks.items():
         low, _, between = widths[axis]
         if any(widths[axis]):
+            # The place is in the padding if it lies beyond an end, or in a gap between entries.
             source, gap = divmod(place - low, between + 1)
             picks[axis] = jnp.clip(source, 0, before[axis] - 1)
             is_inside &= (gap == 0) & (picks[axis] == source)
@@ -339,6 +353,7 @@ def reshape(request: EntryRequest) -> Array | None:
     for old, new in groups:
         if missing := [axis for axis in new if axis not in request.picks]:
             return request.along(missing, reshape)
+        # Ravel the picks along the new axes of the group, and unravel that along its old ones.
         place = request.picks[new[0]]
         for axis in new[1:]:
             place = jnp.asarray(place, int) * after[axis] + request.picks[axis]
@@ -354,7 +369,10 @@ def transposes(eqn: Eqn) -> bool:
 
 
 def axis_groups(before: Sequence[int], after: Sequence[int]) -> list[tuple[list[int], list[int]]]:
-    """The runs of axes that hold the same entries in two shapes, without the axes of size 1."""
+    """The runs of axes that hold the same entries in two shapes, without the axes of size 1.
+
+    For `(6, 4)` and `(2, 3, 4)` they are `([0], [0, 1])` and `([1], [2])`.
+    """
 
     def ends(shape: Sequence[int]) -> dict[int, int]:
         products = itertools.accumulate(shape, operator.mul)
@@ -363,6 +381,7 @@ def axis_groups(before: Sequence[int], after: Sequence[int]) -> list[tuple[list[
     def within(low: int, high: int, shape: Sequence[int]) -> list[int]:
         return [axis for axis, end in ends(shape).items() if low < end <= high]
 
+    # A run ends wherever the sizes so far have the same product in both shapes.
     cuts = sorted({1, *ends(before).values()} & {1, *ends(after).values()})
     runs = [functools.partial(within, *pair) for pair in itertools.pairwise(cuts)]
     return [(run(before), run(after)) for run in runs]

@@ -3,7 +3,7 @@
 All else follows from these. The optimizers run a primitive on one row by `row_wise`. A lookup moves
 up through it by `move` or `row_wise`, and a sum of rows moves down through it if it is `linear`.
 
-To teach the library a primitive, add one entry to `_RECORDS`.
+To teach the library a primitive, add one entry to `_RECORDS`. CONTRIBUTING.md has an example.
 """
 
 from collections.abc import Callable
@@ -27,10 +27,11 @@ from jaxonehot._jaxpr.row_rules import (
 )
 
 Groups = list[tuple[int, ...]]
+"""Each group lists the positions of some operands."""
 
 
 def _by_shapes(eqn: Eqn, operand: int, result: int, axis: int) -> list[int]:
-    """It errs towards finding an axis."""
+    """A guess at the source of an axis from shapes alone, which errs towards finding one."""
     before = shape_of(eqn.invars[operand])
     after = shape_of(eqn.outvars[result])
     if len(before) == len(after):
@@ -121,6 +122,7 @@ def _in_cases(eqn: Eqn) -> Groups:
 
 
 def _unless_it_fills(eqn: Eqn) -> Groups:
+    """A gather that gives a fill other than 0 for an index out of bounds is not linear."""
     fills = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
     return [] if fills and eqn.params["fill_value"] != 0 else [(0,)]
 
@@ -143,6 +145,7 @@ def _gather_sources(eqn: Eqn, operand: int, result: int, axis: int) -> list[int]
 
 
 def _stack_sources(eqn: Eqn, operand: int, result: int, axis: int) -> list[int]:
+    """The only axis of a `stack` that is not row-wise is the new one, which has no source."""
     return []
 
 
@@ -183,6 +186,7 @@ _ELEMENTWISE = PrimitiveRecord(row_rules.elementwise, move_rules.elementwise)
 
 
 def _copying(row_wise: RowRule, move: MoveRule, **fields: Callable[..., list]) -> PrimitiveRecord:
+    """The record of a primitive that only copies entries of its operand, and so is linear."""
     return PrimitiveRecord(row_wise, move, _in_first, only_copies=True)._replace(**fields)  # type: ignore[arg-type]
 
 

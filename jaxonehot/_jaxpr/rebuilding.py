@@ -1,9 +1,10 @@
 """Rebuilding a call, a branch, a loop or a `shard_map` around rewritten bodies.
 
-Symbolic operands go into a body unbuilt wherever it can close over them. Results come out built,
-except for those that a pass keeps as sums of terms. Those cross as their terms:
+Symbolic operands go into a body unbuilt wherever it can close over them. Only arrays can come out.
+So results are built, except for those that a pass keeps as sums of terms, such as the ids and rows
+of a sparse gradient. Those leave as their terms:
 
-- out of a `cond`, each branch gives the terms of all branches, with nothing in those of the others;
+- out of a `cond`, each branch gives the terms of all branches, with zeros for those of the others;
 - out of a `scan`, an accumulator's terms are stacked, where JAX would add each turn's into it;
 - out of a `shard_map`, the terms of all devices are joined.
 """
@@ -19,7 +20,7 @@ from jax import lax
 from jaxonehot._core.trees import partition
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
-from jaxonehot._jaxpr.control_flow import HigherOrder, OperandKind, has_bodies, nest_of
+from jaxonehot._jaxpr.control_flow import HigherOrder, OperandKind, as_higher_order, has_bodies
 from jaxonehot._jaxpr.interpreter import (
     Blocks,
     Symbolic,
@@ -37,7 +38,7 @@ Run = Callable[[int, Program, list[Any]], list[Any]]
 """Interprets a body by the rules of a pass: from the body's number, the body and its inputs."""
 
 
-class Sums(abc.ABC):
+class SumRepresentation(abc.ABC):
     """How a pass represents the results that it keeps as sums. `aval` is a result's type."""
 
     @abc.abstractmethod
@@ -69,10 +70,14 @@ class Sums(abc.ABC):
         """The same terms, whole on each device."""
 
 
-class OfBranch(NamedTuple):
-    """A result that is other arrays in each branch of a `cond`.
+KeptSums = dict[int, SumRepresentation]
+"""The results that are kept as sums, by position."""
 
-    It arrives as a list with those of every branch, which are zeros unless that was taken.
+
+class BranchResidual(NamedTuple):
+    """A result that consists of different arrays in each branch of a `cond`.
+
+    It arrives as a list with the arrays of every branch, which are zeros unless that one was taken.
     """
 
     arrays: Any
@@ -83,14 +88,15 @@ def can_rebuild(eqn: Eqn) -> bool:
     return has_bodies(eqn) and compat.operation_name(eqn) not in compat.CUSTOM_CALLS
 
 
-def rebuild(eqn: Eqn, args: list[Any], run: Run, sums: dict[int, Sums] | None = None) -> list[Any]:
-    """The results of `eqn`. `sums` has an entry for the position of each that is kept as a sum."""
-    nest = nest_of(eqn)
-    assert nest is not None
+def rebuild(eqn: Eqn, args: list[Any], run: Run, sums: KeptSums | None = None) -> list[Any]:
+    """The results of `eqn`. Its bodies are run by `run`."""
+    outer = as_higher_order(eqn)
+    assert outer is not None
     sums = dict(sums or {})
     try:
-        return _REBUILD[compat.operation_name(eqn)](nest, args, run, sums)
+        return _REBUILD[compat.operation_name(eqn)](outer, args, run, sums)
     except _NotASum as found:
+        # Start again, with that result as an ordinary array.
         del sums[found.position]
     return rebuild(eqn, args, run, sums)
 
@@ -102,55 +108,60 @@ class _NotASum(Exception):
         self.position = position
 
 
-def _terms(value: Any, position: int, sums: dict[int, Sums]) -> Terms:
+def _terms(value: Any, position: int, sums: KeptSums) -> Terms:
     terms = sums[position].terms(value)
     if terms is None:
         raise _NotASum(position)
     return terms
 
 
-def _leaving(results: list[Any], sums: dict[int, Sums]) -> list[Any]:
+def _leaving(results: list[Any], sums: KeptSums) -> list[Any]:
     """The results of a body as pytrees of arrays."""
     return [_terms(x, i, sums) if i in sums else built(x) for i, x in enumerate(results)]
 
 
-def _arrived(nest: HigherOrder, results: Sequence[Any], sums: dict[int, Sums]) -> list[Any]:
+def _arrived(outer: HigherOrder, results: Sequence[Any], sums: KeptSums) -> list[Any]:
     """The inverse of `_leaving`, outside the body."""
     results = list(results)
-    for position, kind in sums.items():
-        results[position] = kind.value(results[position], nest.eqn.outvars[position].aval)
+    for position, representation in sums.items():
+        results[position] = representation.value(
+            results[position], outer.eqn.outvars[position].aval
+        )
     return results
 
 
-def _call(nest: HigherOrder, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
-    return run(0, nest.bodies[0], args)
+def _call(outer: HigherOrder, args: list[Any], run: Run, sums: KeptSums) -> list[Any]:
+    return run(0, outer.bodies[0], args)
 
 
-def _checkpoint(nest: HigherOrder, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
-    params = compat.parameters(nest.eqn)
+def _checkpoint(outer: HigherOrder, args: list[Any], run: Run, sums: KeptSums) -> list[Any]:
+    params = compat.parameters(outer.eqn)
     prevent_cse = any(jax.tree.leaves(params.get("prevent_cse", True)))
     is_differentiated = params.get("differentiated", False)
     if not (sums or is_differentiated):
-        body = lambda: all_built(_call(nest, args, run, sums))
+        body = lambda: all_built(_call(outer, args, run, sums))
         return jax.checkpoint(body, policy=params["policy"], prevent_cse=prevent_cse)()
 
     # In a backward pass, all that is left of a checkpoint is its barrier. That keeps XLA from
     # sharing the recomputation with the forward pass.
     if is_differentiated and prevent_cse:
-        # It would make an operand vary over all the mesh axes that any other does.
+        # A barrier makes each operand vary over all the mesh axes that any other does. So only
+        # the operands that do so already go through it.
         varying = lambda x: jax.typeof(x).manual_axis_type.varying
         axes = frozenset().union(*(varying(x) for x in args if not isinstance(x, Symbolic)))
         passes = lambda x: not isinstance(x, Symbolic) and varying(x) == axes
         arrays, combine = partition(args, passes)
         args = combine(lax.optimization_barrier(arrays))
-    return _call(nest, args, run, sums)
+    return _call(outer, args, run, sums)
 
 
-def _cond(nest: HigherOrder, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
+def _cond(outer: HigherOrder, args: list[Any], run: Run, sums: KeptSums) -> list[Any]:
     index, *inputs = args
+
+    # All branches must return the same types, so each is traced first to learn its terms.
     traced = []
     layouts = []
-    for number, body in enumerate(nest.bodies):
+    for number, body in enumerate(outer.bodies):
         program, combine = trace(lambda n=number, b=body: _leaving(run(n, b, inputs), sums))
         traced.append((program, combine))
         layouts.append(combine([var.aval for var in program.outvars]))
@@ -158,17 +169,17 @@ def _cond(nest: HigherOrder, args: list[Any], run: Run, sums: dict[int, Sums]) -
     def branch(taken: int) -> list[Any]:
         program, combine = traced[taken]
         results = combine(interpret(program, []))
-        for position, kind in sums.items():
-            aval = nest.eqn.outvars[position].aval
+        for position, representation in sums.items():
+            aval = outer.eqn.outvars[position].aval
             terms: Terms = ()
             for number, layout in enumerate(layouts):
                 if number == taken:
                     terms += results[position]
                 else:
-                    terms += kind.nothing(layout[position], aval)
+                    terms += representation.nothing(layout[position], aval)
             results[position] = terms
         for position, result in enumerate(results):
-            if isinstance(result, OfBranch):
+            if isinstance(result, BranchResidual):
                 results[position] = [
                     result.arrays if number == taken else jax.tree.map(_zeros, x[position].arrays)
                     for number, x in enumerate(layouts)
@@ -176,23 +187,25 @@ def _cond(nest: HigherOrder, args: list[Any], run: Run, sums: dict[int, Sums]) -
         return results
 
     branches = [lambda number=number: branch(number) for number in range(len(traced))]
-    return _arrived(nest, compat.switch_like(nest.eqn, built(index), branches), sums)
+    return _arrived(outer, compat.switch_like(outer.eqn, built(index), branches), sums)
 
 
 def _zeros(aval: Any) -> Any:
     return conform(jnp.zeros(aval.shape, aval.dtype), aval)
 
 
-def _scan(nest: HigherOrder, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
-    eqn = nest.eqn
-    carried = {output: input_ for input_, output in nest.carries if output not in sums}
-    summed = {output: input_ for input_, output in nest.carries if output in sums}
+def _scan(outer: HigherOrder, args: list[Any], run: Run, sums: KeptSums) -> list[Any]:
+    eqn = outer.eqn
+    # An accumulator that is kept as a sum is no longer carried. Each turn starts it from zero, and
+    # returns its own terms to be stacked.
+    carried = {output: input_ for input_, output in outer.carries if output not in sums}
+    summed = {output: input_ for input_, output in outer.carries if output in sums}
 
     # A value that can give its own entries is indexed by the turn's number, and so stays unbuilt.
     xs = {}
     slicers = {}
     for position, x in enumerate(args):
-        if nest.inputs[position] is not OperandKind.STACKED:
+        if outer.inputs[position] is not OperandKind.STACKED:
             continue
         if isinstance(x, Symbolic) and x.slicer:
             slicers[position] = x.slicer
@@ -208,7 +221,7 @@ def _scan(nest: HigherOrder, args: list[Any], run: Run, sums: dict[int, Sums]) -
             inputs[position] = carry[output]
         for output, position in summed.items():
             inputs[position] = sums[output].value((), eqn.outvars[output].aval)
-        outputs = dict(enumerate(_leaving(run(0, nest.bodies[0], inputs), sums)))
+        outputs = dict(enumerate(_leaving(run(0, outer.bodies[0], inputs), sums)))
         return {output: outputs.pop(output) for output in carried}, outputs
 
     start = {output: built(args[position]) for output, position in carried.items()}
@@ -219,7 +232,7 @@ def _scan(nest: HigherOrder, args: list[Any], run: Run, sums: dict[int, Sums]) -
         results[output] = _terms(args[position], output, sums) + turns
     for output in sums.keys() - summed.keys():
         results[output] = sums[output].of_stack(stacked[output], eqn.outvars[output].aval)
-    return _arrived(nest, [results[output] for output in range(len(eqn.outvars))], sums)
+    return _arrived(outer, [results[output] for output in range(len(eqn.outvars))], sums)
 
 
 def blocks_of(eqn: Eqn, args: Sequence[Any]) -> Blocks:
@@ -235,16 +248,17 @@ def blocks_of(eqn: Eqn, args: Sequence[Any]) -> Blocks:
     return Blocks([x.arrays for x in each], [x.specs for x in each], inside)
 
 
-def _shard_map(nest: HigherOrder, args: list[Any], run: Run, sums: dict[int, Sums]) -> list[Any]:
-    out_specs = list(nest.eqn.params["out_specs"])
+def _shard_map(outer: HigherOrder, args: list[Any], run: Run, sums: KeptSums) -> list[Any]:
+    out_specs = list(outer.eqn.params["out_specs"])
     row_axes = {position: next(iter(out_specs[position]), None) for position in sums}
     for position, axes in row_axes.items():
+        # The terms of a sum are joined along the mesh axes that split its rows.
         out_specs[position] = jax.P(axes) if axes else jax.P()
 
-    operands = blocks_of(nest.eqn, args)
+    operands = blocks_of(outer.eqn, args)
 
     def body(*blocks: Any) -> list[Any]:
-        results = run(0, nest.bodies[0], operands.inside(blocks))
+        results = run(0, outer.bodies[0], operands.inside(blocks))
         outputs = _leaving(results, sums)
         for position, axes in row_axes.items():
             if axes:
@@ -252,14 +266,14 @@ def _shard_map(nest: HigherOrder, args: list[Any], run: Run, sums: dict[int, Sum
         return outputs
 
     results = list(
-        compat.shard_map_like(nest.eqn, body, operands.arrays, out_specs, operands.specs)
+        compat.shard_map_like(outer.eqn, body, operands.arrays, out_specs, operands.specs)
     )
-    for position, kind in sums.items():
-        results[position] = kind.on_every_device(results[position])
-    return _arrived(nest, results, sums)
+    for position, representation in sums.items():
+        results[position] = representation.on_every_device(results[position])
+    return _arrived(outer, results, sums)
 
 
-_REBUILD: dict[str, Callable[[HigherOrder, list[Any], Run, dict[int, Sums]], list[Any]]] = {
+_REBUILD: dict[str, Callable[[HigherOrder, list[Any], Run, KeptSums], list[Any]]] = {
     **dict.fromkeys(compat.CALLS, _call),
     **dict.fromkeys(compat.CHECKPOINTS, _checkpoint),
     "cond": _cond,

@@ -9,10 +9,6 @@ is row-wise along axis 0. The rows of `b` lie along its axis 0 too, and one row 
 numbers. A rule gives None for an axis along which rows are mixed.
 
 `primitives.py` says which primitive has which rule.
-
-What a rule of `row_rules.py` answers, and the pieces from which most answers are made.
-
-The rules of `row_rules.py` for the primitives that `x[...]` and `x.at[...]` become.
 """
 
 import math
@@ -57,7 +53,11 @@ def on_table_of_one_row(
     return RowWise(operand_axes, on_one_row)
 
 
+# Shapes and axes.
+
+
 def with_axis(row: Array, axis: int | None) -> Array:
+    """`row` as a table of height 1. An operand that all rows share stays as it is."""
     if axis is None:
         return row
     return lax.expand_dims(row, [axis])
@@ -104,6 +104,9 @@ def same_axis(eqn: Eqn, axis: int) -> OperandAxes:
     return [axis if shape_of(atom)[axis : axis + 1] == (height,) else None for atom in eqn.invars]
 
 
+# The rules.
+
+
 def elementwise(eqn: Eqn, axis: int) -> RowWise:
     operand_axes = same_axis(eqn, axis)
 
@@ -129,11 +132,12 @@ def elementwise_function(function: Callable[..., Any]) -> RowRule:
 
 
 def placement(eqn: Eqn, axis: int) -> RowWise:
-    """Where the touched rows live is for the kernel to say."""
+    """A change of sharding does nothing to one row. The kernel decides where the rows live."""
     return RowWise([axis], lambda row_id, operands: operands)
 
 
 def iota(eqn: Eqn, axis: int) -> RowWise:
+    """Along the axis on which it counts, each row is full of its own id."""
     shape = eqn.params["shape"]
     if eqn.params["dimension"] != axis:
         return on_table_of_one_row(eqn, axis, [], shape=with_one_at(shape, axis))
@@ -168,12 +172,13 @@ def removes(param: str) -> RowRule:
 
 
 def one_to_one(eqn: Eqn, axis: int) -> RowWise | None:
-    if len(eqn.invars) > 1 or is_move(eqn):
+    """A barrier or a `device_put` is row-wise only where it is the identity on one array."""
+    if len(eqn.invars) > 1 or moves_between_devices(eqn):
         return None
     return placement(eqn, axis)
 
 
-def is_move(eqn: Eqn) -> bool:
+def moves_between_devices(eqn: Eqn) -> bool:
     """Whether `eqn` is a `device_put` that names a place. Without one it does nothing."""
     return any(place is not None for place in eqn.params.get("devices", ()))
 
@@ -207,6 +212,7 @@ def transpose(eqn: Eqn, axis: int) -> RowWise:
 def broadcast(eqn: Eqn, axis: int) -> RowWise:
     shape = eqn.params["shape"]
     targets = list(eqn.params["broadcast_dimensions"])
+    # Unless the operand has the full height there, all rows share it.
     operand_axis = None
     if axis in targets and shape_of(eqn.invars[0])[targets.index(axis)] == shape[axis]:
         operand_axis = targets.index(axis)
@@ -297,9 +303,13 @@ def tridiagonal_solve(eqn: Eqn, axis: int) -> RowWise | None:
 
 
 def pivots(eqn: Eqn, axis: int) -> RowWise | None:
+    """The permutation of an LU decomposition lies along the last axis."""
     if axis == len(shape_of(eqn.invars[0])) - 1:
         return None
     return on_table_of_one_row(eqn, axis, [axis])
+
+
+# The rules for the primitives that `x[...]` and `x.at[...]` become.
 
 
 LONGEST_LIST = 1024
@@ -411,7 +421,11 @@ def _scatter_at_some_rows(eqn: Eqn, axis: int, updates_axis: int | None) -> RowW
 
 
 def _scatter_at_listed_rows(eqn: Eqn, axis: int) -> RowWise | None:
-    """`x.at[rows]`: the updates are gathered in a small table, with a place for each listed row."""
+    """`x.at[rows]`: the updates are combined in a small table, with a place for each listed row.
+
+    For `x.at[[7, 2, 7]].add(u)` the places are `[0, 1, 0]`, and the small table is `[u[0] + u[2],
+    u[1], 0]`. Each row of `x` then looks for its id in the list, and takes that place.
+    """
     numbers = eqn.params["dimension_numbers"]
     operand, indices, _ = map(shape_of, eqn.invars)
     count = math.prod(indices[:-1])
@@ -445,11 +459,13 @@ def _scatter_at_listed_rows(eqn: Eqn, axis: int) -> RowWise | None:
         changes = scattered(operation, start, updates)
         new = combine(row, own(changes))
         if math.isinf(start) and jnp.issubdtype(row.dtype, jnp.floating):
-            # A row that ties with `n` updates gets 1 / (n + 1) of the derivative, and not half.
+            # Under `min` and `max`, JAX gives a row that ties with `n` updates 1 / (n + 1) of the
+            # derivative, where `combine` would give it half. JAX's own rule finds that share.
             extremes, fixed_updates = lax.stop_gradient((changes, updates))
             again = lambda small: operation(small, index, fixed_updates, numbers, mode=mode)
             _, shares = jax.jvp(again, (extremes,), (jnp.ones_like(extremes),))
             new = _with_ties_shared(new, row, own(changes), own(shares))
+        # With an index along other axes too, only some entries of a listed row are written.
         is_hit = own(scattered(lax.scatter, 0, jnp.ones(updates.shape, bool)))
         return [lax.select(is_hit & (listed == row_id).any(), new, row)]
 

@@ -1,8 +1,6 @@
 """Which line of a user's code made an equation, or raised an error.
 
-Which function made an equation, read from the Python frames that JAX keeps with it.
-
-Only the wording of errors depends on this.
+JAX keeps a Python traceback with each equation, and that is what these functions read.
 """
 
 import linecache
@@ -35,7 +33,10 @@ def _directories(packages: Sequence[str]) -> tuple[str, ...]:
 
 
 class Site(NamedTuple):
-    """An operation, and the equations in whose bodies it stands, from the innermost outwards."""
+    """An operation, and the equations in whose bodies it stands, from the innermost outwards.
+
+    It prints as its name and the user's line, as in "`cumsum` at model.py:12 (`h = W.cumsum(0)`)".
+    """
 
     operation: Eqn
     enclosing: tuple[Eqn, ...] = ()
@@ -85,6 +86,6 @@ def is_raised_by_us(error: BaseException) -> bool:
 def functions_that_made(eqn: Eqn) -> list[str]:
     """The qualified names of the functions that were running, innermost first.
 
-    JAX's own functions and ours are left out.
+    JAX's own functions and ours are left out. Only the wording of errors depends on this.
     """
     return [frame.function_name for frame in compat.callers(eqn)]

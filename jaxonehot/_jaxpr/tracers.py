@@ -1,6 +1,8 @@
-"""What a tracer knows and JAX does not publish.
+"""Which trace is running, and how to compute in another one.
 
-Computing with a value later, in the trace in which it was made.
+JAX records each operation in the innermost trace, such as that of a `scan`'s body, and the result
+dies with that trace. A value that is computed on demand and then cached must outlive whoever asks
+for it first, so it is computed in the trace in which its operands were made.
 """
 
 import weakref
@@ -13,14 +15,6 @@ from jax.extend import linear_util
 from jax.extend.core import find_top_trace, set_current_trace, take_current_trace
 
 from jaxonehot._core.trees import is_tracer
-
-
-def in_trace_of(tracer: Any) -> AbstractContextManager[Any]:
-    """A context that records operations in the trace of `tracer`, even if that is an outer one.
-
-    Their results live exactly as long as `tracer` does, so keeping them beside it leaks nothing.
-    """
-    return set_current_trace(tracer._trace)
 
 
 def current_trace() -> Any:
@@ -37,6 +31,8 @@ def is_eager() -> bool:
     return current_trace() is _EAGER
 
 
+# JAX does not publish the settings that key its own caches, but `linear_util.cache` uses the same
+# key. So a cached function that makes a new object gives one for each state of them.
 _OBJECT = linear_util.wrap_init(object, debug_info=jax.api_util.debug_info("", lambda: 0, (), {}))
 _once_for_each_state = linear_util.cache(lambda _: object())
 
@@ -47,8 +43,16 @@ def settings() -> object:
 
 
 def in_trace(trace: Any) -> AbstractContextManager[Any]:
-    """A context that records operations in `trace`, which may be an outer one but not over."""
+    """A context that records operations in `trace`, which may be an outer one but must be live."""
     return set_current_trace(trace)
+
+
+def in_trace_of(tracer: Any) -> AbstractContextManager[Any]:
+    """A context that records operations in the trace of `tracer`, even if that is an outer one.
+
+    Their results live exactly as long as `tracer` does, so keeping them beside it leaks nothing.
+    """
+    return set_current_trace(tracer._trace)
 
 
 def belongs_to(value: Any, trace: Any) -> bool:
@@ -89,6 +93,10 @@ def _current() -> Any:
 
 
 def _is_set_aside() -> bool:
-    """What stands in for a trace that was taken is None or the eager one, by JAX's version."""
+    """Whether JAX has taken the current trace away, as `take_current_trace` does.
+
+    What then stands in for it is None or the eager trace, by JAX's version. Either way, taking it
+    once more changes nothing.
+    """
     with take_current_trace() as trace:
         return trace is _current()

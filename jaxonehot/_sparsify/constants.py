@@ -1,7 +1,8 @@
 """What the constants of a function show: those that it computes, and those that it closes over.
 
-The first kind is computed on the host, and without what a broadcast would repeat. So
-`jnp.zeros((8, n))` is known as `[[0.0]]`, and `jnp.arange(n)[None]` as one row.
+To match `ids[:, None] == jnp.arange(n)` as a one-hot, the rewrite must know that one side counts.
+So the constants that a function computes are folded on the host, without what a broadcast would
+repeat: `jnp.zeros((8, n))` is known as `[[0.0]]`, and `jnp.arange(n)[None]` as one row.
 """
 
 import functools
@@ -33,15 +34,14 @@ class Inspected(Thunk):
 
     @functools.cached_property
     def known(self) -> np.ndarray | None:
+        """Its numbers, if they are constant, with size 1 along any axis that repeats them."""
         name = self.eqn.primitive.name
         if name == "iota":
             axis = self.eqn.params["dimension"]
-            if (
-                not isinstance(self.aval.shape[axis], int)
-                or self.aval.shape[axis] > LARGEST_COMPUTED
-            ):
+            size = self.aval.shape[axis]
+            if not isinstance(size, int) or size > LARGEST_COMPUTED:
                 return None
-            count = np.arange(self.aval.shape[axis]).astype(self.aval.dtype)
+            count = np.arange(size).astype(self.aval.dtype)
             return np.expand_dims(count, tuple(axes_other_than([axis], self.aval.ndim)))
         if name == "broadcast_in_dim":
             source = known(self.args[0])
@@ -80,7 +80,7 @@ def known_fill(value: Any) -> np.ndarray | None:
 
 
 def counting(value: Any) -> tuple[int, int] | None:
-    """The axis along which `value` is known to count, and its first number. It is all it does."""
+    """If `value` counts up by one along one axis and no other, that axis and its first number."""
     aval = value.aval if isinstance(value, Inspected) else value
     if not jnp.issubdtype(getattr(aval, "dtype", bool), jnp.integer):
         return None

@@ -1,4 +1,9 @@
-"""Users' own derivative rules, which JAX calls long after the function around them was traced."""
+"""Users' own derivative rules, which JAX calls long after the function around them was traced.
+
+The rewrite must know two things of such a rule. If it is not linear, as one that clips a gradient
+is not, a lookup cannot be pushed through it. If it closes over a value of the loss, the loss cannot
+be traced first and differentiated later. Both show when the rule itself is traced.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -17,7 +22,10 @@ from jaxonehot._sparsify.sparsity import gives_zeros
 
 
 def vjp(fun: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """`jax.vjp`. A traced rule saves its constants as NumPy arrays, but is written for JAX's."""
+    """`jax.vjp`, with all the residuals as JAX arrays.
+
+    A traced rule saves its constants as NumPy arrays, but its backward half may use `.at` on them.
+    """
 
     def as_jax_array(leaf: Any) -> Any:
         is_numeric = getattr(leaf, "dtype", jax.dtypes.float0) != jax.dtypes.float0
@@ -52,6 +60,7 @@ def close_over(program: Program, its_trace: Any) -> bool:
 
 
 def _users_rules(eqns: Iterable[Eqn]) -> Iterator[Eqn]:
+    """The calls with a custom rule that may hold a user's code, at any depth in `eqns`."""
     for eqn in eqns:
         if (name := compat.operation_name(eqn)) in compat.CUSTOM_CALLS:
             # The rule of `odeint` calls the user's function. That of `relu` is not worth a look.
@@ -69,11 +78,10 @@ def _pullback_program(eqn: Eqn) -> Program:
     first = eqn.params.get("num_consts", 0)
 
     def pullback(operands: list[Array], cotangents: list[Array]) -> list[Array]:
-        moving, combine = partition(
-            operands, [i >= first and is_float(x) for i, x in enumerate(operands)]
-        )
-        call = lambda moving: list(filter(is_float, plain_step(eqn, combine(moving))))
-        return list(map(jnp.asarray, vjp(call, moving)[1](cotangents)[0]))
+        has_cotangent = [i >= first and is_float(x) for i, x in enumerate(operands)]
+        primals, combine = partition(operands, has_cotangent)
+        call = lambda primals: list(filter(is_float, plain_step(eqn, combine(primals))))
+        return list(map(jnp.asarray, vjp(call, primals)[1](cotangents)[0]))
 
     results = [var.aval for var in eqn.outvars if is_float(var.aval)]
     return trace(pullback, [var.aval for var in eqn.invars], results)[0]

@@ -1,8 +1,7 @@
-"""The equations that make a `Hot` from ids. Each rule gives None if its equation is no such one.
+"""How a one-hot is held without being built, and the patterns of equations that make one.
 
-An array that is one number nearly everywhere, held as the ids and values of its other entries.
-
-With 6 classes, `jnp.concatenate([one_hot(1, 4) + one_hot(3, 4), [0.5, 7.0]])` is
+An array that is one number nearly everywhere is held as `HotEntries`: the ids and values of its
+other entries. With 6 classes, `jnp.concatenate([one_hot(1, 4) + one_hot(3, 4), [0.5, 7.0]])` is
 
     ids      [1, 3, 4, 5]
     values   [1, 1, 0.5, 7]
@@ -44,8 +43,12 @@ class DenseBlock(NamedTuple):
     size: int
 
 
-class Hot(NamedTuple):
-    """`ids` and `values` have the array's other axes, or size 1 there, and then one of entries."""
+class HotEntries(NamedTuple):
+    """An array, as a bag of entries for each index along its axes other than `class_axis`.
+
+    `ids` and `values` have those other axes, or size 1 where they repeat, and then an axis of
+    entries.
+    """
 
     ids: Array
     values: Array
@@ -63,15 +66,16 @@ class Hot(NamedTuple):
 
     @property
     def width(self) -> int:
+        """The number of entries in a bag."""
         return self.ids.shape[-1]
 
-    def spread(self, shape: Sequence[int]) -> "Hot":
-        """The same, with no axis of size 1 that the array of this `shape` lacks."""
+    def spread(self, shape: Sequence[int]) -> "HotEntries":
+        """The same, with `ids` and `values` broadcast in full for an array of this `shape`."""
         full = (*shape[: self.class_axis], *shape[self.class_axis + 1 :], self.width)
         ids = jnp.broadcast_to(self.ids, full)
         return self._replace(ids=ids, values=jnp.broadcast_to(self.values, full))
 
-    def shifted(self, offset: Any) -> "Hot":
+    def shifted(self, offset: Any) -> "HotEntries":
         """The same, with `offset` added to each class."""
         return self._replace(ids=jnp.where(self.ids >= 0, self.ids + offset, self.ids))
 
@@ -81,18 +85,22 @@ class Hot(NamedTuple):
         sums = jnp.where(matches, self.values[..., None, :], 0).sum(-1).astype(self.values.dtype)
         return jnp.where(matches.any(-1), sums, self.background.astype(sums.dtype))
 
-    def with_wrapped_sums(self) -> "Hot | None":
-        """The same, with narrow integers added at each id, as they may wrap. None if too many."""
+    def with_wrapped_sums(self) -> "HotEntries | None":
+        """The same, with the values at each id added up if they are narrow integers.
+
+        Such a sum may wrap around, so it cannot be left to a later product in floats. The result is
+        None if a bag has too many ids to compare.
+        """
         dtype = self.values.dtype
         if self.is_distinct or not jnp.issubdtype(dtype, jnp.integer) or dtype.itemsize >= 4:
             return self
         if not can_compare(self.ids):
             return None
         ids = without_repeats(self.ids)
-        return Hot(ids, self.at(ids), self.class_axis, self.background)
+        return HotEntries(ids, self.at(ids), self.class_axis, self.background)
 
 
-def joined(hots: Sequence[Hot], is_distinct: bool) -> Hot:
+def joined(hots: Sequence[HotEntries], is_distinct: bool) -> HotEntries:
     """The entries of all `hots`, which are `spread` and have the same background."""
     blocks: list[DenseBlock] = []
     width = 0
@@ -103,7 +111,9 @@ def joined(hots: Sequence[Hot], is_distinct: bool) -> Hot:
     values = jnp.concatenate([hot.values for hot in hots], -1)
     is_unit = all(hot.is_unit for hot in hots)
     first = hots[0]
-    return Hot(ids, values, first.class_axis, first.background, is_distinct, tuple(blocks), is_unit)
+    return HotEntries(
+        ids, values, first.class_axis, first.background, is_distinct, tuple(blocks), is_unit
+    )
 
 
 def can_compare(ids: Array) -> bool:
@@ -125,7 +135,10 @@ def folded(array: Array, axes: Sequence[int]) -> Array:
     return lax.collapse(array, kept)
 
 
-def _compared(eqn: Eqn, args: list[Any]) -> Hot | None:
+# The patterns. Each gives None if its equation does not make a one-hot.
+
+
+def _compared(eqn: Eqn, args: list[Any]) -> HotEntries | None:
     """`ids[..., None] == jnp.arange(n)`, along any axis. `jnp.eye` is made so too."""
     shape = eqn.outvars[0].aval.shape
     options = []
@@ -138,6 +151,7 @@ def _compared(eqn: Eqn, args: list[Any]) -> Hot | None:
     for size, axis, first, side in sorted(options, reverse=True):
         ids = unsplit(unrepeated(args[side]))
         ids = ids.reshape(ids.shape or (1,) * len(shape))
+        # Data that varies along the classes are no ids.
         if ids.shape[axis] != 1:
             continue
         ids = jnp.moveaxis(ids, axis, -1)
@@ -146,11 +160,14 @@ def _compared(eqn: Eqn, args: list[Any]) -> Hot | None:
         dtype = id_dtype(size)
         ids = jnp.where(is_inside, ids.astype(dtype) - np.asarray(first).astype(dtype), PAD)
         at_ids = eqn.primitive.name == "eq"
-        return Hot(ids, jnp.full(ids.shape, at_ids), axis, np.asarray(not at_ids), is_unit=at_ids)
+        return HotEntries(
+            ids, jnp.full(ids.shape, at_ids), axis, np.asarray(not at_ids), is_unit=at_ids
+        )
     return None
 
 
 def _for_each_encoding(tag: Eqn, leaves: list[Any], fun: Callable[[Encoding], Any]) -> Any:
+    """`fun` of the encoding that `tag` holds, under each `vmap` that has batched the tag."""
     mapped_fun = lambda *leaves: fun(tag.params["treedef"].unflatten(leaves))
     for has_axis in reversed(tag.params["mapped"]):
         mapped_fun = jax.vmap(mapped_fun, tuple(0 if flag else None for flag in has_axis))
@@ -163,7 +180,7 @@ def densified(tag: Eqn, leaves: list[Any]) -> list[Array]:
     return [conform(dense, tag.outvars[0].aval)]
 
 
-def _tagged(eqn: Eqn, args: list[Any]) -> Hot:
+def _tagged(eqn: Eqn, args: list[Any]) -> HotEntries:
     """The dense form of a `OneHot` or a `MultiHot`, inside the `vmap`s that it was made in."""
     aval = eqn.outvars[0].aval
     leaves = list(map(jnp.asarray, all_built(args[1:])))
@@ -182,17 +199,22 @@ def _tagged(eqn: Eqn, args: list[Any]) -> Hot:
     if found := for_each(entries):
         ids, weights = jax.tree.map(unsplit, found)
         values = jnp.ones(ids.shape, aval.dtype) if weights is None else weights
-        return Hot(ids, values, aval.ndim - 1, zero, ids.shape[-1] == 1, is_unit=weights is None)
+        return HotEntries(
+            ids, values, aval.ndim - 1, zero, ids.shape[-1] == 1, is_unit=weights is None
+        )
 
     def products(table: Array) -> Array:
         return lax.collapse(unsplit(for_each(lambda x: x @ table)), 0, aval.ndim - 1)
 
+    # Ragged bags have no fixed width. Each stands as one id, its own number, into `products`.
     bags = jnp.arange(math.prod(aval.shape[:-1])).reshape(*aval.shape[:-1], 1)
     ones = jnp.ones(bags.shape, aval.dtype)
-    return Hot(bags, ones, aval.ndim - 1, zero, is_distinct=False, is_unit=True, ragged=products)
+    return HotEntries(
+        bags, ones, aval.ndim - 1, zero, is_distinct=False, is_unit=True, ragged=products
+    )
 
 
-def _scattered(eqn: Eqn, args: list[Any]) -> Hot | None:
+def _scattered(eqn: Eqn, args: list[Any]) -> HotEntries | None:
     """`jnp.zeros((n, classes)).at[jnp.arange(n), ids].set(1)`, or `.add`, and `jnp.bincount`."""
     target, indices, updates = args
     shape = eqn.outvars[0].aval.shape
@@ -229,7 +251,7 @@ def _scattered(eqn: Eqn, args: list[Any]) -> Hot | None:
     if eqn.params["mode"] == lax.GatherScatterMode.CLIP:
         ids = jnp.clip(ids, 0, shape[class_axis] - 1)
     ids = jnp.where(is_class(ids, shape[class_axis]), ids, PAD).astype(id_dtype(shape[class_axis]))
-    hot = Hot(ids, in_bags(unsplit(jnp.asarray(built(updates)))), class_axis, background)
+    hot = HotEntries(ids, in_bags(unsplit(jnp.asarray(built(updates)))), class_axis, background)
     if hot.width == 1:
         return hot
     if adds:
@@ -248,7 +270,7 @@ def _columns(indices: Any) -> list[Any]:
     return []
 
 
-PATTERNS: dict[str, Callable[[Eqn, list[Any]], Hot | None]] = {
+PATTERNS: dict[str, Callable[[Eqn, list[Any]], HotEntries | None]] = {
     **dict.fromkeys(["eq", "ne"], _compared),
     **dict.fromkeys(["scatter", "scatter-add"], _scattered),
     tag_p.name: _tagged,

@@ -24,7 +24,7 @@ from jaxonehot._jaxpr import compat, tracers
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import HigherOrder, OperandKind
 from jaxonehot._jaxpr.interpreter import Blocks, EqnHandler, Symbolic, built, conform, interpret
-from jaxonehot._jaxpr.rebuilding import OfBranch, Sums, blocks_of, rebuild
+from jaxonehot._jaxpr.rebuilding import BranchResidual, KeptSums, blocks_of, rebuild
 from jaxonehot._jaxpr.row_rules import size_of
 from jaxonehot._sparsify import one_hots
 from jaxonehot._sparsify.constants import as_inspected, known, known_fill
@@ -32,22 +32,25 @@ from jaxonehot._sparsify.one_hot_patterns import densified
 from jaxonehot._sparsify.pushdown import entry_of_stack, hold, lazily
 from jaxonehot._sparsify.sparsity import Origin
 from jaxonehot._sparsify.sums import SumOfRows
-from jaxonehot._sparsify.thunks import Application, Lazy, Making, Thunk, type_of, type_of_entry
+from jaxonehot._sparsify.thunks import Application, Lazy, Producer, Thunk, type_of, type_of_entry
 from jaxonehot._sparsify.uses import Use
 
 
-def may_leave_unbuilt(nest: HigherOrder, position: int, origin: Origin, use: Use) -> bool:
-    """Whether a result is a one-hot that a product follows, or is only looked up."""
-    name = nest.eqn.primitive.name
-    if name not in ("scan", "cond", "shard_map") or not size_of(nest.eqn.outvars[position]):
+def may_leave_unbuilt(outer: HigherOrder, position: int, origin: Origin, use: Use) -> bool:
+    """Whether a result of a body may leave it as a recipe.
+
+    That is worthwhile for a one-hot that a product follows, and for what is only looked up.
+    """
+    name = outer.eqn.primitive.name
+    if name not in ("scan", "cond", "shard_map") or not size_of(outer.eqn.outvars[position]):
         return False
-    if position in dict(nest.carries).values() or nest.eqn.params.get("branches_platforms"):
+    if position in dict(outer.carries).values() or outer.eqn.params.get("branches_platforms"):
         return False
-    if name == "cond" and _varying(nest.eqn.invars[0]) - _varying(nest.eqn.outvars[position]):
+    if name == "cond" and _varying(outer.eqn.invars[0]) - _varying(outer.eqn.outvars[position]):
         return False  # A choice outside the branches would have another type.
     if use.as_rows and origin.sparsity:
         return False  # It leaves as a sum of rows.
-    if name == "shard_map" and nest.eqn.effects:
+    if name == "shard_map" and outer.eqn.effects:
         return False  # Its recipe is to run it again.
     if use.is_inspected and (origin.class_axes or origin.is_fixed):
         return True
@@ -72,7 +75,7 @@ def remember(eqn: Eqn, args: list[Any], results: Sequence[Any], step: EqnHandler
         args, step = args[1:], functools.partial(_of_encoding, step)
     for number, result in enumerate(results):
         if isinstance(result, Lazy) and not isinstance(result, SumOfRows):
-            result.making = Making(functools.partial(_result, step, eqn, number), args)
+            result.producer = Producer(functools.partial(_result, step, eqn, number), args)
 
 
 def _result(step: EqnHandler, eqn: Eqn, number: int, args: list[Any]) -> Any:
@@ -89,8 +92,8 @@ class Recipe(NamedTuple):
 
     inputs: list[int]
     """The positions of the inputs that it takes."""
-    steps: list[Making]
-    """Their arguments are places in a list of those inputs, the ingredients, and their results."""
+    steps: list[Producer]
+    """Their arguments are positions in one list: the inputs, the ingredients, earlier results."""
 
     def run(self, inputs: Sequence[Any], ingredients: Sequence[Array]) -> Any:
         values = [*inputs, *ingredients]
@@ -104,13 +107,16 @@ _AS_IT_IS = Recipe([], [])
 
 
 def _recipe_of(value: Any, inputs: Mapping[int, Any]) -> tuple[Recipe, list[Array]]:
-    """The recipe of a result and its ingredients. `inputs` can be had outside the body too."""
+    """The recipe of a result, and its ingredients. `inputs` can be had outside the body too.
+
+    The walk goes back from `value` through what made it, and stops at inputs and at plain arrays.
+    """
     if not isinstance(value, Lazy):
         return _AS_IT_IS, [value]
     positions = {id(x): position for position, x in inputs.items()}
     taken: list[Any] = []
     ingredients: list[Any] = []
-    made: list[tuple[Any, Making]] = []
+    made: list[tuple[Any, Producer]] = []
     seen = set()
 
     def visit(x: Any) -> None:
@@ -119,21 +125,22 @@ def _recipe_of(value: Any, inputs: Mapping[int, Any]) -> tuple[Recipe, list[Arra
         seen.add(id(x))
         if id(x) in positions:
             taken.append(x)
-        elif isinstance(x, Lazy) and x.making and not _is_activation(x):
-            for arg in x.making.args:
+        elif isinstance(x, Lazy) and x.producer and not _is_activation(x):
+            for arg in x.producer.args:
                 visit(arg)
-            made.append((x, x.making))
+            made.append((x, x.producer))
         elif isinstance(x, Lazy) or is_tracer(x):
             ingredients.append(x)
         else:
-            made.append((x, Making(lambda args: x, [])))
+            made.append((x, Producer(lambda args: x, [])))
 
     visit(value)
+    # A recipe saves nothing if its ingredients are as large as the value.
     if sum(map(size_of, ingredients)) >= size_of(value):
         return _AS_IT_IS, [built(value)]
     ordered = [*taken, *ingredients, *(x for x, _ in made)]
     places = {id(x): place for place, x in enumerate(ordered)}
-    steps = [Making(make, [places[id(arg)] for arg in args]) for _, (make, args) in made]
+    steps = [Producer(make, [places[id(arg)] for arg in args]) for _, (make, args) in made]
     return Recipe([positions[id(x)] for x in taken], steps), list(map(built, ingredients))
 
 
@@ -147,15 +154,15 @@ def _is_activation(value: Lazy) -> bool:
 
 
 def rebuild_with_recipes(
-    nest: HigherOrder,
+    outer: HigherOrder,
     args: list[Any],
     steps: list[EqnHandler],
-    sums: dict[int, Sums],
+    sums: KeptSums,
     unbuilt: list[int],
 ) -> list[Any]:
-    """`rebuild`, by one step for each body. The results at `unbuilt` may stay lazy."""
-    name = nest.eqn.primitive.name
-    operands = [x.stack if isinstance(x, Scanned) else x for x in args]
+    """`rebuild`, with one handler for each body. The results at `unbuilt` may stay lazy."""
+    name = outer.eqn.primitive.name
+    operands = [x.stack if isinstance(x, ScannedTables) else x for x in args]
     recipes: dict[tuple[int, int], Recipe] = {}
 
     def run(number: int, body: Program, inputs: list[Any]) -> list[Any]:
@@ -166,30 +173,33 @@ def rebuild_with_recipes(
             position: x
             for position, x in enumerate(inputs)
             if isinstance(x, Lazy)
-            or nest.inputs[position] in (OperandKind.SHARED, OperandKind.SHARDED)
+            or outer.inputs[position] in (OperandKind.SHARED, OperandKind.SHARDED)
         }
         for position in unbuilt:
             recipe, ingredients = _recipe_of(results[position], from_outside)
             recipes[position, number] = recipe
             if name == "shard_map":
                 results[position] = ingredients if recipe is _AS_IT_IS else []
+            elif name == "cond":
+                results[position] = BranchResidual(ingredients)
             else:
-                results[position] = OfBranch(ingredients) if name == "cond" else ingredients
+                results[position] = ingredients
         return results
 
     def arrived(position: int, left: Any) -> Any:
+        """The result at `position` outside the equation, from the arrays that `left` its body."""
         each = [recipes[position, number] for number in range(len(steps))]
-        inputs = [[operands[nest.first_input + i] for i in recipe.inputs] for recipe in each]
+        inputs = [[operands[outer.first_input + i] for i in recipe.inputs] for recipe in each]
         if name == "cond":
             return _remembered(functools.partial(_out_of_cond, each), operands[0], inputs, left)
         if each[0] is _AS_IT_IS:
             return left[0]
         if name == "scan":
-            make = functools.partial(_out_of_scan, nest, position, each[0])
+            make = functools.partial(_out_of_scan, outer, position, each[0])
             return _remembered(make, inputs[0], left)
-        return _remembered(functools.partial(_Sharded, nest, position, steps[0]), operands)
+        return _remembered(functools.partial(_ShardedResidual, outer, position, steps[0]), operands)
 
-    results = enumerate(rebuild(nest.eqn, args, run, sums))
+    results = enumerate(rebuild(outer.eqn, args, run, sums))
     return [arrived(position, x) if position in unbuilt else x for position, x in results]
 
 
@@ -198,7 +208,9 @@ def _remembered(make: Callable[..., Any], *trees: Any) -> Any:
     leaves, treedef = jax.tree.flatten(trees)
     result = make(*trees)
     if isinstance(result, Lazy):
-        result.making = Making(lambda leaves: make(*jax.tree.unflatten(treedef, leaves)), leaves)
+        result.producer = Producer(
+            lambda leaves: make(*jax.tree.unflatten(treedef, leaves)), leaves
+        )
     return result
 
 
@@ -213,7 +225,7 @@ def _matching(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
 # Loops.
 
 
-class Scanned(Symbolic):
+class ScannedTables(Symbolic):
     """A stack of tables on its way into a `scan` over it."""
 
     def __init__(self, stack: Lazy) -> None:
@@ -224,7 +236,7 @@ class Scanned(Symbolic):
         return self.stack.build()
 
 
-class Stacked(Lazy):
+class StackedResidual(Lazy):
     """The results of all turns of a loop. `entry` makes that of one turn."""
 
     def __init__(self, aval: Any, entry: Callable[[Array], Any]) -> None:
@@ -243,6 +255,7 @@ class Stacked(Lazy):
 
 
 def _entry(stack: Any, turn: Array) -> Any:
+    """`stack[turn]`, which stays lazy if the stack is."""
     if not isinstance(stack, Lazy):
         return lax.dynamic_index_in_dim(stack, turn, keepdims=False)
     if (fill := known_fill(stack)) is not None:
@@ -252,9 +265,9 @@ def _entry(stack: Any, turn: Array) -> Any:
 
 
 def _out_of_scan(
-    nest: HigherOrder, position: int, recipe: Recipe, inputs: list[Any], ingredients: list[Array]
-) -> Stacked:
-    is_stacked = [nest.inputs[each] is OperandKind.STACKED for each in recipe.inputs]
+    outer: HigherOrder, position: int, recipe: Recipe, inputs: list[Any], ingredients: list[Array]
+) -> StackedResidual:
+    is_stacked = [outer.inputs[each] is OperandKind.STACKED for each in recipe.inputs]
 
     def entry(turn: Array) -> Any:
         of_turn = [
@@ -262,7 +275,7 @@ def _out_of_scan(
         ]
         return recipe.run(of_turn, [_entry(x, turn) for x in ingredients])
 
-    return Stacked(nest.eqn.outvars[position].aval, entry)
+    return StackedResidual(outer.eqn.outvars[position].aval, entry)
 
 
 # Branches.
@@ -299,9 +312,12 @@ def _guarded(value: Any, is_taken: Array) -> Any:
 
 
 def _chosen(index: Array, cases: list[Any]) -> Any:
+    """`cases[index]`, which waits. Stacks are chosen between one turn at a time."""
     for case in cases:
-        if isinstance(case, Stacked):
-            return Stacked(case.aval, lambda turn: _chosen(index, [_entry(x, turn) for x in cases]))
+        if isinstance(case, StackedResidual):
+            return StackedResidual(
+                case.aval, lambda turn: _chosen(index, [_entry(x, turn) for x in cases])
+            )
     return lazily(_select, index, cases, step=_matching)
 
 
@@ -313,15 +329,15 @@ def _select(index: Array, cases: list[Array]) -> Array:
 # Maps over devices.
 
 
-class _Sharded(Thunk):
-    """A result of a `shard_map`. Another takes the operands in its place, and makes it again."""
+class _ShardedResidual(Thunk):
+    """A result of a `shard_map`. A later one takes its operands instead, and makes it again."""
 
     def __init__(
-        self, nest: HigherOrder, position: int, step: EqnHandler, operands: list[Any]
+        self, outer: HigherOrder, position: int, step: EqnHandler, operands: list[Any]
     ) -> None:
-        super().__init__(Application(nest.eqn, operands), position)
+        super().__init__(Application(outer.eqn, operands), position)
         self.holds_table = False  # No lookup can be pushed through it.
-        (body,) = nest.bodies
+        (body,) = outer.bodies
         self._body = body._replace(outvars=[body.outvars[position]])
         self._step = step
 

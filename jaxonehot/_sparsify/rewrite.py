@@ -1,4 +1,12 @@
-"""The one rewrite, which runs a program by what the analyses found about each of its values."""
+"""The one rewrite, which runs a program by what the analyses found about each of its values.
+
+`Rewrite._by_rule` is the heart. For each equation it takes the first of these that applies:
+
+1. keep the result as a sum of rows (`sum_rules.py`);
+2. keep it as a one-hot, or make a lookup of its product (`one_hots.py`);
+3. hold it back as a thunk, if it is only looked up;
+4. run it, and if it is a lookup in a thunk, compute only what it reads (`pushdown.py`).
+"""
 
 import functools
 from collections.abc import Sequence
@@ -10,15 +18,15 @@ from jax import Array
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.analysis import AbstractValues
 from jaxonehot._jaxpr.compat import Eqn, Program
-from jaxonehot._jaxpr.control_flow import OperandKind, nest_of
+from jaxonehot._jaxpr.control_flow import OperandKind, as_higher_order
 from jaxonehot._jaxpr.custom_derivatives import row_wise_with_derivative
 from jaxonehot._jaxpr.interpreter import all_built, built, interpret, plain_step, trace
-from jaxonehot._jaxpr.rebuilding import Sums, can_rebuild
+from jaxonehot._jaxpr.rebuilding import KeptSums, can_rebuild
 from jaxonehot._jaxpr.row_rules import size_of
 from jaxonehot._sparsify import one_hots, pushdown, residuals, sum_rules
 from jaxonehot._sparsify.constants import as_inspected
 from jaxonehot._sparsify.sparsity import Origin, of_known_array, origins_in, sum_through_map
-from jaxonehot._sparsify.sums import RowSums, SumOfRows
+from jaxonehot._sparsify.sums import SumOfRows, SumOfRowsRepresentation
 from jaxonehot._sparsify.thunks import (
     Application,
     Lazy,
@@ -57,12 +65,14 @@ class Rewrite:
             for flag, use in zip(allowed, uses, strict=True)
         ]
         lookups = [x for flag, use in zip(is_table, uses, strict=True) if flag for x in use.lookups]
+        # Most losses are in normal form already, and are spared a second trace.
         if all(lookup.is_plain for lookup in lookups) and not self._has_structure():
             return program
 
         def rewritten(*args: Array) -> list[Array]:
             values = zip([*program.consts, *args], is_table, strict=True)
             marked = [LookupTable(value) if flag else value for value, flag in values]
+            # The constants become inputs, so that a table which the loss closes over is marked too.
             opened = program._replace(constvars=[], consts=[], invars=inputs)
             return list(map(jnp.asarray, all_built(interpret(opened, marked, self._step))))
 
@@ -83,6 +93,7 @@ class Rewrite:
         return any(body._has_structure() for eqn in self.uses.inside for body in self._bodies(eqn))
 
     def _step(self, eqn: Eqn, args: list[Any]) -> Sequence[Any]:
+        """The handler for any equation."""
         uses = self.uses.of(eqn.outvars)
         if is_dead(eqn, uses) and can_wait(eqn, args):
             return thunks_of(Application(eqn, args))
@@ -93,6 +104,7 @@ class Rewrite:
         return results
 
     def _by_rule(self, eqn: Eqn, args: list[Any], uses: list[Use]) -> Sequence[Any]:
+        """The results of an equation whose bodies, if it has any, are not entered."""
         if not any(isinstance(arg, Lazy) for arg in args) and all(map(_is_ordinary, uses)):
             return plain_step(eqn, args)
 
@@ -105,6 +117,7 @@ class Rewrite:
         if results := sum_rules.step(eqn, args, [x.is_zero for x in origins], as_rows):
             return results
         if results := one_hots.step(eqn, args, is_inspected):
+            # In a backward program, `one_hot[..., None] * rows` is the transpose of a lookup.
             is_transpose = as_rows and not is_inspected and not any(map(holds_table, args))
             return list(map(one_hots.as_sum_of_rows, results)) if is_transpose else results
         if is_inspected and (inspected := as_inspected(eqn, args)):
@@ -147,20 +160,21 @@ class Rewrite:
         if not (kept or is_wanted or has_lazy or any(x._has_structure() for x in bodies)):
             return plain_step(eqn, args)
 
-        nest = nest_of(eqn)
-        assert nest is not None
-        summed = sum_through_map(nest, self.origins) if kept else None
-        if summed is not None and (results := sum_rules.mapped(nest, args, summed)):
+        outer = as_higher_order(eqn)
+        assert outer is not None
+        # A map over the rows of a sum need only run on the rows that it has.
+        summed = sum_through_map(outer, self.origins) if kept else None
+        if summed is not None and (results := sum_rules.mapped(outer, args, summed)):
             return results
-        inputs = zip(args[nest.first_input :], nest.inputs, bodies[0].program.invars, strict=True)
-        args = args[: nest.first_input] + [
-            _crossing(arg, crossing, bodies[0].uses.of([var])[0]) for arg, crossing, var in inputs
+        inputs = zip(args[outer.first_input :], outer.inputs, bodies[0].program.invars, strict=True)
+        args = args[: outer.first_input] + [
+            _for_body(arg, kind, bodies[0].uses.of([var])[0]) for arg, kind, var in inputs
         ]
-        sums: dict[int, Sums] = dict.fromkeys(kept, RowSums())
+        sums: KeptSums = dict.fromkeys(kept, SumOfRowsRepresentation())
         unbuilt = [
-            i for i, use in enumerate(uses) if residuals.may_leave_unbuilt(nest, i, made[i], use)
+            i for i, use in enumerate(uses) if residuals.may_leave_unbuilt(outer, i, made[i], use)
         ]
-        return residuals.rebuild_with_recipes(nest, args, [x._step for x in bodies], sums, unbuilt)
+        return residuals.rebuild_with_recipes(outer, args, [x._step for x in bodies], sums, unbuilt)
 
 
 def normal_form(program: Program, args: Sequence[Any]) -> Program:
@@ -170,6 +184,7 @@ def normal_form(program: Program, args: Sequence[Any]) -> Program:
 
 
 def _is_ordinary(use: Use) -> bool:
+    """Whether a value is simply needed as an array."""
     return not (use.is_only_looked_up or use.is_inspected or use.as_rows)
 
 
@@ -182,10 +197,10 @@ def _run(eqn: Eqn, args: list[Any], fixed_axes: frozenset[int]) -> Sequence[Any]
     return pushdown.run(eqn, args, fixed_axes)
 
 
-def _crossing(arg: Any, crossing: OperandKind, use_inside: Use) -> Any:
+def _for_body(arg: Any, kind: OperandKind, use_inside: Use) -> Any:
     """What a body is given for an operand."""
-    if crossing is not OperandKind.STACKED or isinstance(arg, residuals.Stacked):
+    if kind is not OperandKind.STACKED or isinstance(arg, residuals.StackedResidual):
         return arg
     if holds_table(arg) and use_inside.is_only_looked_up and size_of(arg):
-        return residuals.Scanned(arg)
+        return residuals.ScannedTables(arg)
     return arg if use_inside.is_inspected else built(arg)

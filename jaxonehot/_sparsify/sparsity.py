@@ -1,17 +1,19 @@
-"""Which values of a program are sums of rows, as far as its equations show.
-
-A scatter into zeros is one. So is the result of a linear operation on such sums, unless it mixes
-all their rows. The rewrite may still have to build one, but a zero that is found here is certain.
-
-Finding which values of a program are mostly zeros: one-hots, and sums of rows.
+"""The forward analysis: which values of a program are mostly zeros.
 
     classes = jnp.arange(n)                 # It counts along axis 0, and depends on no data.
     x = ids[:, None] == classes             # Its class axis is 1.
     y = jnp.concatenate([x, numbers], 1)    # So is this one's.
     z = jnp.zeros(shape).at[ids].add(rows)  # It is a sum of rows, along axis 0.
 
-This is a taint analysis, which follows a class axis through any operation. Whether the value really
-is a one-hot shows when `one_hots/` tries to match it. If it is not, the user is told.
+Each value gets an `Origin`, which answers two questions.
+
+Is it a sum of rows? A scatter into zeros is one. So is the result of a linear operation on such
+sums, unless it mixes all their rows. The rewrite may still have to build one, but a zero that is
+found here is certain.
+
+Is it made from a one-hot? This is a taint analysis, which follows a class axis through any
+operation. Whether the value really is a one-hot shows when `one_hots.py` tries to match it. If it
+is not, the user is told.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -37,6 +39,9 @@ WRITES = {"scatter-add": (0, 2), "dynamic_update_slice": (0, 1), "pad": (1, 0)}
 """The transposes of reads, with the positions of what they write to and of what they write."""
 
 
+# Sums of rows.
+
+
 class Sparsity(NamedTuple):
     """A value that is zero outside some rows. None stands for a dense one."""
 
@@ -51,6 +56,7 @@ ROWS = Sparsity(frozenset([0]), has_lookups=True)
 
 
 def of_sum(terms: Iterable[Sparsity | None]) -> Sparsity | None:
+    """The sparsity of a sum, which is dense if any term is."""
     total = ZERO
     for term in terms:
         if term is None:
@@ -76,6 +82,7 @@ def of_result(
 ) -> Sparsity | None:
     """The sparsity of a result of `eqn`, whose `class_axes` come from those of a one-hot."""
     name = eqn.primitive.name
+    # These three are transposes of lookups, and start a sum whatever their operands are.
     if eqn.primitive is unpool_p:
         return Sparsity(frozenset(range(eqn.params["mapped"] + 1)), has_lookups=True)
     if (name == "dot_general" and class_axes) or is_outer_product(eqn, class_axes):
@@ -121,16 +128,17 @@ def _has_few_rows(product: Eqn) -> bool:
     return all(is_known_less(size, shape[1 - summed[0]]) for size in sizes)
 
 
-def mapped_sum(nest: HigherOrder, operands: Sequence[Sparsity | None]) -> int | None:
-    """If `nest` is a map over the rows of one sum of rows, the position of that."""
-    if not is_map(nest.eqn):
+def mapped_sum(outer: HigherOrder, operands: Sequence[Sparsity | None]) -> int | None:
+    """If `outer` is a map over the rows of one sum of rows, the position of that."""
+    if not is_map(outer.eqn):
         return None
-    stacked = [i for i, crossing in enumerate(nest.inputs) if crossing is OperandKind.STACKED]
+    stacked = [i for i, kind in enumerate(outer.inputs) if kind is OperandKind.STACKED]
     sums = [position for position in stacked if operands[position] == ROWS]
     return sums[0] if len(sums) == 1 else None
 
 
 def _carried(eqn: Eqn, operand: Sparsity | None, position: int, number: int) -> Sparsity | None:
+    """The sparsity that a linear equation hands on from one operand to a result."""
     if operand is None or operand == ZERO or eqn.primitive.name in PSUMS:
         return operand
     pairs = axis_pairs(eqn, position, number)
@@ -141,6 +149,7 @@ def _carried(eqn: Eqn, operand: Sparsity | None, position: int, number: int) -> 
 
 
 def _of_write(eqn: Eqn, operands: Sequence[Sparsity | None]) -> Sparsity | None:
+    """The sparsity of a scatter or a padding that adds some rows to a sum of rows."""
     target, updates = (operands[position] for position in WRITES[eqn.primitive.name])
     adds = eqn.primitive.name == "scatter-add"
     if target is None or not (adds or target == ZERO):
@@ -166,31 +175,35 @@ def is_one_fixed_row(table_shape: Sequence[int], slice_shape: Sequence[int]) -> 
     return len(table_shape) > 1 and slice_shape[0] == 1 and table_shape[0] != 1
 
 
-def inward(outside: Sparsity | None, crossing: OperandKind) -> Sparsity | None:
+def inward(outside: Sparsity | None, kind: OperandKind) -> Sparsity | None:
     """The sparsity of an input of a body."""
     return (
         outside
-        if crossing in (OperandKind.INLINE, OperandKind.SHARED, OperandKind.ACCUMULATED)
+        if kind in (OperandKind.INLINE, OperandKind.SHARED, OperandKind.ACCUMULATED)
         else None
     )
 
 
 def outward(
-    inside: Sparsity | None, crossing: OperandKind, nest: HigherOrder, position: int
+    inside: Sparsity | None, kind: OperandKind, outer: HigherOrder, position: int
 ) -> Sparsity | None:
     """The sparsity of a result of an equation with bodies."""
-    if inside is None or crossing in (OperandKind.CUSTOM, OperandKind.CARRIED):
+    if inside is None or kind in (OperandKind.CUSTOM, OperandKind.CARRIED):
         return None
-    if crossing is OperandKind.STACKED and inside != ZERO:
+    if kind is OperandKind.STACKED and inside != ZERO:
         return inside._replace(axes=frozenset([0, *(axis + 1 for axis in inside.axes)]))
-    if crossing is OperandKind.SHARDED:
-        spec = nest.eqn.params["out_specs"][position]
+    if kind is OperandKind.SHARDED:
+        # The terms of all devices can be joined only if the result is split along its rows alone.
+        spec = outer.eqn.params["out_specs"][position]
         first_whole_axis = 1 if 0 in inside.axes or inside == ZERO else 0
         return None if any(tuple(spec)[first_whole_axis:]) or spec.unreduced else inside
     return inside
 
 
-Axes = frozenset[int]
+# The origin of each value.
+
+
+AxisSet = frozenset[int]
 
 
 class Origin(NamedTuple):
@@ -198,15 +211,15 @@ class Origin(NamedTuple):
 
     is_fixed: bool = False
     """Whether it depends on no input, as `jnp.arange` and `jnp.zeros` do not."""
-    counting_axes: Axes = frozenset()
+    counting_axes: AxisSet = frozenset()
     """If it is fixed, the axes along which it counts."""
     is_identity: bool = False
     """Whether it is made from `jnp.eye` alone."""
-    class_axes: Axes = frozenset()
+    class_axes: AxisSet = frozenset()
     """The axes that come from the classes of a one-hot."""
-    measuring_axes: Axes = frozenset()
-    """The axes along which it sets data against a count, as `ids[:, None] - classes` does."""
-    fixed_columns: Axes = frozenset()
+    measuring_axes: AxisSet = frozenset()
+    """The axes along which it compares data with a count, as `ids[:, None] - classes` does."""
+    fixed_columns: AxisSet = frozenset()
     """If it is the joined indices of a gather, those of its columns that are fixed."""
     sparsity: Sparsity | None = None
     """If it is zero or a sum of rows, which."""
@@ -221,7 +234,7 @@ _FIXED = Origin(is_fixed=True)
 _ZERO = Origin(is_fixed=True, sparsity=ZERO)
 
 _MEASURING = ("sub", "lt", "le", "gt", "ge", "not", "convert_element_type", "broadcast_in_dim")
-"""The primitives that set data against a count, or hand such a result on."""
+"""The primitives that compare data with a count, or hand such a result on."""
 
 
 def of_known_array(value: Any) -> Origin:
@@ -251,23 +264,27 @@ def origins_in(
     enclosing: tuple[Eqn, ...] = (),
 ) -> AbstractValues[Origin]:
     """The origin of each value of `program`. By default its constants are not read."""
-    return _Origins(of_constant).walk(program, [_DATA] * len(program.invars), enclosing)
+    return _OriginAnalysis(of_constant).walk(program, [_DATA] * len(program.invars), enclosing)
 
 
 def gives_zeros(program: Program, first_zero_input: int) -> bool:
     """Whether the results are zero if the last inputs are, by linear operations alone."""
     inputs = [_DATA] * first_zero_input + [_ZERO] * (len(program.invars) - first_zero_input)
-    return all(x.is_zero for x in _Origins(lambda value: _DATA).walk(program, inputs).results)
+    return all(
+        x.is_zero for x in _OriginAnalysis(lambda value: _DATA).walk(program, inputs).results
+    )
 
 
-def sum_through_map(nest: HigherOrder, origins: AbstractValues[Origin]) -> int | None:
-    """If `nest` is a map that need only run on the rows of a sum, the position of that."""
-    if not all(result.sparsity == ROWS for result in origins.of(nest.eqn.outvars)):
+def sum_through_map(outer: HigherOrder, origins: AbstractValues[Origin]) -> int | None:
+    """If `outer` is a map that need only run on the rows of a sum, the position of that."""
+    if not all(result.sparsity == ROWS for result in origins.of(outer.eqn.outvars)):
         return None
-    return mapped_sum(nest, [x.sparsity for x in origins.of(nest.eqn.invars)])
+    return mapped_sum(outer, [x.sparsity for x in origins.of(outer.eqn.invars)])
 
 
-class _Origins(ForwardAnalysis[Origin]):
+class _OriginAnalysis(ForwardAnalysis[Origin]):
+    """`of_constant` gives the origin of an array that the program closes over."""
+
     def __init__(self, of_constant: Callable[[Any], Origin]) -> None:
         self._of_constant = of_constant
 
@@ -294,16 +311,16 @@ class _Origins(ForwardAnalysis[Origin]):
             results[number] = result._replace(sparsity=if_static(found, eqn, number))
         return results
 
-    def _of_nest(
-        self, nest: HigherOrder, operands: list[Origin], findings: AbstractValues[Origin]
+    def _of_higher_order(
+        self, outer: HigherOrder, operands: list[Origin], found: AbstractValues[Origin]
     ) -> list[Origin]:
-        results = super()._of_nest(nest, operands, findings)
-        position = mapped_sum(nest, [operand.sparsity for operand in operands])
+        results = super()._of_higher_order(outer, operands, found)
+        position = mapped_sum(outer, [operand.sparsity for operand in operands])
         if position is None:
             return results
         # A map that takes each row of zeros to zeros keeps a sum of rows.
         inputs = [_ZERO if each == position else _DATA for each in range(len(operands))]
-        if all(result.is_zero for result in self.walk(nest.bodies[0], inputs).results):
+        if all(result.is_zero for result in self.walk(outer.bodies[0], inputs).results):
             return [result._replace(sparsity=ROWS) for result in results]
         return results
 
@@ -320,28 +337,30 @@ class _Origins(ForwardAnalysis[Origin]):
         return Origin(class_axes=one.class_axes | other.class_axes, sparsity=either)
 
     def inward(
-        self, finding: Origin, crossing: OperandKind, nest: HigherOrder, position: int
+        self, abstract: Origin, kind: OperandKind, outer: HigherOrder, position: int
     ) -> Origin:
-        inside = inward(finding.sparsity, crossing)
-        if crossing is OperandKind.STACKED:
-            finding = Origin(class_axes=frozenset(axis - 1 for axis in finding.class_axes if axis))
-        return finding._replace(sparsity=inside)
+        inside = inward(abstract.sparsity, kind)
+        if kind is OperandKind.STACKED:
+            abstract = Origin(
+                class_axes=frozenset(axis - 1 for axis in abstract.class_axes if axis)
+            )
+        return abstract._replace(sparsity=inside)
 
     def outward(
-        self, finding: Origin, crossing: OperandKind, nest: HigherOrder, position: int
+        self, abstract: Origin, kind: OperandKind, outer: HigherOrder, position: int
     ) -> Origin:
-        outside = outward(finding.sparsity, crossing, nest, position)
-        if crossing is OperandKind.STACKED:
-            finding = Origin(class_axes=frozenset(axis + 1 for axis in finding.class_axes))
-        if crossing in (OperandKind.CARRIED, OperandKind.ACCUMULATED):
-            finding = Origin(class_axes=finding.class_axes)
-        return finding._replace(sparsity=if_static(outside, nest.eqn, position))
+        outside = outward(abstract.sparsity, kind, outer, position)
+        if kind is OperandKind.STACKED:
+            abstract = Origin(class_axes=frozenset(axis + 1 for axis in abstract.class_axes))
+        if kind in (OperandKind.CARRIED, OperandKind.ACCUMULATED):
+            abstract = Origin(class_axes=abstract.class_axes)
+        return abstract._replace(sparsity=if_static(outside, outer.eqn, position))
 
 
 def _inherited(eqn: Eqn, operands: list[Origin], result: int) -> Origin:
     """What a result takes over from the operands, along the axes that lead to it."""
 
-    def carried(axes_of: Callable[[Origin], Axes]) -> Axes:
+    def carried(axes_of: Callable[[Origin], AxisSet]) -> AxisSet:
         targets: set[int] = set()
         for position, axes in enumerate(map(axes_of, operands)):
             if axes:
@@ -349,6 +368,7 @@ def _inherited(eqn: Eqn, operands: list[Origin], result: int) -> Origin:
                 targets.update(target for source, target in pairs if source in axes)
         return frozenset(targets)
 
+    # Most equations end here, with no axes to follow.
     if operands and all(x in (_DATA, _FIXED, _ZERO) for x in operands):
         is_fixed = all(x.is_fixed for x in operands) and not is_key(eqn.outvars[result].aval)
         return _FIXED if is_fixed else _DATA
@@ -364,6 +384,9 @@ def _inherited(eqn: Eqn, operands: list[Origin], result: int) -> Origin:
         return Origin(class_axes=class_axes)
     measuring_axes = counting_axes | carried(lambda operand: operand.measuring_axes)
     return Origin(class_axes=class_axes, measuring_axes=measuring_axes)
+
+
+# The equations that start a class axis, or a count.
 
 
 def _with_classes(origin: Origin, axes: Iterable[int]) -> Origin:

@@ -1,11 +1,13 @@
 """A sum of rows: the transpose of some lookups, with no table of zeros under it.
 
-The rows that one term of a sum names, on which row-wise operations then run.
+The gradient of `table[a].sum() + table[b].sum()` is a `SumOfRows` with one `Term` for each lookup.
+At the end it becomes a `RowSparse`. Until then, a row-wise operation runs on the rows of each term:
 
     scatter(ids, rows) * tanh(table)      is      scatter(ids, rows * tanh(table[ids]))
 
-The ids stay the same, so the terms that a residual connection brings together add up row by row.
-Each layer's gradient reads the layers below it at those ids, and a `RowReader` computes them once.
+The ids stay the same, which a shared `RowSelection` records. So the terms that a residual
+connection brings together add up row by row. Each layer's gradient reads the layers below it at
+those ids, and a `RowReader` computes them once.
 """
 
 import dataclasses
@@ -33,7 +35,7 @@ from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.control_flow import has_bodies
 from jaxonehot._jaxpr.custom_derivatives import row_wise_with_derivative
 from jaxonehot._jaxpr.interpreter import conform, interpret, trace
-from jaxonehot._jaxpr.rebuilding import Sums
+from jaxonehot._jaxpr.rebuilding import SumRepresentation
 from jaxonehot._jaxpr.row_rules import axes_other_than, is_known_less
 from jaxonehot._kernels import IndexedSlices, is_worth_exchanging
 from jaxonehot._rowsparse import RowLayout, RowSparse
@@ -44,8 +46,11 @@ Axes = Mapping[int, int]
 """Some axes of a value, each with the number of the term's index axis that runs along it."""
 
 
+# Reading other values at the ids of a term.
+
+
 class RowSelection:
-    """Terms that share one have the same ids, in the same order."""
+    """The identity of a list of ids. Terms that share one have the same ids, in the same order."""
 
     def __init__(self) -> None:
         self._home = tracers.current_trace()
@@ -72,6 +77,7 @@ class RowReader:
         self._done: dict[Any, tuple[Array, Any]] = {}
 
     def rows_of(self, value: Any, axes: Axes) -> Array:
+        """The entries of `value` at the ids, which index it along `axes`."""
         key = id(value), *sorted(axes.items())
         if key not in self._done:
             # The value is kept too, so that no other object can take its `id`.
@@ -94,6 +100,8 @@ class RowReader:
             if source
         }
 
+        # For one id, each operand is replaced by one that has its row everywhere. The pushdown then
+        # runs the equation on that row, along any number of axes.
         def entry(places: list[Array], is_row: Array, rows: dict[int, Array]) -> Array:
             args = list(thunk.args)
             for position, row in rows.items():
@@ -133,6 +141,9 @@ def operand_axes(eqn: Eqn, axes: Axes) -> list[Axes] | None:
     return list(sources)
 
 
+# Terms and their sums.
+
+
 MOST_TERMS = 4
 """An operation runs on each term. Any more than this along the same axes are joined first."""
 
@@ -167,7 +178,10 @@ Terms = tuple[Term, ...]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SumOfRows(Lazy):
-    """A cast changes `aval` alone, so that the rows are rounded only once."""
+    """An array of type `aval` that is zero but for the rows of its terms, which add.
+
+    A cast changes `aval` alone, so that the rows are rounded only once.
+    """
 
     terms: Terms
     aval: Any
@@ -186,6 +200,7 @@ class SumOfRows(Lazy):
 
     def compact(self) -> "SumOfRows":
         """The same sum in a few terms, none of which has more ids than its table has rows."""
+        # The result is cached only where it lives as long as the ids, so not inside a loop.
         if all(term.selection.is_at_home for term in self.terms):
             return self._compact
         return _compacted(self)
@@ -196,7 +211,11 @@ class SumOfRows(Lazy):
 
     @property
     def latest_terms(self) -> Terms:
-        """Its terms as operations have last seen them, which their results can be added to."""
+        """The compacted terms, if an operation has asked for those, and otherwise its own.
+
+        The results of that operation have the ids of the compacted terms, and so add to them row by
+        row.
+        """
         return vars(self).get("_compact", self).terms
 
     def as_row_sparse(self, axes_if_zero: tuple[int, ...]) -> RowSparse | None:
@@ -224,6 +243,7 @@ def _compacted(total: SumOfRows) -> SumOfRows:
 
 
 def _at_most_its_table(term: Term, layout: RowLayout) -> Term:
+    """`term`, with its repeats merged if it has more ids than its table has rows."""
     if not is_known_less(layout.height, term.part.ids.size):
         return term
     merged = replicated(functools.partial(in_rows, fine=layout, coarse=layout), term.part)
@@ -246,6 +266,9 @@ def added(terms: Terms, aval: Any) -> Terms:
 
 def _wide_rows(term: Term, aval: Any) -> Array:
     return term.rows().astype(wide_dtype(aval.dtype))
+
+
+# Changing the index axes of a term.
 
 
 def common_axes(all_axes: Sequence[tuple[int, ...]]) -> tuple[int, ...] | None:
@@ -275,7 +298,10 @@ def laid_out(term: Term, layout: RowLayout) -> IndexedSlices:
 
 
 def in_rows(part: IndexedSlices, fine: RowLayout, coarse: RowLayout) -> IndexedSlices:
-    """`part` scattered into rows of zeros, which lie along the first of its index axes."""
+    """`part` with fewer index axes, those of `coarse`, and so with longer rows.
+
+    Each entry is put in a row of zeros, as the gradient of `W[ids, 0]` is to join that of `W[ids]`.
+    """
     per_row = fine.height // coarse.height
     ids, within = jnp.divmod(part.ids.ravel(), per_row)
     values = part.row_per_id().reshape(ids.size, *fine.row_shape)
@@ -295,6 +321,9 @@ def in_rows(part: IndexedSlices, fine: RowLayout, coarse: RowLayout) -> IndexedS
     return IndexedSlices.of(ids.astype(id_dtype(coarse.height)), rows)
 
 
+# Terms on a mesh, and in control flow.
+
+
 def replicated(fun: Callable[..., Any], *args: Any) -> Any:
     """`fun(*args)` on any mesh, with all of the result on every device."""
     return on_every_device(partitioned(fun, *args, out_specs=jax.P))
@@ -311,7 +340,10 @@ def part_for(aval: Any, make: Callable[..., IndexedSlices], *args: Any) -> Index
 
 
 def layout_for(aval: Any, part: IndexedSlices) -> Any:
-    """The owners of a table's rows share a large term. Any other is whole on every device."""
+    """The `PartitionSpec`s of a term, for a table of type `aval`.
+
+    The owners of a table's rows share a large term. Any other is whole on every device.
+    """
     mesh, owners = aval.sharding.mesh, owners_of(aval)
     if not (owners and is_worth_exchanging(part.ids.size, aval.shape[0], owners, mesh)):
         owners = ()
@@ -328,7 +360,7 @@ def each_part(fun: Callable[[IndexedSlices], IndexedSlices], terms: Terms) -> Te
     return tuple(Term(fun(term.part), term.axes) for term in terms)
 
 
-class RowSums(Sums):
+class SumOfRowsRepresentation(SumRepresentation):
     """How a `SumOfRows` leaves a branch, a loop or a `shard_map`."""
 
     def terms(self, value: Any) -> Terms | None:
@@ -342,6 +374,7 @@ class RowSums(Sums):
             return conform(jnp.full(like.shape, fill, like.dtype), like)
 
         def without_ids(term: Term) -> Term:
+            # An id that equals the height stands for no row.
             no_ids = full(term.part.ids, RowLayout(aval.shape, term.axes).height)
             return Term(jax.tree.map(full, term.part)._replace(ids=no_ids), term.axes)
 
@@ -354,6 +387,7 @@ class RowSums(Sums):
         terms = []
         for term in map(Term.whole, stacked):
             layout = RowLayout(aval.shape, (0, *(axis + 1 for axis in term.axes)))
+            # The turn's number becomes the first index axis.
             turns = lax.broadcasted_iota(id_dtype(layout.height), term.part.ids.shape, 0)
             part = _as_one_of(
                 term.part, turns, RowLayout(aval.shape[1:], term.axes).height, layout.height

@@ -1,4 +1,9 @@
-"""Values that the rewrite holds back, and computes only if something needs all of them."""
+"""Values that the rewrite holds back, and computes only if something needs all of them.
+
+In `(2 * table)[ids]`, the table is a `LookupTable` and the product is a `Thunk`: an equation with
+its operands, not yet run. The lookup asks `pushdown.py` for some entries of that thunk, and so the
+whole product is never computed. Any other use calls `build`, which runs the equation once.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,8 +25,8 @@ LONGEST_CHAIN = 80
 """No more equations than this wait on each other, since running them takes Python's stack."""
 
 
-class Making(NamedTuple):
-    """A value is `make(args)`. The function holds no array that a body computed."""
+class Producer(NamedTuple):
+    """How a value was made: it is `make(args)`. The function closes over no array of a body."""
 
     make: Callable[[list[Any]], Any]
     args: list[Any]
@@ -34,14 +39,15 @@ class Lazy(Symbolic):
     home: Any = None
     """The trace that it must be built in, if that may be another than the current one."""
     depth = 0
+    """The length of the longest chain of thunks that it waits for."""
     holds_table = False
     """Whether it is made from a table, so that a lookup in it is worth pushing down."""
     is_costly = False
     """Whether a row of it takes more than a few operations on each entry."""
-    making: Making | None = None
+    producer: Producer | None = None
     """How to make it again outside its body, as `residuals.py` does."""
     branches: tuple[Any, Callable[[int], Any]] | None = None
-    """If it left a `cond`, the index of that, and its value for each number of a branch."""
+    """If it is a result of a `cond`, the index of that, and a function from branch to value."""
 
     def in_blocks(self, eqn: Eqn, position: int) -> Blocks:
         blocks = super().in_blocks(eqn, position)
@@ -85,7 +91,10 @@ def type_of_entry(stack: Any) -> Any:
 
 
 class Application:
-    """An equation and its operands. It runs at most once. `fixed_axes` is that of a `Request`."""
+    """An equation and its operands. It runs at most once, when its results are first needed.
+
+    `fixed_axes` is handed on to each `EntryRequest` for those results.
+    """
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from jaxonehot._jaxpr import compat
-from jaxonehot._jaxpr.control_flow import OperandKind, nest_of
+from jaxonehot._jaxpr.control_flow import OperandKind, as_higher_order
 from jaxonehot._jaxpr.interpreter import interpret, trace
 from jaxonehot._jaxpr.rebuilding import can_rebuild, rebuild
 from tests.helpers import assert_close
@@ -27,7 +27,7 @@ def mapped(x):
     return jax.shard_map(jnp.sin, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))(x)
 
 
-NESTS = {
+HIGHER_ORDER = {
     "jit": (jax.jit(lambda x: x + x), [OperandKind.INLINE], [OperandKind.INLINE]),
     "checkpoint": (jax.checkpoint(lambda x: x * x), [OperandKind.SHARED], [OperandKind.SHARED]),
     "custom_jvp": (jax.nn.relu, [OperandKind.CUSTOM], [OperandKind.CUSTOM]),
@@ -46,13 +46,13 @@ NESTS = {
 }
 
 
-@pytest.mark.parametrize("name", NESTS)
+@pytest.mark.parametrize("name", HIGHER_ORDER)
 def test_each_value_crosses_as_described_and_rebuilding_changes_nothing(name):
-    fun, inputs, outputs = NESTS[name]
+    fun, inputs, outputs = HIGHER_ORDER[name]
     program, combine = trace(fun, X)
-    nest = nest_of(program.eqns[-1])
-    assert (nest.inputs, nest.outputs) == (inputs, outputs)
-    assert nest.first_input == (name == "cond")
+    outer = as_higher_order(program.eqns[-1])
+    assert (outer.inputs, outer.outputs) == (inputs, outputs)
+    assert outer.first_input == (name == "cond")
 
     def step(eqn, args):
         if can_rebuild(eqn):
@@ -66,6 +66,6 @@ def test_gradient_of_what_a_scan_closes_over_is_an_accumulator():
     loss = lambda x: lax.scan(lambda c, i: (jnp.sin(c) * x[i], None), 1.0, jnp.arange(3))[0]
     program, _ = trace(jax.grad(loss), X)
     backward = [eqn for eqn in program.eqns if eqn.primitive.name == "scan"][-1]
-    pairs = zip(backward.outvars, nest_of(backward).outputs, strict=True)
-    crossings = {var.aval.shape: crossing for var, crossing in pairs}
-    assert crossings == {(3,): OperandKind.ACCUMULATED, (): OperandKind.CARRIED}
+    pairs = zip(backward.outvars, as_higher_order(backward).outputs, strict=True)
+    kinds = {var.aval.shape: kind for var, kind in pairs}
+    assert kinds == {(3,): OperandKind.ACCUMULATED, (): OperandKind.CARRIED}

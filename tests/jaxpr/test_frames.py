@@ -1,4 +1,4 @@
-"""Each test fails if a library changes the frames that `_jaxpr/frames.py` reads."""
+"""Each test fails if a library changes the frames that `_jaxpr/call_stack.py` reads."""
 
 import operator
 

@@ -1,4 +1,4 @@
-"""Each test fails if JAX changes what `_jaxpr/lowering.py` reads from a lowering's context."""
+"""Each test fails if JAX changes what `_jaxpr/compat.py` reads from a lowering's context."""
 
 import jax
 import jax.numpy as jnp

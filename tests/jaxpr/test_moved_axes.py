@@ -1,4 +1,4 @@
-"""Each test fails if a library changes the variables that `_jaxpr/moved_axes.py` reads."""
+"""Each test fails if a library changes the variables that `_jaxpr/call_stack.py` reads."""
 
 import equinox as eqx
 import jax

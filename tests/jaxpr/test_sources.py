@@ -6,7 +6,7 @@ import pytest
 
 import jaxonehot as joh
 from jaxonehot._jaxpr import compat
-from jaxonehot._jaxpr.sources import Site, is_raised_by_us
+from jaxonehot._jaxpr.sources import Site, functions_that_made, is_raised_by_us
 
 
 def last_eqn(fun):
@@ -35,3 +35,17 @@ def test_error_is_ours_only_if_our_code_was_the_last_outside_jax():
     with pytest.raises(ValueError, match="outside the range") as ours:
         joh.OneHot([3], 3)
     assert (is_raised_by_us(theirs.value), is_raised_by_us(ours.value)) == (False, True)
+
+
+def make_rule():
+    def update(x):
+        return jnp.sin(x)
+
+    return update
+
+
+def test_functions_are_named_in_full_and_innermost_first():
+    (eqn,) = jax.make_jaxpr(lambda x: make_rule()(x))(1.0).eqns
+    test = "test_functions_are_named_in_full_and_innermost_first"
+    expected = ["make_rule.<locals>.update", f"{test}.<locals>.<lambda>"]
+    assert functions_that_made(eqn)[:2] == expected
