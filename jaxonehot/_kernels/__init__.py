@@ -1,21 +1,35 @@
 """Pooling, merging, reading and updating rows. This is the only package that knows a platform.
 
-Callers use the names below. Each of them runs a kernel of some back end:
+All ids here are rows of a table, or else equal to its height, which stands for no row. To *merge* a
+gradient is to add up the rows that share an id. Shapes cannot depend on values, so the result has a
+fixed number of *places*, and those that no id needs are *spare*.
 
-- `backend.py` says what every kernel must compute.
-- `reference.py` computes it in plain JAX, and is what the other back ends are tested against.
-- `cpu/` and `gpu/` replace the kernels that XLA runs badly on their platform.
-- `native/` replaces some of those of `cpu/` with calls into the C++ core, where that is built.
-- `cuda/` replaces some of those of `gpu/` with CUDA kernels, where NVRTC can be loaded.
-- `update.py` runs an optimizer's `RowProgram` on tables, by the strategies of `updating.py`.
-- `packed.py` is the layout of a quantized table, which `pool` also takes.
+Callers use the names below, each of which runs a kernel of some back end:
+
+- `interface.py` reads, writes, adds and merges rows, and `pooling.py` pools bags.
+- `update.py` runs an optimizer's row program on tables, in one of the ways of `strategies.py`.
 - `rounding.py` rounds to 16 bits at random, within a row program.
-- `joining.py` lets several tables share a kernel, and `owners.py` several devices a table.
-- `exchange.py` sends ids to the devices that own them, for the lookups of `fetching.py` and the
-  gradients of `delivery.py`. `shares.py` cuts a batch up for those.
-- `dispatch.py` picks the back end when a program is compiled.
 
-All ids here are rows of a table, or else equal to its height, which stands for no row.
+What the kernels take:
+
+- `indexed_slices.py` has the ids of bags, and the terms of a sparse gradient.
+- `row_program.py` has an optimizer's rule for one row.
+- `packed.py` has the layout of a quantized table.
+
+The back ends:
+
+- `backend.py` says what every kernel must compute, and `dispatch.py` picks the back end when a
+  program is compiled.
+- `reference.py` computes it in plain JAX, and is what the others are tested against.
+- `cpu.py` and `gpu.py` replace the kernels that XLA runs badly on their platform.
+- `native/` replaces some of those of `cpu.py` with calls into the C++ core, where that is built.
+- `cuda/` replaces some of those of `gpu.py` with CUDA kernels, where NVRTC can be loaded.
+- `scans.py` has their prefix scans, and `platforms.py` knows the limits of each platform.
+
+Tables that are split between devices by rows:
+
+- `exchange.py` sends ids to the devices that own their rows, and pools from such a table.
+- `sharded_update.py` has each device step the rows that it owns.
 """
 
 from jaxonehot._kernels.backend import Backend, Merged

@@ -1,27 +1,15 @@
 """Sending each id only to the device that owns its row, in buffers of a fixed size.
 
-Each device sorts the distinct ids of its share of the batch, so that those of one owner lie side by
-side. In a *round* it sends each owner the next few, by one `all_to_all`, and rounds follow until no
-id is left. Ids that crowd into one block therefore cost rounds, and never memory.
+A table that is split by rows gives each device one *block*, of which it is the *owner*. Each device
+also has a *share* of the batch. It sorts the distinct ids of that share, so that those of one owner
+lie side by side. In a *round* it sends each owner the next few, by one `all_to_all`, and rounds
+follow until no id is left. Ids that crowd into one block therefore cost rounds, and never memory.
 
 An optimizer must see all the copies of an id at once. For that, a round stops at the least id that
 any device has no room for. With room for 2 ids, the owner of rows 0-9 gets:
 
     ids of one device   [1, 2, 5, 8]      round 1: [1, 2]      round 2: [5, 8]
     ids of another      [2, 8]                     [2]                  [8]
-
-Each device's share of a batch of bags.
-
-Padded bags are cut into equal shares. Ragged bags have two lengths, and each is cut by itself, so a
-device's ids may belong to the bags of another:
-
-    segments   [0, 0, 0 | 1, 2, 3]
-    bags       [0, 1    | 2, 3   ]
-
-Segments never go down, so that device is mostly a neighbour. The rows of the bags are therefore
-passed along the line of devices, in both directions, and only as far as some id needs them.
-
-Pooling from a table that is split by rows: each device fetches the rows of its own bags.
 """
 
 import math
@@ -33,25 +21,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxonehot._core.arrays import padded
-from jaxonehot._core.sharding import Axes, device_count, vary_like, vary_over
+from jaxonehot._core.sharding import Axes, device_count, vary_over
 from jaxonehot._kernels.backend import Pool
-from jaxonehot._kernels.indexed_slices import Entries, IndexedSlices
+from jaxonehot._kernels.indexed_slices import Entries, IndexedSlices, positions_in, starts_a_run
 from jaxonehot._kernels.interface import read_rows, write_rows
 from jaxonehot._kernels.reference import read_rows_clipped
 
 T = TypeVar("T")
 
-FEWEST_IDS = 2**12
+_FEWEST_IDS = 2**12
 """A smaller batch goes whole to every device, which takes fewer kernels and no loop."""
-
-
-def capacity(num_ids: int, block_height: int, devices: int) -> int:
-    """How many of a device's `num_ids` ids a round can send to one owner.
-
-    Five standard deviations above the mean let ids that fall at random go in one round.
-    """
-    mean = num_ids / devices
-    return min(math.ceil(mean + 5 * math.sqrt(mean)), num_ids, block_height)
 
 
 def is_worth_exchanging(num_ids: int, height: int, owners: Axes, mesh: Any = None) -> bool:
@@ -63,11 +42,20 @@ def is_worth_exchanging(num_ids: int, height: int, owners: Axes, mesh: Any = Non
     if not owners or mesh.manual_axes or not all(isinstance(x, int) for x in (num_ids, height)):
         return False
     devices = device_count(mesh, owners)
-    if num_ids < FEWEST_IDS or not height or height % devices:
+    if num_ids < _FEWEST_IDS or not height or height % devices:
         return False
     sent = -(-num_ids // devices)
-    received = devices * capacity(sent, height // devices, devices)
+    received = devices * _capacity(sent, height // devices, devices)
     return sent + received < num_ids
+
+
+def _capacity(num_ids: int, block_height: int, devices: int) -> int:
+    """How many of a device's `num_ids` ids a round can send to one owner.
+
+    Five standard deviations above the mean let ids that fall at random go in one round.
+    """
+    mean = num_ids / devices
+    return min(math.ceil(mean + 5 * math.sqrt(mean)), num_ids, block_height)
 
 
 class Device(NamedTuple):
@@ -103,7 +91,8 @@ class Round(NamedTuple):
 
     device: Device
     places: Array
-    """Where in the device's sorted ids are those that it sends. Past their end means none."""
+    """The positions among the device's sorted ids of those that it sends. A position past their
+    end stands for none."""
     ids: Array
     """The ids that it receives, as rows of its block."""
     first: Array
@@ -112,11 +101,11 @@ class Round(NamedTuple):
 
     def to_owners(self, values: Array) -> Array:
         """From a value for each of the device's sorted ids, one for each id that it receives."""
-        return _swapped(self.device, read_rows_clipped(values, self.places))
+        return _all_to_all(self.device, read_rows_clipped(values, self.places))
 
     def to_senders(self, values: Array, answers: Array) -> Array:
         """The way back: `values`, with the owners' `answers` at the ids that were sent."""
-        return write_rows(values, self.places, _swapped(self.device, answers))
+        return write_rows(values, self.places, _all_to_all(self.device, answers))
 
 
 def in_rounds(
@@ -129,11 +118,13 @@ def in_rounds(
 ) -> T:
     """Run `body` on each round that it takes to send `ids`, which are distinct and ascend."""
     block_height = height // device.num_devices
-    room = capacity(len(ids), block_height, device.num_devices)
+    room = _capacity(len(ids), block_height, device.num_devices)
     first_rows = jnp.arange(device.num_devices, dtype=ids.dtype) * block_height
     stop_rows = first_rows + block_height
 
     def one_round(state: tuple[Array, Array, Array, T]) -> tuple[Array, Array, Array, T]:
+        # For each owner, `starts` has the position of the next id to send, and `firsts` the row at
+        # which the last round stopped.
         _, starts, firsts, carry = state
         # For each owner, the next ids, and after them the first for which there is no room.
         places = starts[:, None] + jnp.arange(room + 1, dtype=starts.dtype)[None]
@@ -148,30 +139,32 @@ def in_rounds(
         this = Round(
             device,
             jnp.where(is_sent, places[:, :room], len(ids)).ravel(),
-            _swapped(device, sent.ravel()),
+            _all_to_all(device, sent.ravel()),
             *(read_rows_clipped(bounds, device.number) for bounds in (firsts, stops)),
         )
         next_starts = starts + is_sent.sum(1, dtype=starts.dtype)
+        # All devices must agree on whether another round follows, so that goes by the least stop.
         return (least_stops < stop_rows).any(), next_starts, stops, body(carry, this)
 
-    starts = first_positions(ids // block_height, device.num_devices)
+    starts = _first_positions(ids // block_height, device.num_devices)
     start = jnp.array(True), *device.own((starts, first_rows, carry))
     return lax.while_loop(lambda state: state[0], one_round, start)[-1]
 
 
-def first_positions(keys: Array, size: int) -> Array:
+def _first_positions(keys: Array, size: int) -> Array:
     """Where each of `range(size)` first comes in the ascending `keys`, or else their length."""
-    positions = vary_like(jnp.arange(len(keys), dtype=jnp.int32), keys)
-    is_first = ((positions == 0) | (keys != jnp.roll(keys, 1))) & (keys >= 0) & (keys < size)
+    is_first = starts_a_run(keys) & (keys >= 0) & (keys < size)
     absent = jnp.full(size, len(keys), jnp.int32)
-    return write_rows(absent, jnp.where(is_first, keys, size), positions)
+    return write_rows(absent, jnp.where(is_first, keys, size), positions_in(keys))
 
 
-def _swapped(device: Device, buffer: Array) -> Array:
+def _all_to_all(device: Device, buffer: Array) -> Array:
     return lax.all_to_all(device.own(buffer), device.axes, 0, 0, tiled=True)
 
 
 class Distinct(NamedTuple):
+    """The result of `distinct`."""
+
     ids: Array
     """Each id once, in ascending order. Spare places come last, and hold the height."""
     places: Array
@@ -181,40 +174,55 @@ class Distinct(NamedTuple):
 def distinct(ids: Array, height: int) -> Distinct:
     """The distinct ones of a vector of ids, in the places that `merge_in_order` gives them."""
     size = min(len(ids), height)
-    positions = vary_like(jnp.arange(len(ids), dtype=jnp.int32), ids)
+    positions = positions_in(ids)
     ascending, order = lax.sort_key_val(ids, positions)
-    starts_a_run = (positions == 0) | (ascending != jnp.roll(ascending, 1))
-    runs = jnp.where(ascending < height, jnp.cumsum(starts_a_run, dtype=jnp.int32) - 1, size)
+    is_first = starts_a_run(ascending)
+    runs = jnp.where(ascending < height, jnp.cumsum(is_first, dtype=jnp.int32) - 1, size)
     spare = jnp.full(size, height, ids.dtype)
     return Distinct(
-        write_rows(spare, jnp.where(starts_a_run, runs, size), ascending),
+        write_rows(spare, jnp.where(is_first, runs, size), ascending),
         write_rows(positions, order, runs),
     )
 
 
-def divisible(array: Array, devices: int, fill: int = 0) -> Array:
+# Each device's share of a batch of bags.
+
+
+def _divisible(array: Array, devices: int, fill: int = 0) -> Array:
     """`array`, filled up along axis 0 until `devices` can share it."""
     spare = -array.shape[0] % devices
     return padded(array, 0, array.shape[0] + spare, fill) if spare else array
 
 
-def divisible_entries(entries: Entries, devices: int, height: int, num_bags: int) -> Entries:
+def _divisible_entries(entries: Entries, devices: int, height: int, num_bags: int) -> Entries:
     """The same bags, filled up with ids that are no row. Padded ones lie along one axis."""
     ids, weights, segments = entries
     return Entries(
-        divisible(ids, devices, height),
-        None if weights is None else divisible(weights, devices),
-        None if segments is None else divisible(segments, devices, num_bags - 1),
+        _divisible(ids, devices, height),
+        None if weights is None else _divisible(weights, devices),
+        None if segments is None else _divisible(segments, devices, num_bags - 1),
     )
 
 
 def divisible_part(part: IndexedSlices, devices: int, height: int) -> IndexedSlices:
-    ids, weights, segments = divisible_entries(part.entries, devices, height, part.rows.shape[0])
-    return IndexedSlices(ids, divisible(part.rows, devices), weights, segments)
+    """The same term, filled up until `devices` can share it."""
+    ids, weights, segments = _divisible_entries(part.entries, devices, height, part.rows.shape[0])
+    return IndexedSlices(ids, _divisible(part.rows, devices), weights, segments)
 
 
 class RaggedShare(NamedTuple):
-    """A device's ragged ids. It keeps the row of a bag at the position of that bag's first id."""
+    """A device's share of the ids of ragged bags.
+
+    The ids and the bags are each cut into equal shares, so a device's ids may belong to the bags
+    of another:
+
+        segments   [0, 0, 0 | 1, 2, 3]
+        bags       [0, 1    | 2, 3   ]
+
+    Segments never go down, so that device is mostly a neighbour. The rows of the bags are therefore
+    passed along the line of devices, in both directions, and only as far as some id needs them.
+    A device *keeps* the row of a bag at the position of its first id of that bag.
+    """
 
     device: Device
     segments: Array
@@ -225,9 +233,8 @@ class RaggedShare(NamedTuple):
     @property
     def own_segments(self) -> Array:
         """Where the row of each id's bag is kept."""
-        positions = jnp.arange(len(self.segments), dtype=jnp.int32)
-        starts_a_bag = self.segments != jnp.roll(self.segments, 1)
-        return lax.cummax(jnp.where(starts_a_bag, positions, 0))
+        segments = self.segments
+        return lax.cummax(jnp.where(starts_a_run(segments), positions_in(segments), 0))
 
     def fetched(self, rows: Array) -> Array:
         """From the rows of the device's own bags, the kept rows of those that its ids are in."""
@@ -265,7 +272,7 @@ class RaggedShare(NamedTuple):
     def _places(self, offset: Array | int) -> Array:
         """Where each bag of the device `offset` further on is kept. Past the end means nowhere."""
         first = (self.device.number + offset).astype(self.segments.dtype) * self.bags_each
-        return first_positions(self.segments - first, self.bags_each)
+        return _first_positions(self.segments - first, self.bags_each)
 
     def _farthest(self, side: int) -> Array:
         """How many devices to that `side` any id's bag lies, at most."""
@@ -289,6 +296,9 @@ def own_part(device: Device, part: IndexedSlices, height: int) -> IndexedSlices:
     return part._replace(rows=share.fetched(part.rows), segments=share.own_segments)
 
 
+# Pooling from a table that is split by rows: each device fetches the rows of its own bags.
+
+
 class SplitTable(NamedTuple):
     """A table whose owners can give its rows, which they need not store as such."""
 
@@ -299,7 +309,7 @@ class SplitTable(NamedTuple):
     specs: Any
     """How the owners split `arrays`."""
     read: Callable[[Any, Array], Array]
-    """From one owner's blocks of `arrays`, its rows at some ids. No id may give anything."""
+    """From one owner's blocks of `arrays`, its rows at some ids, and anything for no row."""
 
 
 def pool_from_owners(
@@ -321,6 +331,7 @@ def pool_from_owners(
 
         rows = jnp.zeros((len(ids), *row_shape), table.dtype)
         rows = in_rounds(device, ids, height, answer, rows, keeps_copies_together=False)
+        # The fetched rows are a small table of their own, from which the bags are pooled.
         in_rows = entries._replace(ids=places.reshape(entries.ids.shape))
         if entries.segments is None:
             return pool(rows, in_rows, None)
@@ -329,5 +340,5 @@ def pool_from_owners(
 
     shares = jax.P(table.owners)
     on_devices = on_each_device(on_device, table.owners, (table.specs, shares), shares)
-    sums = on_devices(table.arrays, divisible_entries(entries, devices, height, count))
+    sums = on_devices(table.arrays, _divisible_entries(entries, devices, height, count))
     return sums[:count].reshape(*bag_shape, *row_shape)

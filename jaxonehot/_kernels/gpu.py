@@ -1,19 +1,8 @@
 """The back end for GPUs in XLA's own operations. It also serves any platform that has none.
 
-XLA's scatters add by atomics, which are slow where ids collide and round differently in each run.
-These kernels sort the ids and add up each run in a fixed order, and then write every row once.
-
-- `sorting.py` finds the runs of equal ids, and `summing.py` adds up their rows.
-- `merging.py`, `updating.py` and `pooling.py` build the kernels from those, and from `writing.py`.
-
-Writing rows whose ids differ, and telling XLA so.
-
-Unless it knows that, XLA adds by atomics and writes 16-bit rows by compare-and-swap loops. In its
-deterministic mode it also sorts the elements by a 32-bit key, which wraps in a large table.
-
-Sorting the ids of several tables at once, and finding the runs of equal ones.
-
-For one table of 9 rows, merged into 5 places:
+XLA's scatters add by atomics, which are slow where ids collide and round differently each time.
+These kernels sort the ids, add up each *run* of equal ones in a fixed order, and then write every
+row once. For one table of 9 rows, merged into 5 places, `find_runs` gives:
 
     given ids  [7, 3, 9, 7, 3]
     keys       [3, 3, 7, 7, 9]
@@ -21,10 +10,9 @@ For one table of 9 rows, merged into 5 places:
     starts     [0, 2, -1, -1, -1]
     ids        [3, 7, 9, 9, 9]
 
-Adding up the rows of each run of equal keys, in an order that depends on the keys alone.
-
-The sorted keys are cut into blocks. A run is the rest of the block that it starts in, and then the
-*heads* of the next blocks: the rows with which each of those begins. With blocks of 3:
+To add up the runs, the sorted keys are cut into blocks. A run is the rest of the block that it
+starts in, and then the *heads* of the next blocks: the rows with which each of those begins. With
+blocks of 3:
 
     keys   [1, 4, 4 | 4, 4, 4 | 4, 6, 6]
     rows   [a, b, c | d, e, f | g, h, i]
@@ -32,15 +20,6 @@ The sorted keys are cut into blocks. A run is the rest of the block that it star
 
 The heads are again rows with sorted keys, only fewer, and are added up in the same way. No thread
 adds more than a block, however often an id repeats, and no two threads write to one place.
-
-Merging on a GPU: one sort for all the tables whose rows are alike, and then sums of runs.
-
-Pooling on a GPU, without storing a row for each id and mostly without atomics.
-
-Updating rows on a GPU. Every gradient is merged, so that no two threads write to one row.
-
-The new rows must be stored between being read and being written: three for each id under Adam. A
-large update therefore goes in chunks, each of which merges only its own places.
 """
 
 import dataclasses
@@ -68,13 +47,17 @@ from jaxonehot._kernels.indexed_slices import (
     joinable,
     joined,
     offsets,
+    positions_in,
     repeated,
+    starts_a_run,
     weighted,
 )
 from jaxonehot._kernels.packed import Table, stored_array
 from jaxonehot._kernels.platforms import warn_if_slow_to_collide
 from jaxonehot._kernels.reference import FEW_IDS, read_rows_clipped
 from jaxonehot._kernels.row_program import TableUpdate, Updated
+
+# Writing rows whose ids differ.
 
 
 def write_rows(table: Array, ids: Array, rows: Array) -> Array:
@@ -92,12 +75,17 @@ def add_distinct_to_table(table: Array, parts: tuple[IndexedSlices, ...]) -> Arr
 
 
 def all_different(ids: Array, height: int) -> Array:
-    """`ids`, with an id of its own for each spare place, since the promise covers those too.
+    """`ids`, with an id of its own for each spare place, so that XLA can be told that all differ.
 
-    They count down from -1. Counting up from the height could overflow.
+    Unless it knows that, XLA adds by atomics and writes 16-bit rows by compare-and-swap loops. In
+    its deterministic mode it also sorts the elements by a 32-bit key, which wraps in a large table.
+    The new ids count down from -1, since counting up from the height could overflow.
     """
     places = jnp.arange(ids.size, dtype=ids.dtype).reshape(ids.shape)
     return jnp.where(ids < height, ids, -1 - places)
+
+
+# Sorting the ids, and adding up the rows of each run.
 
 
 class SortedRuns(NamedTuple):
@@ -127,7 +115,7 @@ class SortedRuns(NamedTuple):
 def find_runs(gradients: Sequence[Unmerged]) -> SortedRuns:
     """The runs of gradients that are `joinable`, by one sort."""
     keys = on_every_device(all_keys(gradients))
-    positions = vary_like(jnp.arange(keys.size, dtype=jnp.int32), keys)
+    positions = positions_in(keys)
     keys, order = lax.sort_key_val(keys, positions)
 
     counts = [gradient.num_ids for gradient in gradients]
@@ -136,14 +124,15 @@ def find_runs(gradients: Sequence[Unmerged]) -> SortedRuns:
     *first_places, num_places = offsets(sizes)
 
     # The runs of each table fill its places from the first on.
-    starts_a_run = (positions == 0) | (keys != jnp.roll(keys, 1))
-    numbers = jnp.cumsum(starts_a_run, dtype=jnp.int32)
+    is_first = starts_a_run(keys)
+    numbers = jnp.cumsum(is_first, dtype=jnp.int32)
     first_numbers = read_rows_clipped(numbers, jnp.asarray(offsets(counts)[:-1], jnp.int32))
     shifts = jnp.asarray(first_places, jnp.int32) - first_numbers
     places = numbers + repeated(shifts, counts, numbers.dtype)
 
+    # The first position of each run writes itself to its place, unless its id is no row.
     ids = keys - repeated(first_keys(gradients), counts, keys.dtype)
-    has_a_place = starts_a_run & (ids < repeated(heights, counts, keys.dtype))
+    has_a_place = is_first & (ids < repeated(heights, counts, keys.dtype))
     spare = vary_like(jnp.full(num_places, -1, jnp.int32), keys)
     starts = write_rows(spare, jnp.where(has_a_place, places, num_places), positions)
 
@@ -163,7 +152,7 @@ Read = Callable[[Array], Array]
 """Gives a row for each of some positions among the sorted keys."""
 
 
-def run_sums(keys: Array, read: Read, block: int = _BLOCK) -> Read:
+def _run_sums(keys: Array, read: Read, block: int = _BLOCK) -> Read:
     """A function from some positions to the sum of the rows from each to the end of its run.
 
     A negative position gives zeros.
@@ -187,7 +176,7 @@ def run_sums(keys: Array, read: Read, block: int = _BLOCK) -> Read:
 
     # The barriers have each level stored. Otherwise the next would compute it at every read.
     heads = lax.optimization_barrier(within_block(jnp.arange(0, count, block, dtype=jnp.int32)))
-    of_heads = run_sums(keys[::block], lambda at: read_rows_clipped(heads, at), _BLOCK_OF_HEADS)
+    of_heads = _run_sums(keys[::block], lambda at: read_rows_clipped(heads, at), _BLOCK_OF_HEADS)
     tails = lax.optimization_barrier(of_heads(jnp.arange(len(heads), dtype=jnp.int32)))
 
     def to_the_end(starts: Array) -> Array:
@@ -199,13 +188,8 @@ def run_sums(keys: Array, read: Read, block: int = _BLOCK) -> Read:
     return to_the_end
 
 
-def sums_of_runs(runs: SortedRuns, parts: Sequence[IndexedSlices]) -> Read:
-    """A function from some of the `starts` of `runs` to their merged rows."""
-    return run_sums(runs.keys, _in_sorted_order(parts, runs.order))
-
-
 def _in_sorted_order(parts: Sequence[IndexedSlices], order: Array) -> Read:
-    """Reading the row of each id from that of its bag, so that no row is stored for each id."""
+    """A function that reads each id's row from its bag's, so that none is stored for each id."""
     # If devices shared the rows, each read would be an exchange between them.
     ids, rows, weights, bags = joined([on_every_device(_with_a_bag(part)) for part in parts])
     bags = order // ids.shape[1] if bags is None else read_rows_clipped(bags, order)
@@ -231,39 +215,35 @@ def _with_a_bag(part: IndexedSlices) -> IndexedSlices:
 
 
 def _only(is_kept: Array, rows: Array) -> Array:
-    """A choice and not a product, since a row that is left out may hold NaN."""
+    """`rows`, with zeros for those not kept. A product would not do, as they may hold NaN."""
     return jnp.where(expand(is_kept, rows.ndim), rows, jnp.zeros((), rows.dtype))
 
+
+# Merging, with one sort for all the tables whose rows are alike.
 
 _MOST_JOINED = 2**24
 """Tables share a merge up to this many elements, at a row for each id. That copies the rows."""
 
 
-class Batch(NamedTuple):
+class _MergeGroup(NamedTuple):
     """Some gradients whose rows are added up by the same kernels."""
 
     gradients: Sequence[Unmerged]
     runs: SortedRuns
 
     def sums(self) -> Read:
-        return sums_of_runs(self.runs, [part for each in self.gradients for part in each.parts])
+        """A function from some of the `starts` of the runs to their merged rows."""
+        parts = [part for gradient in self.gradients for part in gradient.parts]
+        return _run_sums(self.runs.keys, _in_sorted_order(parts, self.runs.order))
 
     def merged(self) -> list[Merged]:
         rows = self.sums()(self.runs.starts)
         if len(self.gradients) == 1:
             return [Merged(self.runs.ids, rows)]
         sizes = [gradient.size for gradient in self.gradients]
+        # Without the barrier, XLA may compute the sums in a kernel for each table.
         rows = lax.optimization_barrier(rows)
         return list(map(Merged, lax.split(self.runs.ids, sizes), lax.split(rows, sizes)))
-
-
-def merge(parts: tuple[IndexedSlices, ...], height: int, size: int, packed: bool) -> Merged:
-    (merged,) = merge_together([Unmerged(parts, height, size, packed)])
-    return merged
-
-
-def merge_in_order(parts: tuple[IndexedSlices, ...], height: int, size: int) -> Merged:
-    return merge(parts, height, size, packed=True)  # Only a sort packs the places.
 
 
 def merge_together(gradients: Sequence[Unmerged]) -> list[Merged]:
@@ -271,12 +251,12 @@ def merge_together(gradients: Sequence[Unmerged]) -> list[Merged]:
 
 
 def _merge_joinable(gradients: list[Unmerged]) -> list[Merged]:
-    if needs_no_sort(gradients):
+    if _needs_no_sort(gradients):
         return [_merge_by_comparing(gradients[0])]
-    return [merged for batch in batches(gradients) for merged in batch.merged()]
+    return [merged for group in _merge_groups(gradients) for merged in group.merged()]
 
 
-def needs_no_sort(gradients: Sequence[Unmerged]) -> bool:
+def _needs_no_sort(gradients: Sequence[Unmerged]) -> bool:
     """Whether there are a few ids of one table, each of which can keep its position."""
     first, *others = gradients
     return not others and not first.packed and first.size == first.num_ids <= FEW_IDS
@@ -293,13 +273,13 @@ def _merge_by_comparing(gradient: Unmerged) -> Merged:
     return Merged(jnp.where(is_first, ids, gradient.height), terms.sum(1, dtype=rows.dtype))
 
 
-def batches(gradients: Sequence[Unmerged]) -> Iterator[Batch]:
-    """Gradients that are `joinable`, sorted at once, in consecutive batches."""
+def _merge_groups(gradients: Sequence[Unmerged]) -> Iterator[_MergeGroup]:
+    """Gradients that are `joinable`, sorted at once, in consecutive groups."""
     all_runs = find_runs(gradients)
     first = 0
     while first < len(gradients):
         members = _as_many_as_fit(gradients[first:], _MOST_JOINED)
-        yield Batch(members, all_runs.share(gradients[:first], members))
+        yield _MergeGroup(members, all_runs.share(gradients[:first], members))
         first += len(members)
 
 
@@ -316,17 +296,17 @@ def add_to_table(table: Array, parts: tuple[IndexedSlices, ...]) -> Array:
     size = min(sum(part.ids.size for part in parts), len(table))
     if not size:
         return table
-    return add_distinct_rows(table, *merge(parts, len(table), size, packed=False))
+    (merged,) = merge_together([Unmerged(parts, len(table), size, packed=False)])
+    return add_distinct_rows(table, *merged)
 
 
-def add_rows(table: Array, ids: Array, rows: Array) -> Array:
-    return add_to_table(table, (IndexedSlices.of(ids, rows),))
-
+# Pooling, without storing a row for each id, and mostly without atomics.
 
 _LONG_BAG = 32
 """From this many ids on, XLA stores the rows that it reads, transposed, before it adds them."""
 
 _PIECE = 16
+"""A long bag is pooled in pieces of this many ids."""
 
 
 def pool(table: Table, entries: Entries, num_bags: int | None) -> Array:
@@ -366,16 +346,15 @@ def _ragged(table: Table, entries: Entries, num_bags: int) -> Array:
     """The ids of a bag are a run of equal segments."""
     segments = entries.segments
     assert segments is not None
-    positions = jnp.arange(len(segments), dtype=jnp.int32)
-    starts_a_bag = (positions == 0) | (segments != jnp.roll(segments, 1))
+    bags = jnp.where(starts_a_run(segments), segments, num_bags)
     empty = vary_like(jnp.full(num_bags, -1, jnp.int32), segments)
-    starts = write_rows(empty, jnp.where(starts_a_bag, segments, num_bags), positions)
+    starts = write_rows(empty, bags, positions_in(segments))
 
     def read(positions: Array) -> Array:
-        some = jax.tree.map(lambda array: reference.read_rows_clipped(array, positions), entries)
+        some = jax.tree.map(lambda array: read_rows_clipped(array, positions), entries)
         return reference.read_weighted(table, some.ids, some.weights)
 
-    return run_sums(segments, read)(starts)
+    return _run_sums(segments, read)(starts)
 
 
 def unpool(rows: Array, entries: Entries, height: int) -> Array:
@@ -384,65 +363,71 @@ def unpool(rows: Array, entries: Entries, height: int) -> Array:
     return reference.unpool(rows, entries, height)
 
 
+# Updating rows. Every gradient is merged, so that no two threads write to one row.
+
 _MOST_AT_ONCE = 2**25
-"""An update whose places hold more elements than this goes in chunks."""
+"""An update whose places hold more elements than this goes in chunks, each of which merges only
+its own places. New rows must be stored until they are written: three for each id under Adam."""
 
 _NUM_CHUNKS = 16
 
 
-def update_rows_with(backend: Backend, updates: list[TableUpdate]) -> list[Updated]:
+def update_rows(updates: list[TableUpdate]) -> list[Updated]:
     updates = [never_unmerged(update) for update in updates]
     labels = joinable([update.unmerged for update in updates])
     for number, update in enumerate(updates):
         if update.merged is not None:
-            labels[number] = number
-    return in_groups(functools.partial(_update_joinable, backend), updates, labels)
+            labels[number] = number  # It needs no sort, and so has none to share.
+    return in_groups(_update_joinable, updates, labels)
 
 
 def never_unmerged(update: TableUpdate) -> TableUpdate:
-    """Copies of an id would be added by atomics, in an order that differs between replicas."""
+    """`update`, merged even if it could skip that.
+
+    Copies of an id would be added by atomics, in an order that differs between replicas.
+    """
     if not update.skips_merge:
         return update
     places = update.unmerged.num_ids
     return dataclasses.replace(update, merged=None, skips_merge=False, places=places, chunk=0)
 
 
-def _update_joinable(backend: Backend, updates: list[TableUpdate]) -> list[Updated]:
+def _update_joinable(updates: list[TableUpdate]) -> list[Updated]:
     gradients = [update.unmerged for update in updates]
     if updates[0].merged is not None:
-        return [_update_merged(backend, updates[0], Merged(*updates[0].merged))]
-    if needs_no_sort(gradients):
-        return strategies.update_at_once(backend, updates)
+        return [_update_merged(updates[0], Merged(*updates[0].merged))]
+    if _needs_no_sort(gradients):
+        return strategies.update_at_once(BACKEND, updates)
 
     results: list[Updated] = []
     latest: list[Updated] = []
-    for batch in batches(gradients):
-        # XLA would otherwise compute the rows of many batches before it writes and frees any.
-        if latest and varying_axes(latest) == varying_axes(batch.runs):
-            latest, runs = lax.optimization_barrier((latest, batch.runs))
-            batch = batch._replace(runs=runs)
+    for group in _merge_groups(gradients):
+        # XLA would otherwise compute the rows of many groups before it writes and frees any.
+        if latest and varying_axes(latest) == varying_axes(group.runs):
+            latest, runs = lax.optimization_barrier((latest, group.runs))
+            group = group._replace(runs=runs)
         results += latest
-        members = updates[len(results) : len(results) + len(batch.gradients)]
-        latest = _update_batch(backend, members, batch)
+        members = updates[len(results) : len(results) + len(group.gradients)]
+        latest = _update_group(members, group)
     return results + latest
 
 
-def _update_batch(backend: Backend, updates: list[TableUpdate], batch: Batch) -> list[Updated]:
+def _update_group(updates: list[TableUpdate], group: _MergeGroup) -> list[Updated]:
     if len(updates) > 1 or not _is_large(updates[0]):
-        return strategies.update_merged(backend, updates, batch.merged())
-    sums = batch.sums()
+        return strategies.update_merged(BACKEND, updates, group.merged())
+    sums = group.sums()
 
     def gradient_at(places: Array) -> Array:
-        return sums(read_rows_clipped(batch.runs.starts, places))
+        return sums(read_rows_clipped(group.runs.starts, places))
 
-    return [_update_in_chunks(backend, updates[0], batch.runs.ids, gradient_at)]
+    return [_update_in_chunks(updates[0], group.runs.ids, gradient_at)]
 
 
-def _update_merged(backend: Backend, update: TableUpdate, merged: Merged) -> Updated:
+def _update_merged(update: TableUpdate, merged: Merged) -> Updated:
     if _is_large(update):
         read = functools.partial(read_rows_clipped, merged.rows)
-        return _update_in_chunks(backend, update, merged.ids, read)
-    (updated,) = strategies.update_merged(backend, [update], [merged])
+        return _update_in_chunks(update, merged.ids, read)
+    (updated,) = strategies.update_merged(BACKEND, [update], [merged])
     return updated
 
 
@@ -452,9 +437,7 @@ def _is_large(update: TableUpdate) -> bool:
     return bool(update.program.reads) and elements > _MOST_AT_ONCE
 
 
-def _update_in_chunks(
-    backend: Backend, update: TableUpdate, ids: Array, gradient_at: Read
-) -> Updated:
+def _update_in_chunks(update: TableUpdate, ids: Array, gradient_at: Read) -> Updated:
     """`ids` has one for each place, and `gradient_at` gives the merged rows of some places."""
     length = -(-len(ids) // _NUM_CHUNKS)
     places = lambda start: (start + jnp.arange(length)).astype(jnp.int32)
@@ -465,7 +448,8 @@ def _update_in_chunks(
         zeros = jnp.zeros((len(ids), *row.shape), row.dtype)
         results = vary_like(zeros, (ids, update.tables, update.shared))
 
-    # The host must then wait for each turn, but that costs less than running the spare places.
+    # The loop stops after the last id. As its length is not known, the host must wait for each
+    # turn, but that costs less than running the spare places.
     last_place = jnp.where(ids < update.height, jnp.arange(len(ids)), 0).max()
     chunks = strategies.Chunks(
         length=length,
@@ -473,25 +457,45 @@ def _update_in_chunks(
         ids=padded(ids, 0, length * _NUM_CHUNKS, update.height),
         rows=results,
         gradient_at=lambda _, start: gradient_at(places(start)),
-        with_results=lambda rows, start, new: backend.write_rows(rows, places(start), new),
+        with_results=lambda rows, start, new: write_rows(rows, places(start), new),
     )
-    return strategies.update_in_chunks(backend, update, chunks)._replace(ids=ids)
+    return strategies.update_in_chunks(BACKEND, update, chunks)._replace(ids=ids)
 
 
-def update_rows(updates: list[TableUpdate]) -> list[Updated]:
-    return update_rows_with(BACKEND, updates)
+# The back end.
 
 
-BACKEND = reference.BACKEND._replace(
+def with_merging(
+    backend: Backend,
+    merge_together: Callable[[Sequence[Unmerged]], list[Merged]],
+    add_to_table: Callable[[Array, tuple[IndexedSlices, ...]], Array],
+) -> Backend:
+    """`backend` with these two kernels, which merge by a sort, and those that follow from them."""
+
+    def merge(parts: tuple[IndexedSlices, ...], height: int, size: int, packed: bool) -> Merged:
+        (merged,) = merge_together([Unmerged(parts, height, size, packed)])
+        return merged
+
+    def merge_in_order(parts: tuple[IndexedSlices, ...], height: int, size: int) -> Merged:
+        return merge(parts, height, size, packed=True)  # Only a sort packs the places.
+
+    def add_rows(table: Array, ids: Array, rows: Array) -> Array:
+        return add_to_table(table, (IndexedSlices.of(ids, rows),))
+
+    return backend._replace(
+        merge=merge,
+        merge_in_order=merge_in_order,
+        merge_together=merge_together,
+        add_rows=add_rows,
+        add_to_table=add_to_table,
+    )
+
+
+BACKEND = with_merging(reference.BACKEND, merge_together, add_to_table)._replace(
     pool=pool,
     unpool=unpool,
-    merge=merge,
-    merge_in_order=merge_in_order,
-    merge_together=merge_together,
     write_rows=write_rows,
-    add_rows=add_rows,
     add_distinct_rows=add_distinct_rows,
-    add_to_table=add_to_table,
     add_distinct_to_table=add_distinct_to_table,
     update_rows=update_rows,
     scan=functools.partial(scans.by_blocks, 8),

@@ -1,19 +1,18 @@
-"""Several tables as one tall table, so that one kernel can serve them all.
+"""How kernels are told which ids form a bag, and what each bag adds to a table.
 
-Each table gets a span of keys, with one more than it has rows, for the id that is no row:
+The bags `[[4, 1], [1]]` of a table with 5 rows can be given in two forms:
+
+    padded:  ids = [[4, 1], [1, 5]]
+    ragged:  ids = [4, 1, 1],  segments = [0, 0, 1]
+
+Several tables can also be seen as one tall table, so that one kernel serves them all. Each gets a
+range of *keys*, with one more than it has rows, for the id that is no row:
 
     heights  3            2
     ids      [2, 0, 3]    [1, 1]
     keys     [2, 0, 3,     5, 5]
 
 The ids of a table keep their positions, and sorting the keys moves none out of its table's share.
-
-How kernels are told which ids form a bag, and what each bag adds to a table.
-
-The bags `[[4, 1], [1]]` of a table with 5 rows can be given in two forms:
-
-    padded:  ids = [[4, 1], [1, 5]]
-    ragged:  ids = [4, 1, 1],  segments = [0, 0, 1]
 """
 
 import dataclasses
@@ -29,7 +28,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxonehot._core.arrays import expand
-from jaxonehot._core.sharding import varying_axes
+from jaxonehot._core.sharding import vary_like, varying_axes
 
 
 class Entries(NamedTuple):
@@ -69,9 +68,8 @@ class IndexedSlices(NamedTuple):
         *batch_shape, width = entries.ids.shape
         count = math.prod(batch_shape)
         entries = jax.tree.map(lambda array: array.reshape(count, width), entries)
-        return cls(
-            entries.ids, rows.reshape(count, *rows.shape[len(batch_shape) :]), entries.weights
-        )
+        rows = rows.reshape(count, *rows.shape[len(batch_shape) :])
+        return cls(entries.ids, rows, entries.weights)
 
     @property
     def entries(self) -> Entries:
@@ -124,10 +122,17 @@ def all_ids(parts: tuple[IndexedSlices, ...]) -> Array:
     return jnp.concatenate([part.ids.ravel() for part in parts])
 
 
+def all_rows(parts: tuple[IndexedSlices, ...]) -> Array:
+    """The row of each of `all_ids`."""
+    row_shape = parts[0].rows.shape[1:]
+    return jnp.concatenate([part.row_per_id().reshape(part.ids.size, *row_shape) for part in parts])
+
+
 def joined(parts: Sequence[IndexedSlices]) -> IndexedSlices:
     """The sum of `parts` as one term, which has the ids of `all_ids` and no row for each id."""
     if len(parts) == 1:
         return parts[0]
+    # The result is ragged. The bags of each part are numbered on from those of the one before.
     segments, first = [], 0
     for ids, rows, _, own in parts:
         bags = lax.broadcasted_iota(jnp.int32, ids.shape, 0) if own is None else own
@@ -137,30 +142,41 @@ def joined(parts: Sequence[IndexedSlices]) -> IndexedSlices:
     rows = jnp.concatenate([part.rows for part in parts])
     weights = None
     if any(part.weights is not None for part in parts):
-        ones = lambda part: jnp.ones(part.ids.size, rows.dtype)
-        weights = jnp.concatenate(
-            [ones(x) if x.weights is None else x.weights.ravel() for x in parts]
-        )
+        weights = jnp.concatenate([_weights_or_ones(part, rows.dtype) for part in parts])
     return IndexedSlices(all_ids(tuple(parts)), rows, weights, jnp.concatenate(segments))
 
 
-def all_rows(parts: tuple[IndexedSlices, ...]) -> Array:
-    """The row of each of `all_ids`."""
-    row_shape = parts[0].rows.shape[1:]
-    return jnp.concatenate([part.row_per_id().reshape(part.ids.size, *row_shape) for part in parts])
+def _weights_or_ones(part: IndexedSlices, dtype: DTypeLike) -> Array:
+    if part.weights is None:
+        return jnp.ones(part.ids.size, dtype)
+    return part.weights.ravel()
 
+
+def positions_in(keys: Array) -> Array:
+    """0, 1, 2 and so on, one for each of `keys`. Inside `shard_map` they vary as `keys` do."""
+    return vary_like(jnp.arange(keys.size, dtype=jnp.int32), keys)
+
+
+def starts_a_run(keys: Array) -> Array:
+    """Which of the sorted `keys` are the first of a run of equal ones."""
+    return (positions_in(keys) == 0) | (keys != jnp.roll(keys, 1))
+
+
+# Several tables as one tall table.
 
 Item = TypeVar("Item")
+
 Result = TypeVar("Result")
 
 _MOST_KEYS = np.iinfo(np.int32).max
+
 _STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Unmerged:
-    """One table's gradient, and the layout to merge it into. They are the arguments of `merge`."""
+    """One table's gradient, and the places to merge it into: the arguments of `merge`."""
 
     parts: tuple[IndexedSlices, ...]
     height: int = dataclasses.field(metadata=_STATIC)
@@ -193,6 +209,20 @@ def joinable(gradients: Sequence[Unmerged]) -> list[Hashable]:
     return labels
 
 
+def first_keys(gradients: Sequence[Unmerged]) -> list[int]:
+    """The key of row 0 of each table."""
+    return offsets(gradient.height + 1 for gradient in gradients)[:-1]
+
+
+def all_keys(gradients: Sequence[Unmerged]) -> Array:
+    """The key of each id of each gradient, as one vector."""
+    ids = jnp.concatenate([part.ids.ravel() for gradient in gradients for part in gradient.parts])
+    if len(gradients) == 1:
+        return ids
+    counts = [gradient.num_ids for gradient in gradients]
+    return ids + repeated(first_keys(gradients), counts, ids.dtype)
+
+
 def in_groups(
     run: Callable[[list[Item]], Sequence[Result]], items: Sequence[Item], labels: Sequence[Hashable]
 ) -> list[Result]:
@@ -220,17 +250,3 @@ def repeated(values: Sequence[int] | Array, counts: Sequence[int], dtype: np.dty
     *starts, total = offsets(counts)
     has_begun = jnp.arange(total, dtype=jnp.int32)[:, None] >= np.array([starts[1:]], np.int32)
     return values.at[has_begun.sum(1, dtype=jnp.int32)].get(mode="clip")
-
-
-def first_keys(gradients: Sequence[Unmerged]) -> list[int]:
-    """The key of row 0 of each table."""
-    return offsets(gradient.height + 1 for gradient in gradients)[:-1]
-
-
-def all_keys(gradients: Sequence[Unmerged]) -> Array:
-    """The key of each id of each gradient, as one vector."""
-    ids = jnp.concatenate([part.ids.ravel() for gradient in gradients for part in gradient.parts])
-    if len(gradients) == 1:
-        return ids
-    counts = [gradient.num_ids for gradient in gradients]
-    return ids + repeated(first_keys(gradients), counts, ids.dtype)

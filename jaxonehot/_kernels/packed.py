@@ -93,12 +93,13 @@ def pack(rows: Array, bits: int) -> Array:
     """The bytes for a float matrix. A row that they cannot hold will read as NaN."""
     middle = 2 ** (bits - 1)
     last = 2**bits - 1
-    # If one cast came first, XLA would store it for the steps that share it.
+    # If `rows` were cast once, up here, XLA would store that copy for the steps that share it.
     low = rows.min(axis=1, keepdims=True).astype(jnp.float32)
     high = rows.max(axis=1, keepdims=True).astype(jnp.float32)
 
-    # Halves cannot overflow. Cutting the scale short only makes the steps finer, and the nudge
-    # keeps a round scale from being cut for the rounding of this division.
+    # The difference of the halves cannot overflow. Cutting the scale to three bytes only makes the
+    # steps finer. Adding 2 to its bits first keeps a round scale whole, should the division have
+    # come out just below it.
     scale = (high / 2 - low / 2) / (last / 2)
     scale = _as_float((lax.bitcast_convert_type(scale, jnp.uint32) + 2) & _SCALE_MASK)
     offset = low + middle * scale

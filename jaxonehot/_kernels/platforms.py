@@ -1,10 +1,10 @@
-"""How much memory a platform has.
+"""What the platform is slow at, and how much memory it has.
 
-Some versions of XLA's GPU compiler add floats by a compare-and-swap loop.
+Two faults of some versions of XLA make a step slow, though never wrong, and so get warnings:
 
-Threads whose ids collide then retry one another, which can make a scatter hundreds of times slower.
-
-Some versions of XLA's CPU compiler convert a whole bfloat16 table to touch any of its rows.
+- The GPU compiler adds floats by a compare-and-swap loop. Threads whose ids collide then retry one
+  another, which can make a scatter hundreds of times slower.
+- The CPU compiler *widens* a bfloat16 table: it converts all of it to touch any of its rows.
 """
 
 import contextlib
@@ -24,12 +24,18 @@ from jax import Array
 from jaxonehot._core.trees import is_tracer
 from jaxonehot._kernels.packed import Table
 
-_FIXED_IN = (0, 11, 2)
+_FAST_ATOMICS_SINCE = (0, 11, 2)
+
+_LARGE_TABLE = 2**20
+"""Converting a table with fewer elements costs too little to warn of."""
+
+Change = Callable[[Array, Array], Array]
+"""Changes the rows of a table at some ids."""
 
 
 def has_slow_atomics() -> bool:
     """Only the machine code shows this, so it goes by the version. A test compares the two."""
-    return jaxlib.version.__version_info__ < _FIXED_IN
+    return jaxlib.version.__version_info__ < _FAST_ATOMICS_SINCE
 
 
 def warn_if_slow_to_collide(rows: Table) -> None:
@@ -44,15 +50,9 @@ def _warn_once() -> None:
     warnings.warn(
         f"On a GPU jaxlib {jaxlib.version.__version__} adds floats very slowly where ids repeat, "
         "as they do in a dense gradient or in x.T @ y. Upgrade JAX and its CUDA "
-        f"plugin to {'.'.join(map(str, _FIXED_IN))} or later.",
+        f"plugin to {'.'.join(map(str, _FAST_ATOMICS_SINCE))} or later.",
         stacklevel=4,
     )
-
-
-_LARGE_TABLE = 2**20
-
-Change = Callable[[Array, Array], Array]
-"""Changes the rows of a table at some ids."""
 
 
 def is_widened(table: Array) -> bool:
@@ -124,6 +124,7 @@ def memory_limit(array: Array) -> float:
 
 
 def _host_memory() -> float:
+    """The machine's memory, or the limit of its container if that is lower."""
     limit = math.inf
     with contextlib.suppress(AttributeError, OSError, ValueError):
         limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

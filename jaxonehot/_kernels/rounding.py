@@ -40,19 +40,16 @@ def rounded_at_random(x: Array, dtype: DTypeLike, seed: Array, num_index_axes: i
     def run(x: Array, seed: Array) -> Array:
         row_ids = jnp.zeros((), jnp.int32)
         if x.ndim:
-            lead = x.shape[:num_index_axes]
-            row_ids = lax.iota(id_dtype(math.prod(lead)), math.prod(lead)).reshape(lead)
-        return _rounded(x, dtype, seed, row_ids)
+            index_shape = x.shape[:num_index_axes]
+            height = math.prod(index_shape)
+            row_ids = lax.iota(id_dtype(height), height).reshape(index_shape)
+        return row_rounded_at_random(x, dtype, seed, row_ids)
 
     return partitioned(run, x, seed, out_specs=lambda: jax.P(*spec_of(x)))
 
 
-def row_rounded_at_random(row: Array, dtype: DTypeLike, seed: Array, row_id: Array) -> Array:
-    """What `rounded_at_random` does to the row of a table that has this id."""
-    return _rounded(row, dtype, seed, row_id)
-
-
-def _rounded(x: Array, dtype: DTypeLike, seed: Array, row_ids: Array) -> Array:
+def row_rounded_at_random(x: Array, dtype: DTypeLike, seed: Array, row_ids: Array) -> Array:
+    """What `rounded_at_random` does to the rows of a table that have these ids, or to one row."""
     of_rows = lax.mul(lax.convert_element_type(row_ids, jnp.int32), _ROW_STRIDE)
     row_shape = x.shape[row_ids.ndim :]
     of_columns = lax.iota(jnp.int32, math.prod(row_shape)).reshape(row_shape) + seed
@@ -75,7 +72,8 @@ def _compute(_: Any, x: Array, of_rows: Array, of_columns: Array, *, dtype: np.d
     noise = mixed(lax.bitcast_convert_type(of_rows + of_columns, jnp.uint32))
     limits = jnp.finfo(dtype)
 
-    # Noise in the bits that are dropped carries into the others as often as those bits are large.
+    # Adding noise to the bits that will be dropped carries into the others, and so rounds up, with
+    # a probability that is the fraction that those bits stand for.
     dropped = np.uint32(2 ** (23 - limits.nmant) - 1)
     bits = (lax.bitcast_convert_type(x, jnp.uint32) + (noise & dropped)) & ~dropped
     rounded = lax.bitcast_convert_type(bits, jnp.float32)
@@ -92,7 +90,7 @@ def _compute(_: Any, x: Array, of_rows: Array, of_columns: Array, *, dtype: np.d
     return jnp.where(abs(x) <= np.float32(limits.max), rounded, x).astype(dtype)
 
 
-def _type(x: ShapedArray, *_: ShapedArray, dtype: np.dtype) -> ShapedArray:
+def _abstract_eval(x: ShapedArray, *_: ShapedArray, dtype: np.dtype) -> ShapedArray:
     return x.update(dtype=dtype, weak_type=False)
 
 
@@ -108,7 +106,7 @@ def _batch(axis_data: Any, operands: Any, axes: Any, *, dtype: np.dtype) -> tupl
 
 
 implement(round_p, _compute)
-round_p.def_abstract_eval(_type)
+round_p.def_abstract_eval(_abstract_eval)
 # On average it changes nothing, so it has the derivative of a cast.
 ad.defjvp(round_p, lambda tangent, *_, dtype: tangent.astype(dtype), None, None)
 batching.fancy_primitive_batchers[round_p] = _batch

@@ -1,4 +1,7 @@
-"""Exclusive scans along axis 0 that need no loop. A state is a pytree of arrays of one length."""
+"""Exclusive scans along axis 0 that need no loop. A state is a pytree of arrays of one length.
+
+With a product as `combine`, the states `[2, 3, 4]` give `[1, 2, 6]`, or in reverse `[12, 4, 1]`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -38,6 +41,7 @@ def by_pairs(states: Any, combine: Combine, identity: Identity, reverse: bool) -
     def combine_bits(first: Any, second: Any) -> Any:
         return jax.tree.map(to_bits, combine(from_bits(first), from_bits(second)))
 
+    # An inclusive scan becomes exclusive when it is shifted by one place.
     def delay(leaf: Array, start: Array) -> Array:
         return jnp.concatenate([leaf[1:], start[:1]] if reverse else [start[:1], leaf[:-1]])
 
@@ -79,6 +83,8 @@ def by_blocks(block: int, states: Any, combine: Combine, identity: Identity, rev
     def if_after(place: int, new: Array, old: Array) -> Array:
         return jnp.where(lax.broadcasted_iota(jnp.int32, old.shape, 1) > place, new, old)
 
+    # Each entry starts from all the blocks before its own, and takes in those columns of its own
+    # block that come before it.
     before = for_each_entry(starts)
     for place, column in enumerate(columns[:-1]):
         joined = combine(before, for_each_entry(column))

@@ -1,17 +1,17 @@
-"""Bringing each row of a gradient to its owner, who steps it or reduces it.
+"""Updating a table that is split by rows, with each device stepping the block that it owns.
 
-Each device merges its share of the gradient, and sends the merged rows in rounds. What an owner
-gets in a round is a small gradient of its own block, with all that there is for its ids.
+Left to itself, XLA's partitioner sends the old values of every touched row to every device. Here
+only the gradient travels, in one of two ways.
 
-Updating a table that is split by rows, with each device stepping the rows that it owns.
-
-Left to itself, XLA's partitioner sends the old values of every touched row to every device. A large
-gradient goes to the owners by `delivery.py`. Here it is small, so every device gets all of it, and
-takes the ids of other blocks for no row:
+A small gradient goes whole to every device, which takes the ids of other blocks for no row:
 
     ids                        [5, 0, 7, 5]
     on the owner of rows 0-3   [-, 0, -, -]
     on the owner of rows 4-7   [1, -, 3, 1]
+
+A large one is *delivered*. Each device merges its share of it, and sends the merged rows to their
+owners in the rounds of `exchange.py`. What an owner gets in a round is a small gradient of its own
+block, with all that there is for its ids.
 """
 
 import dataclasses
@@ -44,22 +44,18 @@ from jaxonehot._kernels.interface import merge, merge_in_order
 from jaxonehot._kernels.reference import read_rows_clipped
 from jaxonehot._kernels.row_program import RowProgram, TableUpdate, Total, Updated
 
+T = TypeVar("T")
+
+Parts = tuple[IndexedSlices, ...]
+
 Run = Callable[[list[TableUpdate]], list[Updated]]
+"""Runs updates on one device's blocks."""
 
 
-def is_for_owners(update: TableUpdate) -> bool:
-    """Whether the owners of the rows should run `update`, and not XLA's partitioner."""
-    program = update.program
-    if not (update.owners and program.writes and can_run_on_blocks(program)):
-        return False
-    if not program.has_result:
-        return True
-    # The result must reach every device, which may cost more than sending the old rows.
-    read = sum(math.prod(update.tables[number].shape[1:]) for number in program.reads)
-    return read > update.unmerged.row_elements
+# One block as if it were a whole table.
 
 
-def can_run_on_blocks(program: RowProgram) -> bool:
+def _can_run_on_blocks(program: RowProgram) -> bool:
     return not (program.jaxpr.consts or any(map(_is_tied_to_its_mesh, program.jaxpr.eqns)))
 
 
@@ -67,6 +63,73 @@ def _is_tied_to_its_mesh(eqn: compat.Eqn) -> bool:
     """Whether it holds an inner program, or asks for a layout, that one block could not take."""
     has_inner_program = bool(list(jaxprs_in_params(eqn.params)))
     return has_inner_program or eqn.primitive.name == "sharding_constraint"
+
+
+def _of_block(
+    update: TableUpdate,
+    height: int,
+    gradient: Parts,
+    merged: tuple[Array, Array] | None,
+    blocks: list[Array],
+    shared: list[Array],
+) -> TableUpdate:
+    """`update` for one block, as if that were a whole table.
+
+    The last of `shared` is the id that the block's first row has in the table.
+    """
+    if merged is None:
+        places = min(sum(part.ids.size for part in gradient), height)
+        chunk = chunk_length(places, gradient[0].rows.shape[1:], blocks)
+        if chunk:
+            places += -places % chunk
+    else:
+        places = len(merged[0])
+        chunk = 0  # The places of other blocks are spare now, and they do not come last.
+
+    program = _from_first_row(update.program)
+    return TableUpdate(
+        program, height, gradient, blocks, shared, merged, update.skips_merge, places, chunk
+    )
+
+
+def _from_first_row(program: RowProgram) -> RowProgram:
+    """`program` for one block on the current mesh.
+
+    A rule may depend on a row's id in the whole table. So the program gets one more operand, the id
+    of the block's first row, and adds that to each id.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def step(eqn: compat.Eqn, operands: Sequence[Any]) -> list[Array]:
+        layouts = {
+            name: value.update(mesh=mesh)
+            for name, value in eqn.params.items()
+            if isinstance(value, jax.NamedSharding)
+        }
+        with jax.sharding.use_abstract_mesh(mesh):
+            return compat.bind(eqn, operands, **layouts)
+
+    def on_one_row(row_id: Array, *operands: Array) -> list[Array]:
+        *others, first = operands
+        return interpret(program.jaxpr, [lax.add(first, row_id), *others], step)
+
+    types = [var.aval for var in program.jaxpr.invars]
+    return RowProgram.trace(on_one_row, [*types, types[0]], program.reads, program.writes)
+
+
+# A small gradient, which every device gets whole.
+
+
+def is_for_owners(update: TableUpdate) -> bool:
+    """Whether the owners of the rows should run `update`, and not XLA's partitioner."""
+    program = update.program
+    if not (update.owners and program.writes and _can_run_on_blocks(program)):
+        return False
+    if not program.has_result:
+        return True
+    # The result must reach every device, which may cost more than sending the old rows.
+    read = sum(math.prod(update.tables[number].shape[1:]) for number in program.reads)
+    return read > update.unmerged.row_elements
 
 
 def update_on_owners(updates: list[TableUpdate], run: Run) -> list[Updated]:
@@ -97,6 +160,7 @@ def _stepped_ids(update: TableUpdate) -> Array:
 
 
 def _own_rows(device: Device, update: TableUpdate, blocks: list[Array]) -> TableUpdate:
+    """`update` for this device's `blocks`, in which the ids of other blocks are no row."""
     height = len(blocks[0])
     first = device.number.astype(update.gradient[0].ids.dtype) * height
 
@@ -105,66 +169,34 @@ def _own_rows(device: Device, update: TableUpdate, blocks: list[Array]) -> Table
 
     gradient = tuple(part._replace(ids=within_block(part.ids)) for part in update.gradient)
     merged = update.merged and (within_block(update.merged[0]), update.merged[1])
-    return of_block(
-        update, height, *device.own((gradient, merged)), blocks, [*update.shared, first]
-    )
+    gradient, merged = device.own((gradient, merged))
+    return _of_block(update, height, gradient, merged, blocks, [*update.shared, first])
 
 
-def of_block(
-    update: TableUpdate,
-    height: int,
-    gradient: tuple[IndexedSlices, ...],
-    merged: tuple[Array, Array] | None,
-    blocks: list[Array],
-    shared: list[Array],
-) -> TableUpdate:
-    """`update` for one block, as if that were a whole table. Its first row ends `shared`."""
-    if merged is None:
-        places = min(sum(part.ids.size for part in gradient), height)
-        chunk = chunk_length(places, gradient[0].rows.shape[1:], blocks)
-        if chunk:
-            places += -places % chunk
-    else:
-        places = len(merged[0])
-        chunk = 0  # The places of other blocks are spare now, and they do not come last.
-
-    program = from_first_row(update.program)
-    return TableUpdate(
-        program, height, gradient, blocks, shared, merged, update.skips_merge, places, chunk
-    )
-
-
-def from_first_row(program: RowProgram) -> RowProgram:
-    """`program` for the current mesh, with ids that count from its last operand."""
-    mesh = jax.sharding.get_abstract_mesh()
-
-    def step(eqn: compat.Eqn, operands: Sequence[Any]) -> list[Array]:
-        layouts = {
-            name: value.update(mesh=mesh)
-            for name, value in eqn.params.items()
-            if isinstance(value, jax.NamedSharding)
-        }
-        with jax.sharding.use_abstract_mesh(mesh):
-            return compat.bind(eqn, operands, **layouts)
-
-    def on_one_row(row_id: Array, *operands: Array) -> list[Array]:
-        *others, first = operands
-        return interpret(program.jaxpr, [lax.add(first, row_id), *others], step)
-
-    types = [var.aval for var in program.jaxpr.invars]
-    return RowProgram.trace(on_one_row, [*types, types[0]], program.reads, program.writes)
-
-
-def _from_all_owners(update: TableUpdate, updated: Updated, axes: tuple[Any, ...]) -> Array | None:
+def _from_all_owners(update: TableUpdate, updated: Updated, axes: Axes) -> Array | None:
+    """The result for every id, on every device. Each comes from one owner, so a sum does it."""
     if updated.result is None:
         return None
     is_owned = expand(updated.ids < update.height, updated.result.ndim)
     return lax.psum(jnp.where(is_owned, updated.result, 0), axes)
 
 
-T = TypeVar("T")
+# A large gradient, which is delivered.
 
-Parts = tuple[IndexedSlices, ...]
+
+def is_worth_delivering(program: RowProgram, gradient: Parts, height: int, owners: Axes) -> bool:
+    """Whether the owners should run `program` on rows that only they are sent."""
+    if not is_worth_exchanging(sum(part.ids.size for part in gradient), height, owners):
+        return False
+    devices = device_count(jax.sharding.get_abstract_mesh(), owners)
+    num_ids = sum(part.ids.size for part in gradient if _can_be_shared(part, devices))
+    return is_worth_exchanging(num_ids, height, owners) and _can_run_on_blocks(program)
+
+
+def _can_be_shared(part: IndexedSlices, devices: int) -> bool:
+    if part.segments is None:
+        return len(part.rows) >= devices and part.ids.size > 0
+    return len(part.rows) > 0 and part.ids.size > 0
 
 
 class _DeliveredTerms(NamedTuple):
@@ -174,24 +206,10 @@ class _DeliveredTerms(NamedTuple):
     whole: Any
 
 
-def _can_be_shared(part: IndexedSlices, devices: int) -> bool:
-    if part.segments is None:
-        return len(part.rows) >= devices and part.ids.size > 0
-    return len(part.rows) > 0 and part.ids.size > 0
-
-
-def is_worth_delivering(program: RowProgram, gradient: Parts, height: int, owners: Axes) -> bool:
-    """Whether the owners should run `program` on rows that only they are sent."""
-    if not is_worth_exchanging(sum(part.ids.size for part in gradient), height, owners):
-        return False
-    devices = device_count(jax.sharding.get_abstract_mesh(), owners)
-    num_ids = sum(part.ids.size for part in gradient if _can_be_shared(part, devices))
-    return is_worth_exchanging(num_ids, height, owners) and can_run_on_blocks(program)
-
-
 def _laid_out(
     gradient: Parts, height: int, owners: Axes, shares_all: bool = False
 ) -> _DeliveredTerms:
+    """The terms of `gradient`, sorted into those that the devices share and the rest."""
     devices = device_count(jax.sharding.get_abstract_mesh(), owners)
     shared, whole = [], []
     for part in gradient:
@@ -246,13 +264,13 @@ def update_by_delivery(update: TableUpdate, run: Run) -> Updated:
 
         def step(done: Updated, parts: Parts, this: Round) -> Updated:
             tables = dataclasses.replace(update, tables=blocks).with_written(done.written).tables
-            (updated,) = run(
-                [of_block(update, block_height, parts, None, tables, [*shared, first_row])]
-            )
+            local = _of_block(update, block_height, parts, None, tables, [*shared, first_row])
+            (updated,) = run([local])
             if done.result is None or updated.result is None:
                 return done._replace(written=updated.written)
 
-            # A back end may give its results in any order.
+            # A back end may give its results in any order, so each received id finds its own by its
+            # rank. Only one copy of an id keeps it, or the caller would add the result twice.
             _, ranks = distinct(this.ids, block_height)
             places = read_rows_clipped(jnp.argsort(updated.ids), ranks)
             is_first = _is_first_of_its_rank(ranks, min(len(ranks), block_height))
@@ -300,7 +318,7 @@ def reduce_by_delivery(
     def on_device(device: Device, gradient: _DeliveredTerms, blocks: Any, shared: Any) -> Total:
         block_height = height // device.num_devices
         first_row = device.number.astype(gradient.shared[0].ids.dtype) * block_height
-        of_own_rows = from_first_row(terms)
+        of_own_rows = _from_first_row(terms)
         neutral = reduce(jnp.zeros(0, term.dtype), [0])
 
         def add(total: Total, parts: Parts, _: Round) -> Total:
@@ -315,6 +333,7 @@ def reduce_by_delivery(
         nothing = reduce(jnp.zeros((0, *term.shape), term.dtype), axes)
         start = Total(nothing, jnp.zeros((), first_row.dtype))
         total = _for_each_delivery(device, gradient, height, add, start)
+        # The devices' totals are stacked, and reduced once more below.
         return jax.tree.map(lambda x: x[None], total)
 
     in_specs = _specs(owners), jax.P(owners), jax.P()

@@ -33,15 +33,6 @@ def update_rows(updates: list[TableUpdate]) -> list[Updated]:
     return in_groups(run, updates, [is_taken[id(update)] for update in updates])
 
 
-def merge(parts: tuple[IndexedSlices, ...], height: int, size: int, packed: bool) -> Merged:
-    (merged,) = merge_together([Unmerged(parts, height, size, packed)])
-    return merged
-
-
-def merge_in_order(parts: tuple[IndexedSlices, ...], height: int, size: int) -> Merged:
-    return merge(parts, height, size, packed=True)
-
-
 def merge_together(gradients: Sequence[Unmerged]) -> list[Merged]:
     def merge(compiler: Compiler, gradients: list[Unmerged]) -> list[Merged]:
         updated = fused_update(compiler, [_identity(gradient) for gradient in gradients])
@@ -65,10 +56,6 @@ def add_to_table(table: Array, parts: tuple[IndexedSlices, ...]) -> Array:
     return replace(by_xla, add_to_table, table, gradient, platform="cuda")
 
 
-def add_rows(table: Array, ids: Array, rows: Array) -> Array:
-    return add_to_table(table, (IndexedSlices.of(ids, rows),))
-
-
 def _identity(gradient: Unmerged, table: Array | None = None) -> TableUpdate:
     """The update that adds the merged gradient to `table`, or with none, gives it."""
     tables = [] if table is None else [table]
@@ -79,6 +66,7 @@ def _identity(gradient: Unmerged, table: Array | None = None) -> TableUpdate:
 
 
 def _takes(gradient: Unmerged) -> bool:
+    """Whether the CUDA kernels can merge `gradient`: 32-bit arrays of known, nonzero sizes."""
     arrays = jax.tree.leaves(gradient.parts)
     sizes = [gradient.height, *(array.size for array in arrays)]
     if not (library.is_switched_on() and arrays and all(isinstance(x, int) and x for x in sizes)):
@@ -89,6 +77,7 @@ def _takes(gradient: Unmerged) -> bool:
 
 
 def _takes_update(update: TableUpdate) -> bool:
+    """Whether they can also store its tables, and have each instruction of its program."""
     results = [atom.aval for atom in update.program.jaxpr.outvars]
     is_stored = all(each.dtype in STORED for each in [*update.tables, *results])
     return _takes(update.unmerged) and is_stored and translate(update.program) is not None

@@ -54,11 +54,13 @@ class Share(NamedTuple):
     """The value of each variable of the kernel, by its declaration."""
 
 
-class Kernel:
+class KernelWriter:
     """A kernel that is being written, for rows of `width` and `levels` of partial sums."""
 
     def __init__(self, name: str, width: int, levels: int) -> None:
         self._name = name
+        # A row is shared by the fewest threads that take it in one load each, rounded up to a power
+        # of two. A row too wide for a warp takes several loads.
         vector = next(size for size in (4, 2, 1) if width % size == 0)
         self._lanes = min(1 << (width // vector - 1).bit_length(), _WARP)
         self._constants = {
@@ -95,6 +97,7 @@ class Kernel:
 
     def finished(self, shares: Sequence[Share], body: str) -> Launch:
         """`body` runs for each `index` of each share. The shares must have the same variables."""
+        # A chain of `if`s on the number of the block sets the variables to those of its table.
         rows_of_block = _THREADS // self._lanes
         lines = [f"{each};" for each in ("int block", "int count", *shares[0].variables)]
         first = 0

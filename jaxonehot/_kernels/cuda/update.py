@@ -13,7 +13,7 @@ from jax import Array
 from jax.extend.core import Literal
 
 from jaxonehot._jaxpr.interpreter import interpret
-from jaxonehot._kernels.cuda.source import FAN_OUT, Kernel, Share, statements
+from jaxonehot._kernels.cuda.source import FAN_OUT, KernelWriter, Share, statements
 from jaxonehot._kernels.gpu import find_runs
 from jaxonehot._kernels.indexed_slices import (
     IndexedSlices,
@@ -35,8 +35,11 @@ _LONGEST_SUM = 128
 _MOST_POINTERS = 480
 """The arguments of a kernel must fit in 4 KiB."""
 
+_OTHER_POINTERS = 14
+"""At most, those for one table's gradient, its partial sums, its shared values and its results."""
 
-class _Gradient(NamedTuple):
+
+class _SortedGradient(NamedTuple):
     """One table's gradient, with its ids in order. It is `Gradient` of `rows.cu`."""
 
     part: IndexedSlices
@@ -56,7 +59,8 @@ class _Gradient(NamedTuple):
     def num_ids(self) -> int:
         return self.part.ids.size
 
-    def in_cuda(self, kernel: Kernel, levels: int) -> str:
+    def in_cuda(self, kernel: KernelWriter, levels: int) -> str:
+        """The C++ that makes its `Gradient`, with the fields in the order of `rows.cu`."""
         ids, rows, weights, segments = self.part
         sums = [None, *self.sums, *[None] * levels][: levels + 1]
         fields = [
@@ -77,9 +81,11 @@ class _Gradient(NamedTuple):
 
 
 class _FusedTable(NamedTuple):
+    """One table of a fused update, and the instructions of its row program."""
+
     update: TableUpdate
     code: Code
-    gradient: _Gradient
+    gradient: _SortedGradient
 
     @property
     def width(self) -> int:
@@ -95,7 +101,10 @@ class _FusedTable(NamedTuple):
 
 
 def fused_update(compiler: Compiler, updates: Sequence[TableUpdate]) -> list[Updated]:
-    """The ids are those of `merged` if that is given, and otherwise ascend. Spare results are 0."""
+    """`update_rows` by CUDA kernels.
+
+    The ids are those of `merged` if that is given, and otherwise ascend. Spare results are 0.
+    """
     labels = joinable([update.unmerged for update in updates])
     labels = [label if x.merged is None else None for label, x in zip(labels, updates, strict=True)]
     gradients = in_groups(_in_order, updates, labels)
@@ -103,18 +112,20 @@ def fused_update(compiler: Compiler, updates: Sequence[TableUpdate]) -> list[Upd
     tables = [_FusedTable(*each) for each in zip(updates, codes, gradients, strict=True)]
 
     def run(alike: list[_FusedTable]) -> list[Updated]:
-        most = _MOST_POINTERS // (2 * len(alike[0].update.tables) + alike[0].code.num_vectors + 14)
+        # An array that is written takes two pointers: one as an operand, and one as a result.
+        pointers = 2 * len(alike[0].update.tables) + alike[0].code.num_vectors + _OTHER_POINTERS
+        most = _MOST_POINTERS // pointers
         batches = [alike[start : start + most] for start in range(0, len(alike), most)]
         return [updated for batch in batches for updated in _step(compiler, batch)]
 
     return in_groups(run, tables, [(x.width, len(x.update.tables), x.body()) for x in tables])
 
 
-def _in_order(updates: list[TableUpdate]) -> list[_Gradient]:
+def _in_order(updates: list[TableUpdate]) -> list[_SortedGradient]:
     """Gradients that are `joinable`, or that are all merged and so need no sort."""
     if updates[0].merged is not None:
         merged = [(IndexedSlices.of(*x.merged), x.height, x.merged[0]) for x in updates if x.merged]
-        return [_Gradient(part, height, ids, keys=ids) for part, height, ids in merged]
+        return [_SortedGradient(part, height, ids, keys=ids) for part, height, ids in merged]
     unmerged = [update.unmerged for update in updates]
     runs = find_runs(unmerged)
     firsts = offsets(each.num_ids for each in unmerged)
@@ -123,7 +134,8 @@ def _in_order(updates: list[TableUpdate]) -> list[_Gradient]:
     for number, (each, first_key) in enumerate(zip(unmerged, first_keys(unmerged), strict=True)):
         places = slice(*first_places[number : number + 2])
         ordered = runs.keys, runs.order, firsts[number], first_key, runs.starts[places]
-        gradients.append(_Gradient(joined(each.parts), each.height, runs.ids[places], *ordered))
+        part = joined(each.parts)
+        gradients.append(_SortedGradient(part, each.height, runs.ids[places], *ordered))
     return gradients
 
 
@@ -134,7 +146,7 @@ def _with_sums(compiler: Compiler, tables: list[_FusedTable]) -> list[_FusedTabl
     while long := [n for n, x in enumerate(tables) if _needs_a_level_above(x.gradient, level)]:
         width = tables[0].width
         span = FAN_OUT ** (level + 1)
-        kernel = Kernel("jaxonehot_sums", width, level)
+        kernel = KernelWriter("jaxonehot_sums", width, level)
         shares = []
         for gradient in (tables[number].gradient for number in long):
             count = gradient.num_ids // span
@@ -150,7 +162,7 @@ def _with_sums(compiler: Compiler, tables: list[_FusedTable]) -> list[_FusedTabl
     return tables
 
 
-def _needs_a_level_above(gradient: _Gradient, level: int) -> bool:
+def _needs_a_level_above(gradient: _SortedGradient, level: int) -> bool:
     return gradient.order is not None and gradient.num_ids // FAN_OUT**level > _LONGEST_SUM
 
 
@@ -158,7 +170,7 @@ def _step(compiler: Compiler, tables: list[_FusedTable]) -> list[Updated]:
     """The launches for tables that have the same `body`."""
     tables = _with_sums(compiler, tables)
     levels = max(len(table.gradient.sums) for table in tables)
-    kernel = Kernel("jaxonehot_update", tables[0].width, levels)
+    kernel = KernelWriter("jaxonehot_update", tables[0].width, levels)
     shares = [_share(kernel, table, levels) for table in tables]
     results = iter(compiler.launch(kernel.finished(shares, tables[0].body())))
     return [
@@ -171,7 +183,8 @@ def _step(compiler: Compiler, tables: list[_FusedTable]) -> list[Updated]:
     ]
 
 
-def _share(kernel: Kernel, table: _FusedTable, levels: int) -> Share:
+def _share(kernel: KernelWriter, table: _FusedTable, levels: int) -> Share:
+    """The variables through which `kernel` reaches this table's arrays."""
     update, code, gradient = table
     written = {
         each.table: kernel.changed(update.tables[each.table]) for each in update.program.writes
