@@ -122,10 +122,9 @@ inline Table PackedTableOf(const ffi::AnyBuffer& buffer, int32_t bits, int64_t w
 inline size_t BytesOf(const Table& table) { return table.height * table.row_bytes; }
 
 // XLA gives a result the memory of the operand that it is declared to replace.
-inline void RequireInPlace(const ffi::AnyBuffer& operand, const ffi::AnyBuffer& result) {
-  const bool is_same = operand.untyped_data() == result.untyped_data();
-  Require(is_same && operand.size_bytes() == result.size_bytes(),
-          "a table is not written in place");
+inline void RequireInPlace(const Table& table, const ffi::AnyBuffer& result) {
+  const bool is_same = table.data == result.untyped_data();
+  Require(is_same && BytesOf(table) == result.size_bytes(), "a table is not written in place");
 }
 
 // Moves `rows` to a copy if they are the very `table` that is about to be written.

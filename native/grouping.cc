@@ -48,6 +48,7 @@ void ListSources(const std::vector<Term>& terms, Source* sources) {
     const auto* rows = reinterpret_cast<const float*>(term.rows.data);
     const size_t width = term.rows.width;
     const Bags bags = term.bags;
+    if (rows == nullptr) return;
     if (bags.weights != nullptr) {
       ForEachId(bags, [&](size_t position, size_t bag) {
         sources[position] = {rows + bag * width, bags.weights[position]};

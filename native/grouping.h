@@ -20,6 +20,7 @@
 namespace jaxonehot {
 
 // One term of a gradient: a float32 row for each bag, which is added at each of the bag's ids.
+// To group ids alone, give one term with no rows.
 struct Term {
   Table rows;
   Bags bags;

@@ -10,7 +10,7 @@ namespace jaxonehot {
 namespace {
 
 // Raise this, and its twin in `library.py`, when a handler's operands or an instruction change.
-constexpr int kInterfaceVersion = 3;
+constexpr int kInterfaceVersion = 4;
 
 const Loops& BestLoops() {
 #ifdef JAXONEHOT_X86

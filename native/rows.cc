@@ -61,8 +61,8 @@ ffi::Error Read(ffi::ThreadPool threads, ffi::AnyBuffer operand, Ids ids,
 ffi::Error Write(ffi::ThreadPool threads, ffi::AnyBuffer operand, Ids ids, ffi::AnyBuffer new_rows,
                  ffi::Result<ffi::AnyBuffer> result) {
   return Guarded([&] {
-    RequireInPlace(operand, *result);
     const Table table = RowsOf(operand);
+    RequireInPlace(table, *result);
     PrepareToStep(table.data, BytesOf(table));
     Table rows = RowsFor(ids, table, new_rows);
     const auto copy_of_rows = SeparateFrom(table, rows);

@@ -19,7 +19,14 @@ from jaxonehot._jaxpr.interpreter import Blocks
 from jaxonehot._jaxpr.move_rules import Picks
 from jaxonehot._jit import step_history as ledgers
 from jaxonehot._jit.transitions import TABLE, TransitionShape
-from jaxonehot._kernels import barrier, read_rows, write_rows
+from jaxonehot._kernels import (
+    RowProgram,
+    barrier,
+    beats_a_gather,
+    compute_rows,
+    read_rows,
+    write_rows,
+)
 from jaxonehot._optimizers.trees import one_for_each_row
 from jaxonehot._sparsify.thunks import Lazy
 
@@ -185,6 +192,24 @@ def fitted_to(
     return history._replace(stamps=stamps, eps=eps), arrays
 
 
+@functools.lru_cache(maxsize=64)
+def _reading_program(
+    deferral: Deferral | None, number: int, dtype: Any, types: tuple[Any, ...], structure: Any
+) -> RowProgram:
+    """The row program that gives the present row of array `number`, and writes nothing."""
+
+    def on_one_row(row_id: Array, gradient: Array, *operands: Array) -> list[Array]:
+        (rows, stamp, masks), (now, ledgers) = structure.unflatten(operands)
+        if deferral:
+            masks = jax.tree.map(lambda mask: mask != 0, masks)
+            rows = caught_up(deferral, PendingSteps(stamp, now, ledgers), masks, rows)
+        return [rows[number].astype(dtype)]
+
+    first = jax.ShapeDtypeStruct((), jnp.int32), jax.ShapeDtypeStruct(types[number].shape, dtype)
+    num_reads = structure.children()[0].num_leaves
+    return RowProgram.trace(on_one_row, [*first, *types], range(num_reads))
+
+
 class Stored(Lazy):
     """Array `number` of some that are behind, as the step sees it: up to date, and of type `aval`.
 
@@ -235,6 +260,23 @@ class Stored(Lazy):
                 blocks[0], self.number, type_of(blocks[0][self.number]), self.deferral, *blocks[1:]
             ),
         )
+
+    def distinct_rows(self, ids: Array) -> tuple[Array, Array] | None:
+        if not beats_a_gather(self.arrays[self.number], ids.size):
+            return None
+        own: Any = self.arrays, None, ()
+        shared: Any = None, ()
+        if self.deferral and self.debts:
+            if len(self.deferral.index_shape) > 1:
+                return None
+            masks = [mask if mask is None else jnp.asarray(mask, jnp.int32) for mask in self.masks]
+            own = self.arrays, self.debts.stamps, masks
+            shared = self.debts.now, [ledger.ravel() for ledger in self.debts.ledgers]
+        of_row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), own)
+        types, structure = jax.tree.flatten((of_row, jax.eval_shape(lambda: shared)))
+        deferral = self.deferral and self.deferral.of_one_row()
+        program = _reading_program(deferral, self.number, self.aval.dtype, tuple(types), structure)
+        return compute_rows(program, jax.tree.leaves(own), jax.tree.leaves(shared), ids)
 
     def entry(self, at: Callable[[Any, Picks], Array], picks: Picks) -> Array:
         rows = [at(array, picks) for array in self.arrays]

@@ -54,7 +54,7 @@ from jaxonehot._kernels.interface import (
     scan,
     write_rows,
 )
-from jaxonehot._kernels.native.kernels import beats_a_gather
+from jaxonehot._kernels.native.kernels import beats_a_gather, compute_rows
 from jaxonehot._kernels.platforms import memory_limit, warn_if_slow_to_collide
 from jaxonehot._kernels.pooling import pool, pool_p, split_operands, unpool, unpool_p
 from jaxonehot._kernels.row_program import RowProgram, Write
@@ -85,6 +85,7 @@ __all__ = [
     "all_rows",
     "barrier",
     "beats_a_gather",
+    "compute_rows",
     "divisible_part",
     "is_worth_delivering",
     "is_worth_exchanging",

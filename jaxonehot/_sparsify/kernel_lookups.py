@@ -106,12 +106,9 @@ def _lookup_made_by(eqn: Eqn, read: Eqn, operands: list[Any]) -> _WeightedLookup
     if read is not eqn:
         # The read is inside a call, whose body first computes the indices.
         starts = interpret(compat.bodies(eqn)[0]._replace(outvars=read.invars[1:]), operands)
-    ids = indices_of(read, [table, *starts])[..., 0].reshape(ids_shape(read))
-    clipped = jnp.clip(ids, 0, len(table) - 1)
-    if read.params.get("mode") != lax.GatherScatterMode.FILL_OR_DROP:
-        return _WeightedLookup(lax.stop_gradient(table), clipped, fill=None)
-    ids = jnp.where(ids == clipped, ids, len(table))
-    return _WeightedLookup(lax.stop_gradient(table), ids, read.params["fill_value"])
+    fills = read.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP
+    fill = read.params["fill_value"] if fills else None
+    return _WeightedLookup(lax.stop_gradient(table), ids_of(read, [table, *starts]), fill)
 
 
 def _read_of_first_operand(eqn: Eqn) -> Eqn | None:
@@ -257,14 +254,28 @@ def _owners(atom: Any, value: Any) -> Axes:
     return owners_of(atom.aval) if isinstance(atom.aval, jax.core.ShapedArray) else ()
 
 
+def takes_whole_rows(eqn: Eqn) -> bool:
+    """Whether `eqn` pools or gathers whole rows of one table."""
+    if eqn.primitive is pool_p:
+        return not eqn.params["mapped"]
+    return eqn.primitive.name == "gather" and eqn.invars[0].aval.ndim > 0 and reads_whole_rows(eqn)
+
+
+def ids_of(read: Eqn, operands: Sequence[Any]) -> Array:
+    """The rows that a read of whole rows takes, with the table's height where it gives its fill."""
+    height = read.invars[0].aval.shape[0]
+    ids = indices_of(read, operands)[..., 0].reshape(ids_shape(read))
+    clipped = jnp.clip(ids, 0, height - 1)
+    if read.params.get("mode") != lax.GatherScatterMode.FILL_OR_DROP:
+        return clipped
+    return jnp.where(ids == clipped, ids, height)
+
+
 def is_for_owners(eqn: Eqn, owners: Axes) -> bool:
     """Whether `eqn` looks up whole rows of floats, and so many that their ids are best sent."""
-    if eqn.primitive is pool_p and not eqn.params["mapped"]:
-        num_ids = eqn.invars[1].aval.size
-    elif eqn.primitive.name == "gather" and eqn.invars[0].aval.ndim and reads_whole_rows(eqn):
-        num_ids = math.prod(ids_shape(eqn))
-    else:
+    if not takes_whole_rows(eqn):
         return False
+    num_ids = eqn.invars[1].aval.size if eqn.primitive is pool_p else math.prod(ids_shape(eqn))
     table = eqn.invars[0].aval
     if not (jnp.issubdtype(table.dtype, jnp.inexact) and table.size):
         return False

@@ -332,8 +332,9 @@ def run(eqn: Eqn, args: list[Any], fixed_axes: frozenset[int] = frozenset()) -> 
     ):
         return plain_step(eqn, args)
 
-    if (rows := _computed_by_owners(eqn, args)) is not None:
-        return [rows]
+    for way in _computed_by_owners, _from_distinct_rows:
+        if (rows := way(eqn, args)) is not None:
+            return [rows]
     if eqn.primitive is pool_p:
         return [conform(_pool(eqn, args), eqn.outvars[0].aval)]
     windows = windows_of(eqn)
@@ -350,16 +351,44 @@ def run(eqn: Eqn, args: list[Any], fixed_axes: frozenset[int] = frozenset()) -> 
     return [conform(result, eqn.outvars[0].aval)]
 
 
+def _before_casts(value: Any) -> tuple[Any, list[Any]]:
+    """The value that has the same rows as `value`, and the dtypes that it is then cast to."""
+    dtypes: list[Any] = []
+    while isinstance(value, Thunk) and value.eqn.primitive.name in kernel_lookups.KEEPS_ROWS:
+        dtypes.insert(0, value.aval.dtype)
+        (value,) = value.args
+    return value, dtypes
+
+
+def _from_distinct_rows(eqn: Eqn, args: list[Any]) -> Array | None:
+    """A lookup in a value whose rows take work, as a lookup in a table of just those rows.
+
+    A deferred table is the case. The row of a frequent id is then brought up to date only once.
+    """
+    source, dtypes = _before_casts(args[0])
+    if not (isinstance(source, Lazy) and kernel_lookups.takes_whole_rows(eqn)):
+        return None
+    if eqn.invars[1].aval.dtype != jnp.int32 or source.aval.shape[0] >= 2**31:
+        return None
+    others = list(map(jnp.asarray, all_built(args[1:])))
+    ids = others[0] if eqn.primitive is pool_p else kernel_lookups.ids_of(eqn, [source, *others])
+    if (found := source.distinct_rows(ids)) is None:
+        return None
+    rows, places = found
+    rows = functools.reduce(jnp.astype, dtypes, rows)
+    if eqn.primitive is pool_p:
+        return plain_step(eqn, [rows, places, *others[1:]])[0]
+    mode, fill = eqn.params["mode"], eqn.params["fill_value"]
+    read = rows.at[places].get(mode=mode, fill_value=fill, wrap_negative_indices=False)
+    return conform(read, eqn.outvars[0].aval)
+
+
 def _computed_by_owners(eqn: Eqn, args: list[Any]) -> Array | None:
     """A large lookup in a split value whose rows take work, which their owners then do.
 
     A deferred table is the case. One row is sent for an id, and not the several that it comes from.
     """
-    source = args[0]
-    dtypes: list[Any] = []
-    while isinstance(source, Thunk) and source.eqn.primitive.name in kernel_lookups.KEEPS_ROWS:
-        dtypes.insert(0, source.aval.dtype)
-        (source,) = source.args
+    source, dtypes = _before_casts(args[0])
     owners = owners_of(type_of(source))
     if not (owners and isinstance(source, Lazy) and kernel_lookups.is_for_owners(eqn, owners)):
         return None

@@ -57,6 +57,10 @@ class Lazy(Symbolic):
         """How the devices that own its rows can compute them, if it has its own way."""
         return None
 
+    def distinct_rows(self, ids: Array) -> tuple[Array, Array] | None:
+        """A short table with the rows at `ids`, and their places in it, if it has a quick way."""
+        return None
+
     def entry(self, at: Callable[[Any, Picks], Array], picks: Picks) -> Array | None:
         """This value indexed by `picks`, if it has its own way. `at` indexes any other value."""
         return None

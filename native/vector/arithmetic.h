@@ -25,6 +25,14 @@ struct Accumulator {
     }
   }
 
+  // Each vector repeats the number of the row that it is a part of.
+  JAXONEHOT_INLINE void Broadcast(const uint32_t* numbers, const uint8_t* row_of_lanes) {
+    JAXONEHOT_UNROLL
+    for (size_t i = 0; i < kCount; ++i) {
+      vectors[i] = Words{} + numbers[row_of_lanes[i * kVectorLength / kLanes]];
+    }
+  }
+
   JAXONEHOT_INLINE void Write(uint32_t* to) const {
     JAXONEHOT_UNROLL
     for (size_t i = 0; i < kCount; ++i) {
@@ -69,6 +77,13 @@ template <size_t kCount>
 JAXONEHOT_INLINE void MulAdd(Accumulator<kCount>& values, const uint32_t* b, const uint32_t* c) {
   values.Map(
       [&](uint32_t a, size_t i) { return BitsOf(FloatOf(a) * FloatOf(b[i]) + FloatOf(c[i])); });
+}
+
+template <size_t kCount>
+JAXONEHOT_INLINE void AddProduct(Accumulator<kCount>& values, const uint32_t* b,
+                                 const uint32_t* c) {
+  values.Map(
+      [&](uint32_t a, size_t i) { return BitsOf(FloatOf(a) + FloatOf(b[i]) * FloatOf(c[i])); });
 }
 
 // Rounds each value to a 16-bit `Type`, with the noise of the counter `b + c`.
@@ -143,6 +158,8 @@ JAXONEHOT_INLINE void Compute(Op op, Accumulator<kCount>& values, const uint32_t
       return RoundAtRandom<Float16>(values, second, third);
     case Op::mul_add:
       return MulAdd(values, second, third);
+    case Op::add_product:
+      return AddProduct(values, second, third);
     case Op::select:
       return Select(values, second, third);
     default:

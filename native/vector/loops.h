@@ -17,7 +17,8 @@ namespace jaxonehot {
 // Loops take this many values at a time on every instruction set, so all give the same sums.
 constexpr size_t kLanes = 16;
 // The most values that a chain takes at a time. A register is padded to a multiple of it.
-constexpr size_t kMostInAChain = 128;
+constexpr size_t kPiece = 128;
+constexpr size_t kMostTileRows = 128;
 constexpr size_t kCacheLine = 64;
 // What follows the codes in a row of a packed table.
 constexpr size_t kScaleAndOffsetBytes = 7;
@@ -72,27 +73,19 @@ struct Groups {
   const Source* sources;
 };
 
-// An instruction, and its place in a chain. A chain is a run of arithmetic instructions, which
-// hand their results on in the CPU's own registers.
-struct Step : Instruction {
-  size_t chain_length;  // How many of its chain are left, itself included. Zero if it is in none.
-  bool reads_a;         // False if its first operand is handed to it.
-  bool writes_out;      // False if its result is only handed on.
-};
-
 struct Update {
   bool is_gradient_large;  // Whether the rows of its sources are too many to stay in the cache.
   size_t width;
-  const Step* code;
+  size_t
+      stride;  // The places of a row in a register. Unless it is 1, it is a multiple of `kLanes`.
+  const Instruction* code;
   size_t code_length;
   const Table* tables;
   size_t num_tables;
   const Table* vectors;  // What `take` reads from. Each has rows of one word, and at least one.
   Table result;          // It has a row for each group.
   size_t tile_rows;
-  size_t register_length;
-  // For each register, zero if it has one value that stands for all, and otherwise all ones.
-  const size_t* index_masks;
+  const uint8_t* row_of_lanes;  // For each `kLanes` places of a register, the row that they are of.
 };
 
 struct Loops {

@@ -14,9 +14,9 @@ namespace {
 
 // The merged gradient of each id of a tile. Its copies are added in the order they were given in.
 template <typename Block>
-[[gnu::noinline]] void SumGroups(const Block block, const Groups gradient, Range tile, size_t width,
-                                 uint32_t* out) {
-  for (size_t group = tile.begin; group < tile.end; ++group, out += width) {
+[[gnu::noinline]] void SumGroups(const Block block, const Groups gradient, Range tile,
+                                 size_t stride, uint32_t* out) {
+  for (size_t group = tile.begin; group < tile.end; ++group, out += stride) {
     typename Block::Values sums{};
     size_t next = gradient.starts[group];
     do {
@@ -43,20 +43,20 @@ class Machine {
   void Run(Range groups) {
     const size_t tile_rows = update_.tile_rows;
     ahead_ = groups;
-    CountWork(tile_rows * update_.width * update_.code_length);
+    CountWork(tile_rows * update_.stride * update_.code_length);
     for (size_t first = groups.begin; first < groups.end; first += tile_rows) {
       const Range tile{first, Least(first + tile_rows, groups.end)};
       const size_t rows = tile.end - tile.begin;
-      for (const Step* step = update_.code; step < update_.code + update_.code_length;) {
+      for (const Instruction* step = update_.code; step < update_.code + update_.code_length;) {
         if (step->chain_length == 0) {
-          CountWork(rows * update_.width);
+          CountWork(rows * update_.stride);
           Execute(*step++, tile);
           continue;
         }
         if (step->is_per_row != 0) {
-          RunChain<kLanes / kVectorLength>(step, rows, update_.width);
+          RunChain<2 * kLanes / kVectorLength>(step, rows, update_.stride);
         } else {
-          RunChain<kMostVectors>(step, rows * update_.width, 1);
+          RunChain<kMostVectors>(step, rows * update_.stride, 1);
         }
         step += step->chain_length;
       }
@@ -67,7 +67,7 @@ class Machine {
   // The next tile's rows are asked for a few at a time, and arrive while this one computes. A row
   // is due whenever the instructions have covered as many `elements` as one row takes.
   JAXONEHOT_INLINE void CountWork(size_t elements) {
-    const size_t for_a_row = update_.width * update_.code_length;
+    const size_t for_a_row = update_.stride * update_.code_length;
     for (work_ += elements; work_ >= for_a_row; work_ -= for_a_row) {
       if (ahead_.begin < ahead_.end) PrefetchRows(ahead_.begin++);
     }
@@ -75,23 +75,26 @@ class Machine {
 
   // Runs a chain on `count` values, each of which stands for `elements` of a row.
   template <size_t kVectors>
-  [[gnu::noinline]] void RunChain(const Step* chain, size_t count, size_t elements) {
+  [[gnu::noinline]] void RunChain(const Instruction* chain, size_t count, size_t elements) {
     constexpr size_t kAtOnce = kVectors * kVectorLength;
-    static_assert(kMostInAChain % kAtOnce == 0);
+    static_assert(kPiece % kAtOnce == 0);
     uint32_t* const registers = registers_;
-    const size_t length = update_.register_length;
-    const size_t* const masks = update_.index_masks;
-    const Step* const end = chain + chain->chain_length;
+    const Instruction* const end = chain + chain->chain_length;
     for (size_t start = 0; start < count; start += kAtOnce) {
       CountWork(Least(kAtOnce, count - start) * elements * chain->chain_length);
-      const auto from = [&](size_t number) {
-        return registers + number * length + (start & masks[number]);
+      const uint8_t* const row_of_lanes = update_.row_of_lanes + start / kLanes;
+      const auto piece_of = [&](Register each) {
+        return registers + each.offset + (start & each.mask);
       };
       Accumulator<kVectors> values{};
-      for (const Step* step = chain; step < end; ++step) {
-        if (step->reads_a) values.Read(from(step->a));
-        Compute(step->op, values, from(step->b), from(step->c));
-        if (step->writes_out) values.Write(registers + step->out * length + start);
+      for (const Instruction* step = chain; step < end; ++step) {
+        if (step->op == Op::broadcast) {
+          values.Broadcast(registers + step->a.offset, row_of_lanes);
+        } else {
+          if (step->reads_a != 0) values.Read(piece_of(step->a));
+          Compute(step->op, values, piece_of(step->b), piece_of(step->c));
+        }
+        if (step->writes_out != 0) values.Write(piece_of(step->out));
       }
     }
   }
@@ -108,39 +111,38 @@ class Machine {
     }
   }
 
-  JAXONEHOT_INLINE uint32_t* Register(int32_t number) const {
-    return registers_ + static_cast<size_t>(number) * update_.register_length;
-  }
-
   JAXONEHOT_INLINE void Execute(const Instruction& instruction, Range tile) const {
     const size_t width = update_.width;
+    const size_t stride = update_.stride;
     const size_t rows = tile.end - tile.begin;
-    uint32_t* out = Register(instruction.out);
-    const uint32_t* a = Register(instruction.a);
+    uint32_t* out = registers_ + instruction.out.offset;
+    const uint32_t* a = registers_ + instruction.a.offset;
+    const uint32_t* b = registers_ + instruction.b.offset;
     const auto id_of = [ids = gradient_.ids + tile.begin](size_t row) { return ids[row]; };
     const auto place_of = [first = gradient_.first_place + tile.begin](size_t row) {
       return first + row;
     };
     const auto reduce = [&](float identity, auto combine) {
       for (size_t row = 0; row < rows; ++row) {
-        out[row] = BitsOf(Reduce(a + row * width, width, identity, combine));
+        out[row] = BitsOf(Reduce(a + row * stride, width, identity, combine));
       }
     };
     // These calls are in no chain, since the compiler would then keep its values in memory.
     const auto call = [&](auto function) {
-      const uint32_t* b = Register(instruction.b);
-      const size_t a_mask = update_.index_masks[instruction.a];
-      const size_t b_mask = update_.index_masks[instruction.b];
-      const size_t count = instruction.is_per_row != 0 ? rows : rows * width;
-      for (size_t i = 0; i < count; ++i) {
-        out[i] = BitsOf(function(FloatOf(a[i & a_mask]), FloatOf(b[i & b_mask])));
+      const size_t count = instruction.is_per_row != 0 ? 1 : width;
+      const size_t length = instruction.is_per_row != 0 ? 1 : stride;
+      for (size_t first = 0; first < rows * length; first += length) {
+        for (size_t i = first; i < first + count; ++i) {
+          const float x = FloatOf(a[i & instruction.a.mask]);
+          out[i] = BitsOf(function(x, FloatOf(b[i & instruction.b.mask])));
+        }
       }
     };
 
     switch (instruction.op) {
       case Op::gradient:
         return ForEachBlock(width,
-                            [&](auto block) { SumGroups(block, gradient_, tile, width, out); });
+                            [&](auto block) { SumGroups(block, gradient_, tile, stride, out); });
       case Op::row_id:
         for (size_t row = 0; row < rows; ++row) out[row] = id_of(row);
         return;
@@ -151,11 +153,7 @@ class Machine {
       case Op::result:
         return Store(update_.result, rows, place_of, a);
       case Op::take:
-        return Take(update_.vectors[instruction.table], rows, a, out);
-      case Op::broadcast:
-        return Broadcast(a, update_.index_masks[instruction.a], rows, width, out);
-      case Op::scale_and_shift:
-        return ScaleAndShift(instruction, rows);
+        return Take(update_.vectors[instruction.table], rows, a, *b, out);
       case Op::reduce_sum:
         return reduce(0, [](float x, float y) { return x + y; });
       case Op::reduce_max:
@@ -179,52 +177,24 @@ class Machine {
     }
   }
 
-  // An index that is out of range is clipped, as XLA clips it.
-  static void Take(const Table& vector, size_t rows, const uint32_t* indices, uint32_t* out) {
+  // Each index plus `shift` is clipped into range, as XLA clips it.
+  static void Take(const Table& vector, size_t rows, const uint32_t* indices, uint32_t shift,
+                   uint32_t* out) {
     const uint32_t* values = RowOf<Word>(vector, 0);
     const size_t last = vector.height - 1;
     for (size_t row = 0; row < rows; ++row) {
-      const bool is_negative = (indices[row] & kSignBit) != 0;
-      out[row] = values[is_negative ? 0 : Least(indices[row], last)];
+      const uint32_t index = indices[row] + shift;
+      out[row] = values[(index & kSignBit) != 0 ? 0 : Least(index, last)];
     }
   }
 
-  // A row's last vector may reach into the next row, or into the register's padding.
-  static void Broadcast(const uint32_t* values, size_t index_mask, size_t rows, size_t width,
-                        uint32_t* out) {
-    for (size_t row = 0; row < rows; ++row, out += width) {
-      const uint32_t value = values[row & index_mask];
-      for (size_t start = 0; start < width; start += kLanes) {
-        ForEach(kLanes, [&](size_t lane) { out[start + lane] = value; });
-      }
-    }
-  }
-
-  // `a * b + c`, where `b` and `c` have one number for each row. It overruns a row as `Broadcast`
-  // does.
-  void ScaleAndShift(const Instruction instruction, size_t rows) const {
-    const size_t width = update_.width;
-    const size_t* const masks = update_.index_masks;
-    const size_t a_mask = masks[instruction.a];
-    const uint32_t* const values = Register(instruction.a);
-    const uint32_t* const scales = Register(instruction.b);
-    const uint32_t* const shifts = Register(instruction.c);
-    uint32_t* const out = Register(instruction.out);
-    for (size_t row = 0; row < rows; ++row) {
-      const float scale = FloatOf(scales[row & masks[instruction.b]]);
-      const float shift = FloatOf(shifts[row & masks[instruction.c]]);
-      for (size_t start = row * width; start < (row + 1) * width; start += kLanes) {
-        const uint32_t* a = values + (start & a_mask);
-        ForEach(kLanes,
-                [&](size_t lane) { out[start + lane] = BitsOf(FloatOf(a[lane]) * scale + shift); });
-      }
-    }
-  }
+  size_t StrideOf(const Table& table) const { return table.width == 1 ? 1 : update_.stride; }
 
   template <typename IdOfRow>
-  static void Load(const Table table, size_t rows, IdOfRow id_of, uint32_t* out) {
+  void Load(const Table table, size_t rows, IdOfRow id_of, uint32_t* out) const {
+    const size_t stride = StrideOf(table);
     const auto in_table = [=](size_t row) { return table.data + id_of(row) * table.row_bytes; };
-    const auto in_register = [=](size_t row) { return out + row * table.width; };
+    const auto in_register = [=](size_t row) { return out + row * stride; };
     WithTypeOf(table.element, [&](auto type) {
       ForEachBlock(table.width, [&](auto block) {
         CopyRows<decltype(type), Word>(block, rows, in_table, in_register);
@@ -233,9 +203,10 @@ class Machine {
   }
 
   template <typename IdOfRow>
-  static void Store(const Table table, size_t rows, IdOfRow id_of, const uint32_t* values) {
+  void Store(const Table table, size_t rows, IdOfRow id_of, const uint32_t* values) const {
+    const size_t stride = StrideOf(table);
     const auto in_table = [=](size_t row) { return table.data + id_of(row) * table.row_bytes; };
-    const auto in_register = [=](size_t row) { return values + row * table.width; };
+    const auto in_register = [=](size_t row) { return values + row * stride; };
     WithTypeOf(table.element, [&](auto type) {
       ForEachBlock(table.width, [&](auto block) {
         CopyRows<Word, decltype(type)>(block, rows, in_register, in_table);

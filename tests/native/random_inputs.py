@@ -6,6 +6,7 @@ digest of the results, which must not depend on the threads or the instruction s
 """
 
 import contextlib
+import functools
 import hashlib
 import sys
 
@@ -117,22 +118,41 @@ def check_packed(rng):
     return result
 
 
+def check_computed_rows(rng):
+    """Each id leads to its own row of the short table, or past its end."""
+    width, height = int(rng.choice([1, 3, 16, 37, 130])), int(rng.choice([1, 9, 5000]))
+    table = rng.standard_normal((height, width), np.float32)
+    scales = rng.standard_normal(height, np.float32)
+    ids = numbers_below(rng, height, rng.choice([1, 13, 300], 2))
+    rule = lambda row_id, gradient, row, scale: [row * scale]
+    program = RowProgram.trace(rule, [np.int32(0), table[0], table[0], scales[0]], [0, 1])
+    run = functools.partial(calls.compute_rows, library.loaded(), translate(program), table[0])
+    rows, places = jax.device_get(jax.jit(run)([table, scales], ids, []))
+
+    is_row = (ids >= 0) & (ids < height)
+    np.testing.assert_array_equal(places[~is_row], ids.size)
+    np.testing.assert_array_equal(rows[places[is_row]], (table * scales[:, None])[ids[is_row]])
+    return places
+
+
 def call_with_damage(rng):
     """An update with random instructions, whose settings or operands are sometimes wrong."""
     core = library.loaded()
     width = int(rng.choice([1, 5, 48]))
-    code = rng.integers(0, 4, (12, 7))
+    code = np.zeros((12, 14), np.int32)
     code[:, 0] = rng.integers(0, len(core.op_numbers), 12)
     code[::2, 0] = rng.integers(0, core.op_numbers["add"], 6)
-    code[:, 5] = 0
+    code[:, [2, 4, 5]] = rng.integers(0, 2, (12, 3))
+    code[:, 3] = rng.integers(0, np.arange(13, 1, -1))
+    code[:, 6::2] = rng.choice([0, 7, 299], (12, 4))
+    code[:, 7::2] = rng.choice([0, -1, 21], (12, 4))
+    header = [1, 300, rng.choice([1, 7, 128]), 2, 0, 299]
     settings = {
         "height": np.int64(90),
         "forms": np.int32([3]),
         "written": np.int32([0]),
-        "code": code.astype(np.int32).ravel(),
+        "assembly": np.int32([*header, *code.ravel()]),
         "num_tables": np.int32(1),
-        "num_vectors": np.int32(1),
-        "num_registers": np.int32(4),
     }
     ids, segments = numbers_below(rng, 90, 200), numbers_below(rng, 7, 200)
     floats = lambda *shape: np.ones(shape, np.float32)
@@ -152,7 +172,9 @@ def call_with_damage(rng):
     if kind == 1:
         name = rng.choice(list(settings))
         damaged = np.array(settings[name])
-        damaged.flat[rng.integers(damaged.size)] = rng.choice([*EXTREMES, 0, 1, 2, 4, 91])
+        damaged.flat[int(damaged.size ** rng.random()) - 1] = rng.choice(
+            [*EXTREMES, 0, 1, 2, 4, 91]
+        )
         settings[name] = damaged[()]
     elif kind > 1:
         arrays = operands if kind == 2 else results
@@ -175,6 +197,7 @@ def main(count):
         for result in check_one(rng, is_large=number % 4 == 0):
             digest.update(result.tobytes())
         digest.update(check_packed(rng).tobytes())
+        digest.update(check_computed_rows(rng).tobytes())
     accepted = [call_with_damage(rng) for _ in range(3 * count)]
     assert any(accepted) and not all(accepted)
     print(library.loaded().instruction_set, digest.hexdigest())

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxonehot._kernels import IndexedSlices, RowProgram, Write, plan_update, update_rows
 from jaxonehot._kernels.native import library, translation
-from jaxonehot._kernels.native.code import fused
+from jaxonehot._kernels.native.assembly import assemble
 from jaxonehot._kernels.native.translation import translate
 from jaxonehot._kernels.rounding import row_rounded_at_random
 from tests.helpers import assert_close, spec
@@ -29,6 +29,8 @@ RULES = {
     "fused": lambda x, y: [
         x * y + x,
         y + x * x,
+        -y + x * y,
+        x * y + lax.abs(x),
         *(f(x, y.min()) for f in (jnp.add, jnp.subtract, jnp.multiply)),
         *(f(y.max(), x) for f in (jnp.add, jnp.subtract, jnp.multiply)),
     ],
@@ -172,6 +174,10 @@ def test_what_the_core_cannot_run_goes_through_xla(rule, rng):
 def test_every_instruction_is_tested_here():
     x = np.zeros((2, 3), np.float32)
     codes = [translation.translate(stepper(rule, x, x)[1]) for rule in RULES.values()]
-    used = {step.op for code in codes for step in [*code.instructions, *fused(code).instructions]}
+    op_numbers = library.loaded().op_numbers
+    used = set()
+    for code in codes:
+        words = assemble(code, 3, op_numbers)
+        used.update(words[4 + words[3] :: 14])
     elsewhere = {"gradient", "row_id", "result", "round_to_bfloat16", "round_to_float16"}
-    assert used | elsewhere == set(library.loaded().op_numbers)
+    assert used | {op_numbers[op] for op in elsewhere} == set(op_numbers.values())

@@ -27,9 +27,8 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Literal
 
-from jaxonehot._kernels.native.code import Code, Instruction, Value
 from jaxonehot._kernels.native.nvrtc import Launch
-from jaxonehot._kernels.native.translation import FLOATS
+from jaxonehot._kernels.native.translation import FLOATS, Code, Instruction, Value
 
 FAN_OUT = 32
 """How many terms a partial sum has."""

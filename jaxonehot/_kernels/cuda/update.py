@@ -24,9 +24,8 @@ from jaxonehot._kernels.indexed_slices import (
     offsets,
 )
 from jaxonehot._kernels.native.calls import as_words
-from jaxonehot._kernels.native.code import Code
 from jaxonehot._kernels.native.nvrtc import Compiler
-from jaxonehot._kernels.native.translation import translate
+from jaxonehot._kernels.native.translation import Code, translate
 from jaxonehot._kernels.row_program import TableUpdate, Updated
 
 _LONGEST_SUM = 128

@@ -1,6 +1,7 @@
 """The core's handlers, as functions of arrays. They have no rules, and are traced only to lower."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,9 @@ from jax import Array
 
 from jaxonehot._jaxpr.interpreter import interpret
 from jaxonehot._kernels.indexed_slices import Entries
-from jaxonehot._kernels.native.code import Code, encode, fused
+from jaxonehot._kernels.native.assembly import assemble
 from jaxonehot._kernels.native.library import Library
-from jaxonehot._kernels.native.translation import FLOATS
+from jaxonehot._kernels.native.translation import FLOATS, Code
 from jaxonehot._kernels.packed import PackedTable, Table
 from jaxonehot._kernels.row_program import TableUpdate, Updated
 
@@ -56,7 +57,6 @@ def write_rows(core: Library, table: Array, ids: Array, rows: Array) -> Array:
 def update_rows(core: Library, update: TableUpdate, code: Code) -> Updated:
     """The ids come out in ascending order, with the spare places last."""
     program = update.program
-    code = fused(code)
     operands = list(update.tables)
     for part in update.gradient:
         operands += [part.rows, *jax.tree.leaves(part.entries)]
@@ -69,20 +69,33 @@ def update_rows(core: Library, update: TableUpdate, code: Code) -> Updated:
         row = program.jaxpr.outvars[-1].aval
         types.append(jax.ShapeDtypeStruct((update.places, *row.shape), row.dtype))
 
-    instructions, num_registers = encode(code, core.op_numbers)
     aliases = {table: result for result, table in enumerate(written)}
     results = jax.ffi.ffi_call("jaxonehot_update_rows", types, input_output_aliases=aliases)(
         *operands,
         height=np.int64(update.height),
         forms=np.array([_form(part.entries) for part in update.gradient], np.int32),
         written=np.array(written, np.int32),
-        code=instructions,
         num_tables=np.int32(len(update.tables)),
-        num_vectors=np.int32(code.num_vectors),
-        num_registers=np.int32(num_registers),
+        assembly=assemble(code, program.jaxpr.invars[1].aval.size, core.op_numbers),
     )
     result = results[-1] if program.has_result else None
     return Updated(list(results[: len(written)]), results[len(written)], result)
+
+
+def compute_rows(
+    core: Library, code: Code, row: Any, tables: list[Array], ids: Array, shared: list[Array]
+) -> tuple[Array, Array]:
+    """`row` is the type of the program's result. Most of the spare rows are left unwritten."""
+    types = jax.ShapeDtypeStruct((ids.size, *row.shape), row.dtype), _like(ids)
+    rows, places = jax.ffi.ffi_call("jaxonehot_compute_rows", types)(
+        *tables,
+        ids,
+        *map(as_words, interpret(code.prelude, shared)),
+        height=np.int64(len(tables[0])),
+        num_tables=np.int32(len(tables)),
+        assembly=assemble(code, row.size, core.op_numbers),
+    )
+    return rows, places
 
 
 def as_words(value: Array) -> Array:

@@ -6,6 +6,7 @@ Which operands the core takes. All of this is known when a program is traced.
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +17,12 @@ from jaxonehot._kernels import cpu
 from jaxonehot._kernels.backend import Backend, Merged
 from jaxonehot._kernels.indexed_slices import Entries, IndexedSlices, Unmerged
 from jaxonehot._kernels.native import calls, library
-from jaxonehot._kernels.native.code import Code
 from jaxonehot._kernels.native.library import Library
 from jaxonehot._kernels.native.replacing import replace
-from jaxonehot._kernels.native.translation import FLOATS, STORED, translate
+from jaxonehot._kernels.native.translation import FLOATS, STORED, Code, translate
 from jaxonehot._kernels.packed import Table
 from jaxonehot._kernels.platforms import is_widened, warn_if_widened
-from jaxonehot._kernels.reference import FEW_IDS
+from jaxonehot._kernels.reference import FEW_IDS, read_rows_clipped
 from jaxonehot._kernels.row_program import RowProgram, TableUpdate, Total, Updated, Write
 
 _LARGE_TABLE = 2**18
@@ -125,6 +125,31 @@ def write_rows(table: Array, ids: Array, rows: Array) -> Array:
     if not (is_as_stored and takes_rows(table, ids)):
         return by_xla
     return replace(by_xla, calls.write_rows, table, ids, rows)
+
+
+def compute_rows(
+    program: RowProgram, tables: list[Array], shared: list[Array], ids: Array
+) -> tuple[Array, Array] | None:
+    """A short table of the program's results for `ids`, and the place of each id in that.
+
+    The core computes each distinct row once, straight from `tables`. Its table has `ids.size` rows,
+    which is also the place of an id that names no row. None says that the core cannot do this.
+    """
+    row = program.jaxpr.outvars[0].aval
+    is_taken = all(takes_table(table, STORED) for table in tables) and takes_entries(Entries(ids))
+    code = translate(program) if is_taken and row.size <= _WIDEST_ROW else None
+    if code is None:
+        return None
+
+    flat = ids.ravel()
+    old = [read_rows_clipped(tables[number], flat) for number in program.reads]
+    (rows,) = program.on_rows(flat, jnp.zeros((ids.size, *row.shape), row.dtype), old, shared)
+    places = jnp.where(flat < len(tables[0]), jnp.arange(ids.size, dtype=ids.dtype), ids.size)
+
+    def compute_rows(core: Library, *operands: Any) -> tuple[Array, Array]:
+        return calls.compute_rows(core, code, row, *operands)
+
+    return replace((rows, places.reshape(ids.shape)), compute_rows, tables, ids, shared)
 
 
 def merge(parts: tuple[IndexedSlices, ...], height: int, size: int, packed: bool) -> Merged:

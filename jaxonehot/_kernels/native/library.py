@@ -17,7 +17,7 @@ import jax
 
 _FILE_NAME = "libjaxonehot.so"
 
-_INTERFACE_VERSION = 3
+_INTERFACE_VERSION = 4
 """The twin of `kInterfaceVersion` in `native/library.cc`."""
 
 _HANDLERS = (
@@ -26,6 +26,7 @@ _HANDLERS = (
     "jaxonehot_read_rows",
     "jaxonehot_write_rows",
     "jaxonehot_update_rows",
+    "jaxonehot_compute_rows",
 )
 
 _NEWEST_TESTED_FFI = (0, 6)

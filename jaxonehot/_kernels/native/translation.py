@@ -5,7 +5,7 @@ so a reshape costs nothing. To support another primitive, add a rule to `_RULES`
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from jax.extend.core import Literal
 
 from jaxonehot._jaxpr.compat import CALLS, CUSTOM_CALLS, Eqn, Program, bodies
 from jaxonehot._jaxpr.interpreter import interpret, live_eqns, plain_step, variables
-from jaxonehot._kernels.native.code import Code, Instruction, Value
 from jaxonehot._kernels.row_program import RowProgram
 
 FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
@@ -22,6 +21,32 @@ STORED = (*FLOATS, np.dtype(np.int32))
 """The dtypes of the tables that the core computes with."""
 
 _MOST_INSTRUCTIONS = 1024
+
+
+class Value(NamedTuple):
+    """What one instruction gives, or one shared operand."""
+
+    number: int
+    size: int
+    """Its elements for each row: 1, or as many as a row of the gradient has."""
+    is_shared: bool = False
+
+
+class Instruction(NamedTuple):
+    op: str
+    result: Value
+    operands: tuple[Value, ...]
+    table: int
+
+
+class Code(NamedTuple):
+    """A row program for the core."""
+
+    instructions: Sequence[Instruction]
+    prelude: Program
+    """What is the same for all rows is left to XLA. From the row program's shared operands, this
+    gives the vectors that `take` reads, and then the shared operands of the instructions."""
+    num_vectors: int
 
 
 class _Unsupported(Exception):
@@ -87,7 +112,7 @@ class _Translator:
             raise _Unsupported
         shared = jaxpr.invars[len(self._sources) :]
         needed = [*self._vectors, *self._shared]
-        # The core fuses each run of arithmetic, so the loads go first, where they break none.
+        # With all the loads first, a GPU waits for them together.
         instructions = sorted(self._instructions, key=lambda each: bool(each.operands))
         return Code(
             instructions,
