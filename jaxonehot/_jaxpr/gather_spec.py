@@ -91,7 +91,7 @@ def can_number(sizes: Sequence[int]) -> bool:
     return len(sizes) == 1 or count <= jnp.iinfo(jnp.result_type(int)).max
 
 
-def windows_of(eqn: Eqn) -> GatherSpec | None:
+def gather_spec_of(eqn: Eqn) -> GatherSpec | None:
     """The windows that `eqn` reads or writes."""
     describe = _DESCRIBE.get(eqn.primitive.name)
     return describe(eqn) if describe else None
@@ -115,7 +115,7 @@ def reads_whole_rows(read: Eqn) -> bool:
     `table[ids]` does. So do `table[i]` for one `i` and a `vmap` of that, although JAX gives those a
     start along every axis, and keeps axis 0 in the result with size 1.
     """
-    windows = windows_of(read)
+    windows = gather_spec_of(read)
     assert windows is not None
     numbers = windows.numbers
     ndim = read.outvars[0].aval.ndim

@@ -22,7 +22,7 @@ from jax import Array, lax
 from jaxonehot._core.ids import id_dtype
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn
-from jaxonehot._jaxpr.gather_spec import indices_of, windows_of
+from jaxonehot._jaxpr.gather_spec import gather_spec_of, indices_of
 from jaxonehot._jaxpr.row_rules import axes_other_than, moves_between_devices
 
 Picks = Mapping[int, Any]
@@ -167,7 +167,7 @@ def gather(request: EntryRequest) -> Array | None:
     A `dynamic_slice` is a gather of one window.
     """
     eqn = request.eqn
-    windows = windows_of(eqn)
+    windows = gather_spec_of(eqn)
     assert windows is not None
     numbers = windows.numbers
     index_axes = axes_other_than(numbers.offset_dims, request.aval.ndim)

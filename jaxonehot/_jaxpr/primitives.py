@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxonehot._jaxpr import compat, move_rules, row_rules
 from jaxonehot._jaxpr.compat import Eqn
-from jaxonehot._jaxpr.gather_spec import windows_of
+from jaxonehot._jaxpr.gather_spec import gather_spec_of
 from jaxonehot._jaxpr.move_rules import MoveRule
 from jaxonehot._jaxpr.row_rules import (
     RowRule,
@@ -138,7 +138,7 @@ def _reshape_sources(eqn: Eqn, operand: int, result: int, axis: int) -> list[int
 
 
 def _gather_sources(eqn: Eqn, operand: int, result: int, axis: int) -> list[int]:
-    windows = windows_of(eqn)
+    windows = gather_spec_of(eqn)
     assert windows is not None
     offset_axes = windows.offset_axes.items()
     return [source for source, target in offset_axes if target == axis and operand == 0]

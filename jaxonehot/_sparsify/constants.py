@@ -23,13 +23,13 @@ from jaxonehot._jaxpr.analysis import (
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import Symbolic, built
 from jaxonehot._jaxpr.row_rules import axes_other_than
-from jaxonehot._sparsify.thunks import Application, Thunk, can_wait
+from jaxonehot._sparsify.thunks import DelayedEqn, Thunk, can_wait
 
 SHORTEST_COUNT = 16
 """A shorter run of consecutive integers may well be a batch of ids."""
 
 
-class Inspected(Thunk):
+class InspectedThunk(Thunk):
     """An array that is held back so that a rule can see how it is made."""
 
     @functools.cached_property
@@ -49,22 +49,24 @@ class Inspected(Thunk):
         return on_the_host(self.eqn, list(map(known, self.args)))
 
 
-def as_inspected(eqn: Eqn, args: list[Any]) -> Inspected | None:
+def as_inspected(eqn: Eqn, args: list[Any]) -> InspectedThunk | None:
     """The result of `eqn`, if there is something to see in how it is made."""
     name = eqn.primitive.name
     is_constant = name in ON_THE_HOST and all(map(_may_be_known, args))
     if not (is_constant or name in ("iota", "broadcast_in_dim", "concatenate", "mul")):
         return None
-    return Inspected(Application(eqn, args)) if can_wait(eqn, args) else None
+    return InspectedThunk(DelayedEqn(eqn, args)) if can_wait(eqn, args) else None
 
 
 def _may_be_known(value: Any) -> bool:
-    return isinstance(value, Inspected) or not (is_tracer(value) or isinstance(value, Symbolic))
+    return isinstance(value, InspectedThunk) or not (
+        is_tracer(value) or isinstance(value, Symbolic)
+    )
 
 
 def known(value: Any) -> np.ndarray | None:
     """The numbers of `value`, with size 1 along any axis on which a broadcast repeats them."""
-    if isinstance(value, Inspected):
+    if isinstance(value, InspectedThunk):
         return value.known
     if not _may_be_known(value):
         return None
@@ -81,7 +83,7 @@ def known_fill(value: Any) -> np.ndarray | None:
 
 def counting(value: Any) -> tuple[int, int] | None:
     """If `value` counts up by one along one axis and no other, that axis and its first number."""
-    aval = value.aval if isinstance(value, Inspected) else value
+    aval = value.aval if isinstance(value, InspectedThunk) else value
     if not jnp.issubdtype(getattr(aval, "dtype", bool), jnp.integer):
         return None
     numbers = known(value)
@@ -94,7 +96,7 @@ def counting(value: Any) -> tuple[int, int] | None:
 
 def unrepeated(value: Any) -> Array:
     """`value`, with size 1 along any axis on which a broadcast repeats it."""
-    if not isinstance(value, Inspected):
+    if not isinstance(value, InspectedThunk):
         return jnp.asarray(built(value))
     if value.eqn.primitive.name == "broadcast_in_dim":
         return lax.expand_dims(unrepeated(value.args[0]), _new_axes(value.eqn))

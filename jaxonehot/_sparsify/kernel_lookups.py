@@ -25,7 +25,7 @@ from jaxonehot._core.sharding import Axes, owners_of, partitioned
 from jaxonehot._core.trees import is_tracer
 from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
-from jaxonehot._jaxpr.gather_spec import ids_shape, indices_of, reads_whole_rows, windows_of
+from jaxonehot._jaxpr.gather_spec import gather_spec_of, ids_shape, indices_of, reads_whole_rows
 from jaxonehot._jaxpr.interpreter import Symbolic, all_built, built, interpret, plain_step
 from jaxonehot._jaxpr.rebuilding import can_rebuild, rebuild
 from jaxonehot._kernels import (
@@ -290,7 +290,7 @@ def looked_up(eqn: Eqn, table: Any, others: Sequence[Any], pool_from: PoolFrom) 
         return pool_from(*split_operands([table, *others], eqn.params), eqn.params["num_bags"])
 
     def of_ids(table: Any, indices: Array) -> Array:
-        windows = windows_of(eqn)
+        windows = gather_spec_of(eqn)
         assert windows is not None
         starts, is_in_bounds = windows.starts(indices)
         rows = pool_from(table, Entries(starts[0][..., None]), None).astype(result.dtype)

@@ -26,7 +26,7 @@ from jaxonehot._encoding.base import Encoding
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.interpreter import all_built, built, conform
 from jaxonehot._jaxpr.row_rules import are_static, axes_other_than
-from jaxonehot._sparsify.constants import Inspected, counting, known_fill, unrepeated
+from jaxonehot._sparsify.constants import InspectedThunk, counting, known_fill, unrepeated
 
 BAD = PAD - 1
 """The id that stands for any bad one. It stays bad wherever the classes are moved."""
@@ -263,7 +263,7 @@ def _scattered(eqn: Eqn, args: list[Any]) -> HotEntries | None:
 
 def _columns(indices: Any) -> list[Any]:
     """What was joined into the `indices` of a scatter, if that was one column for each axis."""
-    if isinstance(indices, Inspected) and indices.eqn.primitive.name == "concatenate":
+    if isinstance(indices, InspectedThunk) and indices.eqn.primitive.name == "concatenate":
         is_along_last_axis = indices.eqn.params["dimension"] == indices.aval.ndim - 1
         if is_along_last_axis and all(var.aval.shape[-1] == 1 for var in indices.eqn.invars):
             return indices.args

@@ -29,7 +29,7 @@ from jaxonehot._jaxpr.primitives import ELEMENTWISE, axis_pairs, record_of, row_
 from jaxonehot._jaxpr.row_rules import are_static, axes_other_than
 from jaxonehot._kernels import IndexedSlices
 from jaxonehot._rowsparse import RowLayout
-from jaxonehot._sparsify.constants import Inspected, known_fill, unrepeated
+from jaxonehot._sparsify.constants import InspectedThunk, known_fill, unrepeated
 from jaxonehot._sparsify.one_hot_patterns import (
     BAD,
     PATTERNS,
@@ -43,7 +43,7 @@ from jaxonehot._sparsify.one_hot_patterns import (
 from jaxonehot._sparsify.pushdown import entries_at, entry_of_stack, lazily
 from jaxonehot._sparsify.sums import SumOfRows, Term
 from jaxonehot._sparsify.thunks import (
-    Application,
+    DelayedEqn,
     Lazy,
     can_wait,
     holds_table,
@@ -117,7 +117,7 @@ def step(eqn: Eqn, args: list[Any], is_inspected: bool) -> Sequence[Any] | None:
         return None
     return [
         _LazyOneHot(x, dense, dense.aval) if isinstance(x, HotEntries) else conform(x, dense.aval)
-        for x, dense in zip(results, thunks_of(Application(eqn, args)), strict=True)
+        for x, dense in zip(results, thunks_of(DelayedEqn(eqn, args)), strict=True)
     ]
 
 
@@ -283,7 +283,7 @@ def apply(eqn: Eqn, args: list[Any], hots: Hots, is_inspected: bool) -> Results:
     if name in (*ELEMENTWISE, "pvary"):
         # To mask an array that is built anyway, such as a classifier's scores, gains nothing.
         dense = [arg for arg, hot in zip(args, hots, strict=True) if not hot]
-        is_built = lambda x: not (holds_table(x) or isinstance(x, Inspected))
+        is_built = lambda x: not (holds_table(x) or isinstance(x, InspectedThunk))
         size = eqn.outvars[0].aval.size
         if not is_inspected and any(is_built(x) and type_of(x).size == size for x in dense):
             return None

@@ -8,17 +8,6 @@ primitive says which entries of its operands that takes. Many ids are a `jax.vma
 
 An entry of `h[1:] + h[:-1]` takes two of `h`, so that of `n` such layers has `2**n` paths to the
 table. A lookup that fans out like this gives up. It reads an array, and its gradient is one too.
-
-A mark on an array in which a lookup could not be pushed down.
-
-The transpose of that lookup is a sum of rows, which would fan out along the same paths. The mark is
-its own transpose and has no rule for sums, so from there on the backward program runs on arrays.
-
-A lookup in pieces of one array that were joined again, as by `jnp.roll` and `jnp.pad`.
-
-    concatenate([x[-1:], x[:-1]])[i]    becomes    x[where(i < 1, len(x) - 1, i - 1)]
-
-To read each piece and then choose would take 27 entries of a padded 3-D grid for every point.
 """
 
 import functools
@@ -40,7 +29,7 @@ from jaxonehot._core.trees import partition
 from jaxonehot._jaxpr import compat, move_rules
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.custom_derivatives import row_wise_with_derivative
-from jaxonehot._jaxpr.gather_spec import READS, can_number, windows_of
+from jaxonehot._jaxpr.gather_spec import READS, can_number, gather_spec_of
 from jaxonehot._jaxpr.interpreter import (
     EqnHandler,
     all_built,
@@ -58,7 +47,7 @@ from jaxonehot._kernels import SplitTable, pool, pool_from_owners, pool_p, split
 from jaxonehot._sparsify import kernel_lookups
 from jaxonehot._sparsify.custom_rules import has_linear_pullback
 from jaxonehot._sparsify.thunks import (
-    Application,
+    DelayedEqn,
     Lazy,
     LookupTable,
     Thunk,
@@ -68,82 +57,6 @@ from jaxonehot._sparsify.thunks import (
     thunks_of,
     type_of,
 )
-
-_mark_p = Primitive("jaxonehot_dense_cotangent")
-
-
-def with_dense_cotangent(array: Array) -> Array:
-    """The identity."""
-    return _mark_p.bind(array)
-
-
-_mark_p.def_impl(lambda array: array)
-_mark_p.def_abstract_eval(lambda aval: aval)
-mlir.register_lowering(_mark_p, lambda ctx, array: [array])
-ad.deflinear2(_mark_p, lambda cotangent, _: [with_dense_cotangent(cotangent)])
-batching.defvectorized(_mark_p)
-
-
-def from_one_source(request: EntryRequest) -> Array | None:
-    """The entry of a `concatenate` whose operands all copy places of one array along its axis."""
-    if request.eqn.primitive.name != "concatenate":
-        return None
-    axis = request.params["dimension"]
-    if axis not in request.picks:
-        return None
-    source, *others = (_source(x, axis) for x in request.args if type_of(x).shape[axis] != 0)
-    if any(other is not source for other in others):
-        return None
-
-    # The place is the same all along the other axes, so their first entry serves.
-    picks = dict.fromkeys(range(request.aval.ndim), 0) | {axis: request.picks[axis]}
-    places = _Places(source, axis)
-    place = move_rules.concatenate(request._replace(picks=picks, is_read=None, entries=places))
-    return request.entries.at(source, {**request.picks, axis: place}, request.is_read)
-
-
-def _source(value: Any, axis: int) -> Any:
-    """The earliest array from which `value` is copied, with a change along `axis` alone."""
-    across = lambda x: [(i, size) for i, size in enumerate(type_of(x).shape) if i != axis]
-    kept = [i for i, size in across(value) if size != 1]
-    source, axes = value, kept
-    while isinstance(value, Thunk) and _copies_its_operand(value):
-        rules = [row_wise(value.eqn, each) for each in axes]
-        axes = [x for rule in rules if rule for x in rule.operand_axes if x is not None]
-        if len(axes) < len(kept):
-            break
-        (value,) = value.args
-        has_same_rank = type_of(value).ndim == type_of(source).ndim
-        if axes == kept and has_same_rank and across(value) == across(source):
-            source = value
-    return source
-
-
-def _copies_its_operand(thunk: Thunk) -> bool:
-    eqn = thunk.eqn
-    return record_of(eqn).only_copies and len(eqn.invars) == 1 and not move_rules.transposes(eqn)
-
-
-class _Places(NamedTuple):
-    """Gives the entries that the pieces would have if `source` counted along `axis`."""
-
-    source: Any
-    axis: int
-
-    def anew(self) -> "_Places":
-        return self
-
-    def at(self, value: Any, picks: Picks, is_read: Array | None) -> Array:
-        if value is self.source:
-            shape = type_of(value).shape
-            unpicked = [shape[axis] for axis in axes_other_than(picks, len(shape))]
-            return jnp.full(unpicked, picks.get(self.axis, 0), int)
-        move = record_of(value.eqn).move
-        request = EntryRequest(value.eqn, value.args, value.number, picks, None, self)
-        place = move(request) if move else None
-        assert place is not None
-        return place
-
 
 MOST_PATHS = 32
 """How many entries of one value a lookup may compute. A stencil of 3 x 3 x 3 takes 27."""
@@ -167,7 +80,10 @@ class EntryCache:
         return EntryCache(self._limit, self._counts)
 
     def at(self, value: Any, picks: Picks, is_read: Array | None) -> Array:
-        """`value`, indexed by `picks`, which are in bounds. No mesh axis splits the result."""
+        """`value`, indexed by `picks`, which are in bounds. No mesh axis splits the result.
+
+        Where `is_read` is False the caller drops the result, and no row may count as touched.
+        """
         if not picks:
             return unsplit(built(value))
         key = id(value), id(is_read), *((axis, id(picks[axis])) for axis in sorted(picks))
@@ -182,7 +98,7 @@ class EntryCache:
             if self._counts[value] > self._limit:
                 raise _TooManyPaths
         if isinstance(value, Thunk):
-            fixed_axes = value.application.fixed_axes
+            fixed_axes = value.delayed.fixed_axes
             request = EntryRequest(
                 value.eqn, value.args, value.number, picks, is_read, self, fixed_axes
             )
@@ -199,7 +115,11 @@ class EntryCache:
 
 
 def _entries_for(value: Any) -> EntryCache:
-    """For one lookup in `value`. It may take one more path for each fork in the thunks."""
+    """The cache for one lookup in `value`.
+
+    A value with several users, as in a residual connection, is reached by several paths without any
+    fanning out. So the limit grows by one for each such fork.
+    """
     unvisited = [value] if isinstance(value, Thunk) else []
     seen: set[Lazy] = set()
     forks = 0
@@ -218,6 +138,7 @@ def _indexed(array: Array, picks: Picks, is_read: Array | None) -> Array:
     if not axes and (0 not in picks or not array.size):
         return unsplit(array).reshape(shape)
     axes = axes or (0,)
+    # One id could not count all these places, so the last axis gets a lookup of its own.
     if not can_number([array.shape[axis] for axis in axes]):
         outer = {axis: place for axis, place in picks.items() if axis != axes[-1]}
         last = axes_other_than(outer, array.ndim).index(axes[-1])
@@ -310,13 +231,14 @@ def is_plain_lookup(eqn: Eqn) -> bool:
     """Whether a read takes whole rows of its table, so that its transpose is a term of a sum."""
     if eqn.primitive is pool_p:
         return not eqn.params["mapped"]
-    windows = windows_of(eqn)
+    windows = gather_spec_of(eqn)
     return windows is not None and (windows.are_rows or not windows.cut_axes)
 
 
 def run(eqn: Eqn, args: list[Any], fixed_axes: frozenset[int] = frozenset()) -> Sequence[Any]:
     """The results of `eqn`. A lookup computes only the rows that it reads."""
     name = eqn.primitive.name
+    # A table is still a table after a change of sharding or a barrier.
     if name in (*compat.PLACEMENTS, *compat.ONE_TO_ONE):
         pairs = zip(args, plain_step(eqn, args), strict=True)
         return [
@@ -337,9 +259,10 @@ def run(eqn: Eqn, args: list[Any], fixed_axes: frozenset[int] = frozenset()) -> 
             return [rows]
     if eqn.primitive is pool_p:
         return [conform(_pool(eqn, args), eqn.outvars[0].aval)]
-    windows = windows_of(eqn)
+    windows = gather_spec_of(eqn)
+    # With more ids than rows, it is cheaper to compute each row once than once for each id.
     if windows and table.is_costly and size_of(eqn.outvars[0]) > size_of(table):
-        axes = sorted([*windows.cut_axes])
+        axes = sorted(windows.cut_axes)
         return plain_step(eqn, [_rows_that_are_read(eqn, args, axes), *args[1:]])
     move = record_of(eqn).move
     request = EntryRequest(eqn, args, 0, {}, None, _entries_for(table), fixed_axes)
@@ -424,6 +347,7 @@ def _pool(eqn: Eqn, args: list[Any]) -> Array:
     is_row = bags.ids < height
     places = {axis: lax.broadcasted_iota(int, bags.ids.shape, axis) for axis in range(mapped)}
     rows = entries_at(table, places | {mapped: jnp.minimum(bags.ids, height - 1)}, is_row)
+    # Those rows are a small table, in which each id is replaced by its position.
     numbers = jnp.arange(count, dtype=bags.ids.dtype).reshape((1,) * mapped + is_row.shape[mapped:])
     bags = bags._replace(ids=jnp.where(is_row, numbers, count))
     return pool(lax.collapse(rows, mapped, is_row.ndim), bags, eqn.params["num_bags"], mapped)
@@ -439,6 +363,7 @@ def _rows_that_are_read(eqn: Eqn, args: list[Any], axes: Sequence[int]) -> Array
         return built(table)
     result = eqn.outvars[0].aval
     read = lambda array: plain_step(eqn, [array, *others])[0]
+    # The transpose of the lookup, applied to ones, counts how often each entry is read.
     (counts,) = jax.linear_transpose(read, table.aval)(conform(jnp.ones(result.shape), result))
     is_read = (unsplit(counts) != 0).any(axes_other_than(axes, counts.ndim))
     places = dict(zip(axes, jnp.indices(is_read.shape, sparse=True), strict=True))
@@ -451,7 +376,7 @@ def _rows_that_are_read(eqn: Eqn, args: list[Any], axes: Sequence[int]) -> Array
 
 
 def hold(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
-    """A rule by which all that is made from a lazy value waits, for a lookup that may come."""
+    """A handler under which all that is made from a lazy value waits for a lookup."""
     name = eqn.primitive.name
     lazy = [arg for arg in args if isinstance(arg, Lazy)]
     if lazy and name in compat.CALLS:
@@ -459,11 +384,11 @@ def hold(eqn: Eqn, args: list[Any]) -> Sequence[Any]:
     is_placed_table = name in compat.PLACEMENTS and isinstance(args[0], LookupTable)
     if not lazy or is_placed_table or not can_wait(eqn, args) or is_empty(eqn):
         return run(eqn, args)
-    return thunks_of(Application(eqn, args, run))
+    return thunks_of(DelayedEqn(eqn, args, run))
 
 
 def lazily(fun: Callable[..., Any], *args: Any, step: EqnHandler = hold) -> Any:
-    """`fun(*args)`, where some leaves of `args` are lazy, and so may some of the result be."""
+    """`fun(*args)`, where some leaves of `args` are lazy. Leaves of the result may be lazy too."""
     leaves, with_leaves = partition(args, lambda leaf: isinstance(leaf, Lazy | jax.Array))
     program, combine = trace(lambda *leaves: fun(*with_leaves(leaves)), *map(type_of, leaves))
     return combine(interpret(program, leaves, step))
@@ -480,3 +405,93 @@ def as_slices(split: Eqn, operand: Lazy) -> list[Any]:
 def entry_of_stack(stack: Lazy, number: Array) -> Any:
     """`stack[number]`, which waits. A `scan` then need not build the stack to run over it."""
     return lazily(lambda stack, number: _row(stack, number, 0), stack, number)
+
+
+# A lookup in pieces of one array that were joined again, as by `jnp.roll` and `jnp.pad`:
+#
+#     concatenate([x[-1:], x[:-1]])[i]    becomes    x[where(i < 1, len(x) - 1, i - 1)]
+#
+# To read each piece and then choose would take 27 entries of a padded 3-D grid for every point.
+
+
+def from_one_source(request: EntryRequest) -> Array | None:
+    """The entry of a `concatenate` whose operands all copy places of one array along its axis."""
+    if request.eqn.primitive.name != "concatenate":
+        return None
+    axis = request.params["dimension"]
+    if axis not in request.picks:
+        return None
+    source, *others = (_source(x, axis) for x in request.args if type_of(x).shape[axis] != 0)
+    if any(other is not source for other in others):
+        return None
+
+    # The place is the same all along the other axes, so their first entry serves.
+    picks = dict.fromkeys(range(request.aval.ndim), 0) | {axis: request.picks[axis]}
+    places = _Places(source, axis)
+    place = move_rules.concatenate(request._replace(picks=picks, is_read=None, entries=places))
+    return request.entries.at(source, {**request.picks, axis: place}, request.is_read)
+
+
+def _source(value: Any, axis: int) -> Any:
+    """The earliest array from which `value` is copied, with a change along `axis` alone."""
+    across = lambda x: [(i, size) for i, size in enumerate(type_of(x).shape) if i != axis]
+    kept = [i for i, size in across(value) if size != 1]
+    source, axes = value, kept
+    while isinstance(value, Thunk) and _copies_its_operand(value):
+        rules = [row_wise(value.eqn, each) for each in axes]
+        axes = [x for rule in rules if rule for x in rule.operand_axes if x is not None]
+        if len(axes) < len(kept):
+            break
+        (value,) = value.args
+        has_same_rank = type_of(value).ndim == type_of(source).ndim
+        if axes == kept and has_same_rank and across(value) == across(source):
+            source = value
+    return source
+
+
+def _copies_its_operand(thunk: Thunk) -> bool:
+    eqn = thunk.eqn
+    return record_of(eqn).only_copies and len(eqn.invars) == 1 and not move_rules.transposes(eqn)
+
+
+class _Places(NamedTuple):
+    """Gives the entries that the pieces would have if `source` counted along `axis`."""
+
+    source: Any
+    axis: int
+
+    def anew(self) -> "_Places":
+        return self
+
+    def at(self, value: Any, picks: Picks, is_read: Array | None) -> Array:
+        if value is self.source:
+            shape = type_of(value).shape
+            unpicked = [shape[axis] for axis in axes_other_than(picks, len(shape))]
+            return jnp.full(unpicked, picks.get(self.axis, 0), int)
+        move = record_of(value.eqn).move
+        request = EntryRequest(value.eqn, value.args, value.number, picks, None, self)
+        place = move(request) if move else None
+        assert place is not None
+        return place
+
+
+# Giving up.
+
+_mark_p = Primitive("jaxonehot_dense_cotangent")
+
+
+def with_dense_cotangent(array: Array) -> Array:
+    """The identity, which marks an array in which a lookup could not be pushed down.
+
+    The transpose of that lookup is a sum of rows, which would fan out along the same paths. The
+    mark is its own transpose and has no rule for sums, so from there on the backward program runs
+    on arrays.
+    """
+    return _mark_p.bind(array)
+
+
+_mark_p.def_impl(lambda array: array)
+_mark_p.def_abstract_eval(lambda aval: aval)
+mlir.register_lowering(_mark_p, lambda ctx, array: [array])
+ad.deflinear2(_mark_p, lambda cotangent, _: [with_dense_cotangent(cotangent)])
+batching.defvectorized(_mark_p)

@@ -32,7 +32,7 @@ from jaxonehot._sparsify.one_hot_patterns import densified
 from jaxonehot._sparsify.pushdown import entry_of_stack, hold, lazily
 from jaxonehot._sparsify.sparsity import Origin
 from jaxonehot._sparsify.sums import SumOfRows
-from jaxonehot._sparsify.thunks import Application, Lazy, Producer, Thunk, type_of, type_of_entry
+from jaxonehot._sparsify.thunks import DelayedEqn, Lazy, Producer, Thunk, type_of, type_of_entry
 from jaxonehot._sparsify.uses import Use
 
 
@@ -84,7 +84,7 @@ def _result(step: EqnHandler, eqn: Eqn, number: int, args: list[Any]) -> Any:
 
 
 def _of_encoding(step: EqnHandler, eqn: Eqn, leaves: list[Any]) -> Sequence[Any]:
-    return step(eqn, [Thunk(Application(eqn, leaves, densified)), *leaves])
+    return step(eqn, [Thunk(DelayedEqn(eqn, leaves, densified)), *leaves])
 
 
 class Recipe(NamedTuple):
@@ -146,7 +146,7 @@ def _recipe_of(value: Any, inputs: Mapping[int, Any]) -> tuple[Recipe, list[Arra
 
 def _is_activation(value: Lazy) -> bool:
     """Whether the body needed all of these numbers anyway. To make them again would be waste."""
-    is_built = isinstance(value, Thunk) and value.application.has_run
+    is_built = isinstance(value, Thunk) and value.delayed.has_run
     return is_built and jnp.issubdtype(value.aval.dtype, jnp.inexact) and known(value) is None
 
 
@@ -335,7 +335,7 @@ class _ShardedResidual(Thunk):
     def __init__(
         self, outer: HigherOrder, position: int, step: EqnHandler, operands: list[Any]
     ) -> None:
-        super().__init__(Application(outer.eqn, operands), position)
+        super().__init__(DelayedEqn(outer.eqn, operands), position)
         self.holds_table = False  # No lookup can be pushed through it.
         (body,) = outer.bodies
         self._body = body._replace(outvars=[body.outvars[position]])

@@ -28,7 +28,7 @@ from jaxonehot._sparsify.constants import as_inspected
 from jaxonehot._sparsify.sparsity import Origin, of_known_array, origins_in, sum_through_map
 from jaxonehot._sparsify.sums import SumOfRows, SumOfRowsRepresentation
 from jaxonehot._sparsify.thunks import (
-    Application,
+    DelayedEqn,
     Lazy,
     LookupTable,
     Thunk,
@@ -96,7 +96,7 @@ class Rewrite:
         """The handler for any equation."""
         uses = self.uses.of(eqn.outvars)
         if is_dead(eqn, uses) and can_wait(eqn, args):
-            return thunks_of(Application(eqn, args))
+            return thunks_of(DelayedEqn(eqn, args))
         if can_rebuild(eqn) and not self._runs_on_rows(eqn, args, uses):
             return self._entered(eqn, args, uses)
         results = self._by_rule(eqn, args, uses)
@@ -132,7 +132,7 @@ class Rewrite:
             args[0], LookupTable
         )
         if waits(eqn, uses) and can_wait(eqn, args) and not is_placed_table:
-            return thunks_of(Application(eqn, args, run, fixed_axes))
+            return thunks_of(DelayedEqn(eqn, args, run, fixed_axes))
         return run(eqn, args)
 
     def _runs_on_rows(self, eqn: Eqn, args: list[Any], uses: list[Use]) -> bool:

@@ -27,7 +27,7 @@ from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.analysis import AbstractValues, ForwardAnalysis, is_key, read_if_cheap
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import HigherOrder, OperandKind
-from jaxonehot._jaxpr.gather_spec import windows_of
+from jaxonehot._jaxpr.gather_spec import gather_spec_of
 from jaxonehot._jaxpr.primitives import Groups, axis_pairs, keeps_rows_apart, record_of
 from jaxonehot._jaxpr.row_rules import are_static, is_known_less, is_map, shape_of
 from jaxonehot._kernels import unpool_p
@@ -163,7 +163,7 @@ def _of_write(eqn: Eqn, operands: Sequence[Sparsity | None]) -> Sparsity | None:
         before, after = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
         is_lookup = is_one_fixed_row(after, before)
     else:
-        windows = windows_of(eqn)
+        windows = gather_spec_of(eqn)
         assert windows is not None
         axes = list(windows.index_axes)
         is_lookup = True

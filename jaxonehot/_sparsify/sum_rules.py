@@ -1,6 +1,6 @@
 """Where a sum of rows comes from, and what a linear operation makes of one.
 
-A few operations keep the rows as they are, and a row-wise one runs on them (`selections.py`).
+A few operations keep the rows as they are, and a row-wise one runs on them (`sums.py`).
 Any other is transposed, which makes it a lookup:
 
     flip(scatter(ids, rows))      is the transpose of      flip(table)[ids]
@@ -26,19 +26,19 @@ from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.analysis import is_known_zero
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.control_flow import HigherOrder, OperandKind
-from jaxonehot._jaxpr.gather_spec import GatherSpec, indices_of, windows_of
+from jaxonehot._jaxpr.gather_spec import GatherSpec, gather_spec_of, indices_of
 from jaxonehot._jaxpr.interpreter import all_built, built, conform, interpret, plain_step, trace
 from jaxonehot._jaxpr.primitives import row_wise
 from jaxonehot._jaxpr.row_rules import axes_other_than, size_of
 from jaxonehot._kernels import IndexedSlices, merge_in_order, split_operands, unpool_p
 from jaxonehot._rowsparse import RowLayout
 from jaxonehot._sparsify import one_hots
-from jaxonehot._sparsify.constants import Inspected, unrepeated
+from jaxonehot._sparsify.constants import InspectedThunk, unrepeated
 from jaxonehot._sparsify.pushdown import entries_at, hold, lazily
 from jaxonehot._sparsify.sparsity import PSUMS, WRITES, linear_groups
 from jaxonehot._sparsify.sums import (
     MOST_TERMS,
-    Axes,
+    IndexAxes,
     RowReader,
     RowSelection,
     SumOfRows,
@@ -53,7 +53,7 @@ from jaxonehot._sparsify.sums import (
     repeated,
 )
 from jaxonehot._sparsify.thunks import (
-    Application,
+    DelayedEqn,
     LookupTable,
     Thunk,
     can_wait,
@@ -80,9 +80,10 @@ def step(eqn: Eqn, args: list[Any], is_zero: Sequence[bool], as_rows: bool) -> R
     if results is None and can_wait(eqn) and not is_empty(eqn):
         results = _on_rows(eqn, sums) or _transposing(eqn, sums, as_rows)
 
+    # A lone scatter keeps its own equation, which builds it as JAX would if it is needed whole.
     is_new = not any(isinstance(arg, SumOfRows) and arg.terms for arg in args)
     if results and is_new and name in WRITES and isinstance(results[0], SumOfRows):
-        return [SumOfRows(results[0].terms, results[0].aval, Thunk(Application(eqn, args)))]
+        return [SumOfRows(results[0].terms, results[0].aval, Thunk(DelayedEqn(eqn, args)))]
     return results
 
 
@@ -166,7 +167,7 @@ def _each_alone(eqn: Eqn, args: list[Any]) -> list[Any]:
     return [SumOfRows(y, var.aval) if isinstance(x, SumOfRows) else y for x, y, var in triples]
 
 
-def mapped(nest: HigherOrder, args: list[Any], position: int) -> Results:
+def mapped(outer: HigherOrder, args: list[Any], position: int) -> Results:
     """A map over the rows of the sum at `position`, which takes zeros to zeros."""
     total = args[position]
     if not (isinstance(total, SumOfRows) and total.terms):
@@ -181,16 +182,16 @@ def mapped(nest: HigherOrder, args: list[Any], position: int) -> Results:
     ids, rows = merge_in_order(parts, layout.height)
     picks = {0: jnp.minimum(ids, layout.height - 1)}
     stacked = {position: rows.astype(total.aval.dtype)}
-    for each, crossing in enumerate(nest.inputs):
-        if crossing is OperandKind.STACKED and each != position:
+    for each, kind in enumerate(outer.inputs):
+        if kind is OperandKind.STACKED and each != position:
             stacked[each] = entries_at(args[each], picks, ids < layout.height)
 
     def on_row(entries: dict[int, Array]) -> list[Array]:
-        (body,) = nest.bodies
+        (body,) = outer.bodies
         entries = {i: conform(entry, body.invars[i].aval) for i, entry in entries.items()}
         return interpret(body, [entries.get(i, arg) for i, arg in enumerate(args)])
 
-    pairs = zip(lax.map(on_row, stacked), nest.eqn.outvars, strict=True)
+    pairs = zip(lax.map(on_row, stacked), outer.eqn.outvars, strict=True)
     return [SumOfRows((Term(IndexedSlices.of(ids, x), (0,)),), var.aval) for x, var in pairs]
 
 
@@ -205,9 +206,10 @@ def _unpool(eqn: Eqn, args: list[Any]) -> Terms | None:
 
 
 def _write(eqn: Eqn, args: list[Any]) -> Terms | None:
+    """A scatter or a padding of whole rows adds one term to the sum that it writes to."""
     positions = WRITES[eqn.primitive.name]
     target, updates = (args[position] for position in positions)
-    windows = windows_of(eqn)
+    windows = gather_spec_of(eqn)
     if not (_adds(eqn, target) and windows and windows.are_rows):
         return None
     if isinstance(updates, SumOfRows) and updates.terms:
@@ -222,6 +224,7 @@ def _write(eqn: Eqn, args: list[Any]) -> Terms | None:
 
 
 def _numbers_in(total: SumOfRows) -> int:
+    """How many numbers the terms of a sum stand for, with one row for each id."""
     return sum(size_of(x.part.ids) * math.prod(x.part.rows.shape[1:]) for x in total.terms)
 
 
@@ -238,7 +241,7 @@ def _factors(windows: GatherSpec, updates: Any) -> tuple[Array, Array | None]:
     The gradient of `table[ids].sum(1)` repeats one row for all the ids of a bag. Kept like this,
     that row is stored once.
     """
-    is_a = lambda x, name: isinstance(x, Inspected) and x.eqn.primitive.name == name
+    is_a = lambda x, name: isinstance(x, InspectedThunk) and x.eqn.primitive.name == name
     if (
         is_a(updates, "mul")
         and len({var.aval.dtype for var in (*updates.eqn.invars, updates)}) == 1
@@ -258,6 +261,7 @@ def _of_rows(
     layout = RowLayout(windows.shape, windows.index_axes)
     window_axes = list(windows.numbers.offset_dims)
     index_axes = axes_other_than(window_axes, len(shape))
+    # The ids along an axis on which `base` is repeated share a row.
     within_bags = [axis for axis in index_axes if base.shape[axis] != shape[axis]]
     across_bags = [axis for axis in index_axes if axis not in within_bags]
     num_bags = math.prod(shape[axis] for axis in across_bags)
@@ -324,7 +328,7 @@ def _on_rows(eqn: Eqn, args: list[Any]) -> Results:
         aval = eqn.invars[position].aval
         args[position] = repeated(jnp.zeros((), aval.dtype), aval, range(aval.ndim))
     results = []
-    for thunk in thunks_of(Application(eqn, args)):
+    for thunk in thunks_of(DelayedEqn(eqn, args)):
         pairs = zip(terms, all_axes, strict=True)
         made = tuple(_through(thunk, position, term, axes) for (position, term), axes in pairs)
         results.append(SumOfRows(added(made, thunk.aval), thunk.aval))
@@ -341,8 +345,8 @@ def _chooses_a_place(eqn: Eqn, group: Sequence[int], position: int) -> bool:
     return any(old == 1 != new for old, new in sizes)
 
 
-def _result_axes(eqn: Eqn, position: int, term: Term) -> Axes:
-    """The index axes of `term` in the results. None, unless all keep their order and their rows."""
+def _result_axes(eqn: Eqn, position: int, term: Term) -> IndexAxes:
+    """The index axes of `term` in the results. Empty, unless all keep their order and rows."""
     numbers = {}
     for axis in range(eqn.outvars[0].aval.ndim):
         rule = row_wise(eqn, axis)
@@ -352,14 +356,14 @@ def _result_axes(eqn: Eqn, position: int, term: Term) -> Axes:
 
 
 def _opened(term: Term, aval: Any) -> tuple[RowSelection, RowReader, Array]:
-    """What reads other values at the ids of `term`, and its rows. Those of no id become zeros."""
+    """The selection of `term`, its reader, and its rows, with zeros for the spare places."""
     selection = term.selection if term.selection.is_at_home else RowSelection()
     reader = selection.reader(term.part.ids, RowLayout(aval.shape, term.axes))
     rows = term.rows().astype(aval.dtype)
     return selection, reader, jnp.where(expand(reader.is_row, rows.ndim), rows, 0)
 
 
-def _through(thunk: Thunk, position: int, term: Term, axes: Axes) -> Term:
+def _through(thunk: Thunk, position: int, term: Term, axes: IndexAxes) -> Term:
     """What a row-wise `thunk` makes of a term of its operand at `position`."""
     selection, reader, rows = _opened(term, thunk.eqn.invars[position].aval)
     sources = operand_axes(thunk.eqn, axes)
@@ -394,26 +398,28 @@ def _transposing(eqn: Eqn, args: list[Any], as_rows: bool) -> Results:
     if name in WRITES and _adds(eqn, target := args[WRITES[name][0]]):
         args = [SumOfRows((), target.aval) if arg is target else arg for arg in args]
         (result,) = _by_transposition(eqn, args, sorted(WRITES[name]))
-        return (
-            [SumOfRows(target.terms + result.terms, result.aval)]
-            if isinstance(result, SumOfRows)
-            else None
-        )
+        if not isinstance(result, SumOfRows):
+            return None
+        return [SumOfRows(target.terms + result.terms, result.aval)]
     if as_rows and eqn.primitive is unpool_p:
         return _by_transposition(eqn, args, [0])
     if as_rows and name == "bcoo_dot_general":
         return _by_transposition(eqn, args, [2])
     for group in linear_groups(eqn):
         is_sum = all(isinstance(args[position], SumOfRows) for position in group)
-        if is_sum or (
-            as_rows and name == "dot_general" and one_hots.is_one_hot(args[1 - group[0]])
-        ):
+        has_one_hot = name == "dot_general" and one_hots.is_one_hot(args[1 - group[0]])
+        if is_sum or (as_rows and has_one_hot):
             return _by_transposition(eqn, args, group)
     return None
 
 
 def _by_transposition(eqn: Eqn, args: list[Any], group: Sequence[int]) -> list[Any]:
-    """The results of `eqn`, which is linear in the operands at `group`."""
+    """The results of `eqn`, which is linear in the operands at `group`.
+
+    `read` applies the transpose of `eqn` to tables, and looks up the ids of the operands in that.
+    The pushdown turns it into lookups of the tables themselves. Its pullback, applied to the rows
+    of the operands, is then `eqn` as plain scatters.
+    """
     is_linear = [position in group for position in range(len(args))]
     operands = [x.compact() if isinstance(x, SumOfRows) else x for x in (args[i] for i in group)]
     others = [None if flag else arg for flag, arg in zip(is_linear, args, strict=True)]

@@ -40,9 +40,9 @@ from jaxonehot._jaxpr.row_rules import axes_other_than, is_known_less
 from jaxonehot._kernels import IndexedSlices, is_worth_exchanging
 from jaxonehot._rowsparse import RowLayout, RowSparse
 from jaxonehot._sparsify.pushdown import entries_at, lazily
-from jaxonehot._sparsify.thunks import Application, Lazy, LookupTable, Thunk
+from jaxonehot._sparsify.thunks import DelayedEqn, Lazy, LookupTable, Thunk
 
-Axes = Mapping[int, int]
+IndexAxes = Mapping[int, int]
 """Some axes of a value, each with the number of the term's index axis that runs along it."""
 
 
@@ -76,7 +76,7 @@ class RowReader:
         self._places = layout.places(jnp.minimum(ids, layout.height - 1))
         self._done: dict[Any, tuple[Array, Any]] = {}
 
-    def rows_of(self, value: Any, axes: Axes) -> Array:
+    def rows_of(self, value: Any, axes: IndexAxes) -> Array:
         """The entries of `value` at the ids, which index it along `axes`."""
         key = id(value), *sorted(axes.items())
         if key not in self._done:
@@ -84,14 +84,14 @@ class RowReader:
             self._done[key] = self._compute(value, axes), value
         return self._done[key][0]
 
-    def _compute(self, value: Any, axes: Axes) -> Array:
+    def _compute(self, value: Any, axes: IndexAxes) -> Array:
         if isinstance(value, Thunk) and (sources := operand_axes(value.eqn, axes)):
             return self.through(value, axes, sources, {})
         places = {axis: self._places[number] for axis, number in axes.items()}
         return entries_at(value, places, self.is_row)
 
     def through(
-        self, thunk: Thunk, axes: Axes, sources: list[Axes], given: Mapping[int, Array]
+        self, thunk: Thunk, axes: IndexAxes, sources: list[IndexAxes], given: Mapping[int, Array]
     ) -> Array:
         """The rows of a row-wise `thunk`. Those of its operands are read, unless `given`."""
         rows = {
@@ -106,9 +106,9 @@ class RowReader:
             args = list(thunk.args)
             for position, row in rows.items():
                 args[position] = repeated(row, thunk.eqn.invars[position].aval, sources[position])
-            application = Application(thunk.eqn, args, fixed_axes=thunk.application.fixed_axes)
+            delayed = DelayedEqn(thunk.eqn, args, fixed_axes=thunk.delayed.fixed_axes)
             picks = {axis: places[number] for axis, number in axes.items()}
-            return entries_at(Thunk(application, thunk.number), picks, is_row)
+            return entries_at(Thunk(delayed, thunk.number), picks, is_row)
 
         # Replaying a trace leaves out the arithmetic on places that no row depends on.
         operands = self._places, self.is_row, rows
@@ -122,7 +122,7 @@ def repeated(row: Array, aval: Any, axes: Collection[int]) -> Any:
     return lazily(lambda row: lax.broadcast_in_dim(row, aval.shape, row_axes), LookupTable(row))
 
 
-def operand_axes(eqn: Eqn, axes: Axes) -> list[Axes] | None:
+def operand_axes(eqn: Eqn, axes: IndexAxes) -> list[IndexAxes] | None:
     """If `eqn` treats rows alone along all these axes of its results, those of each operand."""
     if eqn.primitive.name in compat.PLACEMENTS:
         before, after = (x.aval.sharding.mesh for x in (eqn.invars[0], eqn.outvars[0]))

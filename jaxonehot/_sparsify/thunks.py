@@ -94,7 +94,7 @@ def type_of_entry(stack: Any) -> Any:
     return stack.update(shape=stack.shape[1:], sharding=sharding)
 
 
-class Application:
+class DelayedEqn:
     """An equation and its operands. It runs at most once, when its results are first needed.
 
     `fixed_axes` is handed on to each `EntryRequest` for those results.
@@ -131,15 +131,15 @@ class Application:
 
 
 class Thunk(Lazy):
-    """One result of an `Application`."""
+    """One result of an `DelayedEqn`."""
 
-    def __init__(self, application: Application, number: int = 0) -> None:
-        self.application = application
+    def __init__(self, delayed: DelayedEqn, number: int = 0) -> None:
+        self.delayed = delayed
         self.number = number
-        self.eqn = eqn = application.eqn
-        self.args = application.args
+        self.eqn = eqn = delayed.eqn
+        self.args = delayed.args
         self.aval = eqn.outvars[number].aval
-        self.home = application.home
+        self.home = delayed.home
 
         lazy = [arg for arg in self.args if isinstance(arg, Lazy)]
         self.depth = 1 + max((arg.depth for arg in lazy), default=0)
@@ -148,11 +148,11 @@ class Thunk(Lazy):
         self.is_costly = not is_cheap or any(arg.is_costly for arg in lazy)
 
     def build(self) -> Array:
-        return built(self.application.results[self.number])
+        return built(self.delayed.results[self.number])
 
 
-def thunks_of(application: Application) -> list[Thunk]:
-    return [Thunk(application, number) for number in range(len(application.eqn.outvars))]
+def thunks_of(delayed: DelayedEqn) -> list[Thunk]:
+    return [Thunk(delayed, number) for number in range(len(delayed.eqn.outvars))]
 
 
 def can_wait(eqn: Eqn, args: Sequence[Any] = ()) -> bool:

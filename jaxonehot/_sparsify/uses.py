@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.control_flow import has_bodies
 from jaxonehot._jaxpr.custom_derivatives import row_wise
-from jaxonehot._jaxpr.gather_spec import windows_of
+from jaxonehot._jaxpr.gather_spec import gather_spec_of
 from jaxonehot._jaxpr.primitives import (
     ELEMENTWISE,
     is_known,
@@ -176,7 +176,7 @@ def lookup_made_by(eqn: Eqn, origins: list[Origin]) -> Lookup | None:
             axes, LookupKind.FIXED if is_one_fixed_row(before, after) else LookupKind.SLICE
         )
     if name in ("gather", "dynamic_slice"):
-        windows = windows_of(eqn)
+        windows = gather_spec_of(eqn)
         assert windows is not None
         is_diagonal = name == "gather" and origins[1].is_fixed and len(windows.cut_axes) > 1
         return Lookup(
