@@ -3,7 +3,8 @@
     python -m benchmarks.calls
 
 The model is tiny: two tables and two dense layers, under AdamW with a schedule. A whole step waits
-for its loss. The Python is timed alone by giving it one result of the program again and again.
+for its loss. By default such tables run whole, so `sparse=True` makes them deferred. That step's
+Python is timed alone, by giving it one result of the program again and again.
 """
 
 import functools
@@ -115,14 +116,16 @@ def python_alone(step: Any, run: Stepper) -> Stepper:
 COLUMNS = {
     "A step of `jax.jit`": (whole_step, jax.jit),
     "Of `joh.jit`": (whole_step, joh.jit),
-    "Its Python alone": (python_alone, joh.jit),
-    "With deferred tables": (python_alone, functools.partial(joh.jit, sparse=True)),
+    "Its Python alone, with deferred tables": (
+        python_alone,
+        functools.partial(joh.jit, sparse=True),
+    ),
 }
 
 
 def main() -> None:
     print("| Arguments |", " | ".join(COLUMNS), "|")
-    print("|---|--:|--:|--:|--:|")
+    print("|---|--:|--:|--:|")
     for name, make in MODELS.items():
         contenders = {column: timed(*make(jit)) for column, (timed, jit) in COLUMNS.items()}
         times = interleave(contenders, calls=50).values()

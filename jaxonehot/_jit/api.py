@@ -15,12 +15,14 @@ from jax import Array
 
 from jaxonehot._jaxpr.tracers import is_eager, settings
 from jaxonehot._jit.arguments import Call, Chosen, Pattern, taken_apart, type_of
-from jaxonehot._jit.deferred_table import is_deferred
+from jaxonehot._jit.deferred_table import Watch, is_deferred
 from jaxonehot._jit.explain import Explanation, explanation_of, warnings_of
 from jaxonehot._jit.program import Choices, Traced
 from jaxonehot._optimizers.rounding import checked_key
 
 _READS_BEFORE_A_WARNING = 10
+
+_SHARDINGS = "in_shardings", "out_shardings"
 
 
 def jit(
@@ -78,6 +80,10 @@ def jit(
     return Jitted(fun, sparse, key, kwargs)
 
 
+class _NotPlain(Exception):
+    """A call needs more than `jax.jit` does with its arguments."""
+
+
 class Jitted:
     """What `jit` returns."""
 
@@ -88,15 +94,21 @@ class Jitted:
         self._fun = fun
         self._sparse = sparse
         self._key = key
+        has_shardings = any(options.get(name) is not None for name in _SHARDINGS)
+        self._is_plain = key is None and not has_shardings
+        """Whether every call so far has run whole, on arrays alone, as under `jax.jit`."""
+        as_traced = lambda *args, **kwargs: self._as_traced(*args, **kwargs)
+        self._plainly = jax.jit(functools.update_wrapper(as_traced, fun, updated=()), **options)
         taken = lambda *names: [options.pop(name, None) for name in names]
         self._static = Chosen.of(fun, *taken("static_argnums", "static_argnames"))
         self._donated = Chosen.of(fun, *taken("donate_argnums", "donate_argnames"))
-        self._in_shardings, self._out_shardings = taken("in_shardings", "out_shardings")
+        self._in_shardings, self._out_shardings = taken(*_SHARDINGS)
         self._options = options
         self._patterns: dict[Hashable, Pattern] = {}
         self._traced: dict[Hashable, Traced] = {}
         self._by_signature: dict[Hashable, Traced] = {}
         self._calls = itertools.count(1)
+        self._watch = Watch()
         self._num_reads = 0
         self._warned: set[str] = set()
 
@@ -104,17 +116,35 @@ class Jitted:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_plain and self._traced and is_eager():
+            # JAX's dispatch is in C++, and so much quicker than ours.
+            try:
+                return self._plainly(*args, **kwargs)
+            except (_NotPlain, TypeError):  # JAX refuses a leaf that we take to be static.
+                self._is_plain = False
         with self._call(args, kwargs) as call:
-            return self._run(call) if is_eager() else self._under_a_transform(call)
+            if not is_eager():
+                return self._under_a_transform(call)
+            number = next(self._calls)
+            traced = self._trace(call)
+            if not traced.has_run:
+                traced.has_run = True
+                self._warn_of_costs(traced)
+            if self._is_plain:
+                return self._plainly(*args, **kwargs)
+            self._count_reads(number)
+            return traced(call, self._seed(number), self._watch)
 
-    def _run(self, call: Call) -> Any:
-        number = next(self._calls)
-        traced = self._trace(call)
-        if not traced.has_run:
-            traced.has_run = True
+    def _as_traced(self, *args: Any, **kwargs: Any) -> Any:
+        """What `_plainly` traces, which is the program that `__call__` would run."""
+        with self._call(args, kwargs) as call:
+            # The result is kept, so nothing in it may belong to the trace that is running.
+            with jax.core.eval_context():
+                traced = self._trace_by_types(call)
+            if not self._is_plain:
+                raise _NotPlain
             self._warn_of_costs(traced)
-        self._count_reads(call, traced, number)
-        return traced(call, self._seed(number))
+            return traced(call, None, self._watch)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The program that steps on from what it returned, to inspect or to compile."""
@@ -164,6 +194,7 @@ class Jitted:
                 self._options,
             )
             traced = self._traced[key] = Traced(self._fun, call, choices)
+            self._is_plain &= traced.is_plain
         return traced
 
     def _requests(self, call: Call) -> list[bool | None]:
@@ -206,10 +237,11 @@ class Jitted:
             )
             self._warn_once("the copy", UserWarning(message))
 
-    def _count_reads(self, call: Call, traced: Traced, number: int) -> None:
+    def _count_reads(self, number: int) -> None:
         """Warn of a loop that brings a table up to date at most of its steps."""
-        if not traced.was_read(call.arrays):
+        if not self._watch.has_seen_a_read:
             return
+        self._watch.has_seen_a_read = False
         self._num_reads += 1
         if self._num_reads >= _READS_BEFORE_A_WARNING and 2 * self._num_reads > number:
             message = (
@@ -223,7 +255,7 @@ class Jitted:
     def _warn_once(self, subject: str, warning: Warning) -> None:
         if subject not in self._warned:
             self._warned.add(subject)
-            warnings.warn(warning, stacklevel=5)
+            warnings.warn(warning, stacklevel=4)
 
 
 @jax.jit

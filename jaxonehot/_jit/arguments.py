@@ -284,8 +284,12 @@ def _split(objects: list[Any]) -> tuple[Any, Any]:
 
 
 def _merged(graph: Any, state: Any, is_inside: bool) -> list[Any]:
-    with sys.modules["flax.nnx"].merge_context(__name__, is_inside) as context:
-        return context.merge(graph, state)
+    nnx = sys.modules["flax.nnx"]
+    with nnx.merge_context(__name__, is_inside) as context:
+        if is_inside:
+            return context.merge(graph, state)
+        # `merge` would copy each variable by `jax.tree.map`, which brings its table up to date.
+        return context.unflatten(graph, nnx.to_flat_state(state))
 
 
 def _is_nnx(node: Any) -> bool:

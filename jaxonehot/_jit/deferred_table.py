@@ -32,10 +32,16 @@ def _one_caught_up(
 _caught_up_in_place = jax.jit(caught_up_in_place, static_argnums=0, donate_argnums=2)
 
 
+class Watch:
+    """Tells a step that something has brought one of its tables up to date."""
+
+    has_seen_a_read = False
+
+
 class DeferredArrays:
     """A table, its moments and its average as a step left them, and their place in a history."""
 
-    __slots__ = ("arrays", "counts", "current", "deferral", "history", "place")
+    __slots__ = ("arrays", "counts", "current", "deferral", "history", "place", "watch")
 
     def __init__(
         self,
@@ -44,6 +50,7 @@ class DeferredArrays:
         history: History,
         place: int,
         counts: list[Array],
+        watch: Watch,
     ) -> None:
         self.deferral = deferral
         self.arrays = arrays
@@ -51,6 +58,7 @@ class DeferredArrays:
         self.place = place
         self.counts = counts
         """The counters that the step returned with them."""
+        self.watch = watch
         self.current: dict[int, Array] = {}
         """Those that have been brought up to date, by their numbers."""
 
@@ -59,6 +67,7 @@ class DeferredArrays:
         return self.history.debts(self.place)
 
     def array(self, number: int, donate: bool) -> Array:
+        self.watch.has_seen_a_read |= number not in self.current
         # The result is kept, so it must not belong to a trace that happens to be running.
         with jax.core.eval_context():
             if number not in self.current and donate:

@@ -15,7 +15,7 @@ from jaxonehot._jaxpr.interpreter import built, interpret, live_eqns, trace, var
 from jaxonehot._jaxpr.row_rules import shape_of, size_of
 from jaxonehot._jit.arguments import Call, Skeleton, name_of, taken_apart, type_of
 from jaxonehot._jit.counters import counters_in
-from jaxonehot._jit.deferred_table import DeferredArrays, DeferredTable, is_deferred
+from jaxonehot._jit.deferred_table import DeferredArrays, DeferredTable, Watch, is_deferred
 from jaxonehot._jit.pending import Deferral, History, Stored
 from jaxonehot._jit.stages import free_variables, has_same_type, replacements
 from jaxonehot._jit.step import SMALLEST_TABLE, ReplacedLeaf, Step, flattened
@@ -84,7 +84,7 @@ class Traced:
         self._position_of = {var: position for position, var in enumerate(program.invars)}
         self._results = list(program.outvars)
         inputs = zip(program.invars, call.arrays, choices.requests, strict=True)
-        tables = [
+        self._tables = tables = [
             var
             for var, array, request in inputs
             if request or is_deferred(array) or size_of(var) >= SMALLEST_TABLE
@@ -123,6 +123,8 @@ class Traced:
         self._index_of_count = [i for x, i in results if variables([x]) and x in counters]
         copied = (position for position in self.stepped if not self._donated[position])
         self.copied = sorted(copied, key=lambda position: (choices.donated[position], position))
+        self.is_plain = self._is_plain(call)
+        """Whether `jax.jit` can take such a call and its results as they are, at no loss."""
         self.has_run = False
         self._compiled = jax.jit(
             self._run,
@@ -131,6 +133,14 @@ class Traced:
             out_shardings=self._out_shardings(),
             **choices.jit_options,
         )
+
+    def _is_plain(self, call: Call) -> bool:
+        has_statics = any(call.skeleton.statics) or any(self._skeleton.statics)
+        if call.graph or has_statics or self._passed_on or self.stepped:
+            return False
+        # `jax.jit` would bring all of a deferred table up to date, where a lookup would have done.
+        is_whole = lambda var: var in self.step.leaves or var in self.step.whole_reads
+        return all(is_whole(var) or not self.step.is_read(var) for var in self._tables)
 
     def _tables_of_each_history(self) -> list[list[Behind]]:
         sharers: dict[int, list[Behind]] = {}
@@ -186,7 +196,7 @@ class Traced:
 
     # On the host.
 
-    def __call__(self, call: Call, seed: Any) -> Any:
+    def __call__(self, call: Call, seed: Any, watch: Watch) -> Any:
         outputs = self._compiled(*self._operands(call.arrays), seed)
         for var in self._passed_on:
             outputs.append(self._as_result(var, call.arrays[self._position_of[var]]))
@@ -196,7 +206,7 @@ class Traced:
             history = outputs[index_of[position]]
             for place, (deferral, positions, _) in enumerate(tables):
                 arrays = [outputs[index_of[each]] for each in positions]
-                record = DeferredArrays(deferral, arrays, history, place, counts)
+                record = DeferredArrays(deferral, arrays, history, place, counts, watch)
                 for number, each in enumerate(positions):
                     outputs[index_of[each]] = DeferredTable(record, number)
         results = [outputs[index] for index in self._index_of_result]
@@ -209,17 +219,6 @@ class Traced:
 
     def lower(self, call: Call, seed: Any) -> jax.stages.Lowered:
         return self._compiled.lower(*self._operands(call.arrays, is_abstract=True), seed)
-
-    def was_read(self, arrays: Sequence[Any]) -> bool:
-        """Whether a table that this step defers is brought up to date between the last and this."""
-        for tables in self._sharers:
-            for table in tables:
-                given = arrays[table.positions[0]]
-                if type(given) is not DeferredTable:
-                    continue
-                if given._record.current or _has_jumped(table, given._record, arrays):
-                    return True
-        return False
 
     def _operands(self, arrays: Sequence[Any], is_abstract: bool = False) -> tuple[Any, ...]:
         """The arguments of `_run`, but for the seed."""

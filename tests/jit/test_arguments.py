@@ -311,3 +311,35 @@ def test_explain_of_an_evaluation():
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_step_that_runs_whole_is_dispatched_by_jax_alone(monkeypatch):
+    traces = []
+
+    @joh.jit(static_argnames="power")
+    def step(x, power):
+        traces.append(x.shape)
+        return x**power
+
+    for size in 2, 3:
+        step(jnp.full(size, 2.0), power=3)
+    monkeypatch.setattr(step, "_call", None)
+    assert [step(jnp.full(size, 2.0), power=3).sum() for size in (2, 3)] == [16, 24]
+    assert traces == [(2,), (3,)]
+
+
+def test_a_function_that_has_run_whole_can_still_take_more():
+    @joh.jit(donate_argnums=0)
+    def step(table, ids, mode=None):
+        return table - jax.grad(lambda table: table.at[ids].get(mode=mode).sum())(table)
+
+    ids = jnp.array([1, 1])
+    assert step(jnp.zeros(4), ids)[1] == -2
+    assert step(jnp.zeros(2**18), ids)[1] == -2
+    assert step.explain(jnp.zeros(2**18), ids)[0].by_rows
+    assert step(jnp.zeros(4), ids, "clip")[1] == -2
+
+
+def test_a_function_that_has_run_whole_can_take_a_static_leaf():
+    length = joh.jit(lambda x: len(x) * jnp.ones(()))
+    assert [length(jnp.zeros(2)), length("three")] == [2, 5]

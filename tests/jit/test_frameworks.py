@@ -179,3 +179,12 @@ def test_an_equinox_model():
     expected = trained(eqx.filter_jit(step))
     arrays = lambda model: jax.tree.leaves(eqx.filter(model, eqx.is_array))
     assert_close(arrays(model), arrays(expected), atol=2e-5)
+
+
+def test_an_nnx_model_keeps_its_table_deferred():
+    model, metrics = Model(), nnx.metrics.Average()
+    optimizer = nnx.Optimizer(model, TX, wrt=nnx.Param)
+    step = joh.jit(nnx_step, donate_argnums=(0, 1), sparse=True)
+    for _ in range(2):
+        step(model, optimizer, metrics, jnp.arange(6).reshape(2, 3))
+        assert not model.embed.embedding.get_raw_value()._record.current

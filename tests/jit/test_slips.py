@@ -133,3 +133,11 @@ def test_new_columns_take_no_old_steps():
     ours = run(by_rows(step))
     assert_close(ours.params[ONCE, 4:], np.float32([0.99, 0.99]))
     assert_close(ours, run(jax.jit(step)), atol=1e-5)
+
+
+def test_a_loop_that_maps_over_its_tables_at_each_step_is_warned_of():
+    step, carried = by_rows(STEP), start(ADAMW, TABLE)
+    with pytest.warns(UserWarning, match="brought up to date between most steps"):
+        for ids in BATCHES:
+            *carried, _ = jax.tree.map(lambda x: x, step(*carried, ids))
+    assert_is(carried[0][ONCE], 0.488)
