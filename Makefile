@@ -141,7 +141,7 @@ bench: $(VENV)/fbgemm $(VENV)/.bench $(CORE)
 
 bench-all: bench
 	for name in compile_time grids cross_entropy large_outputs labels design products components \
-		deferred crossover calls quantized flights_in_fewer_bits; do \
+		adamw crossover calls quantized flights_in_fewer_bits; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 

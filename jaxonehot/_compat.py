@@ -27,9 +27,9 @@ MOVED = {
     "_losses.sampler.Sampler": "_losses.sampled.Sampler",
     "_optimizers.deferred.state.DeferredState": "_compat.DeferredState",
     "_rowsparse.advice._refuse": "_rowsparse.opaque._refuse",
-    "_rowsparse.bags.Bags": "_compat.Bags",
+    "_rowsparse.bags.Bags": "_compat.KeyedTerm",
     "_rowsparse.layout.Layout": "_rowsparse.layout.RowLayout",
-    "_rowsparse.opaque.Hidden": "_compat.Hidden",
+    "_rowsparse.opaque.Hidden": "_compat.ScaledTerm",
     # Functions are no stored format, but a fixture holds these beside its data.
     "_components._jacobian.hessian": "_components.derivatives.hessian",
     "_components._jacobian.jacobian": "_components.derivatives.jacobian",
@@ -70,7 +70,7 @@ class DeferredState(NamedTuple):
     histories: Any
 
 
-class Bags(NamedTuple):
+class KeyedTerm(NamedTuple):
     """A term of a `RowSparse` in 533e06e: in its pickles, and with keys for ids in its leaves."""
 
     ids: Array
@@ -78,7 +78,7 @@ class Bags(NamedTuple):
     weights: Array | None = None
 
 
-class Hidden(NamedTuple):
+class ScaledTerm(NamedTuple):
     """A term in the leaves of a `RowSparse` in a029431. Its weights are `weights / unit`."""
 
     ids: Array
@@ -89,17 +89,17 @@ class Hidden(NamedTuple):
     claim: Array | None
 
 
-Term = Bags | Hidden
+Term = KeyedTerm | ScaledTerm
 
 
 def row_sparse_fields(
-    static: Any, terms: Sequence[Bags | Hidden], marker: Array
+    static: Any, terms: Sequence[KeyedTerm | ScaledTerm], marker: Array
 ) -> tuple[Any, ...]:
     """What a pickle of a `RowSparse` holds, from old leaves that were pickled with their structure.
 
     That its ids were distinct is forgotten, which costs no more than a merge.
     """
-    if isinstance(terms[0], Bags):
+    if isinstance(terms[0], KeyedTerm):
         (shape, _), axes = static, (0,)
     elif hasattr(static, "axes"):
         shape, axes = static
@@ -115,7 +115,7 @@ def _plain_term(term: Term) -> tuple[Any, ...]:
         ids = lax.bitcast_convert_type(words[..., 0], jnp.int32) - 1
     else:
         ids = lax.bitcast_convert_type(words, jnp.int64) - 1
-    if isinstance(term, Bags):
+    if isinstance(term, KeyedTerm):
         return ids, term.rows, term.weights
     weights = term.weights
     if weights is not None and term.unit is not None:

@@ -38,9 +38,9 @@ class Jax:
         def look_up(x: Any, table: Any) -> Any:
             if work.bag == 1:
                 return table[x]
-            if work.spelling == "stock":
+            if work.form == "stock":
                 return table[x].sum(1)
-            if work.spelling == "inside":
+            if work.form == "inside":
                 ids, values = x
                 return joh.MultiHot(ids, len(table), values) @ table
             return x @ table
@@ -76,10 +76,10 @@ class Jax:
             return jax.device_put(bags)
         if work.bag == 1:
             return [jnp.asarray(ids) for ids in batch.ids]
-        if work.spelling == "stock":
+        if work.form == "stock":
             return [jnp.asarray(ids.reshape(work.batch, -1)) for ids in batch.ids]
         values = None if batch.values is None else batch.values.reshape(work.batch, -1)
-        if work.spelling == "inside":
+        if work.form == "inside":
             return jax.device_put([(ids.reshape(work.batch, -1), values) for ids in batch.ids])
         bags = [joh.MultiHot(ids.reshape(work.batch, -1), n, values) for ids, n in pairs]
         return jax.device_put(bags)

@@ -34,7 +34,7 @@ class Workload:
     ragged: bool = False
     weighted: bool = False
     dtype: str = "float32"
-    spelling: str = "prebuilt"
+    form: str = "prebuilt"
     """How the JAX loss gets its bags: as a "prebuilt" `MultiHot`, as arrays from which it builds
     one "inside", or as ids for the "stock" `table[ids].sum(1)`."""
 
@@ -81,10 +81,10 @@ _MIXED = tuple(int(height) for height in np.geomspace(10, 1_000_000, 26))
 WORKLOADS = {
     "lookups": Workload("4,096 Zipf lookups, Adam", "adam", batch=4096, bag=1),
     "bags-adam": Workload("1,024 bags of 32 Zipf ids, Adam", "adam"),
-    "bags": Workload("The same bags, Adagrad", "adagrad"),
+    "bags": Workload("Zipf bags, Adagrad", "adagrad"),
     "uniform": Workload("Bags of uniform ids, Adagrad", "adagrad", zipf=False),
     "ragged": Workload("Ragged Zipf bags, 32 ids on average, Adagrad", "adagrad", ragged=True),
-    "stock": Workload("Zipf bags as `table[ids].sum(1)`, Adagrad", "adagrad", spelling="stock"),
+    "stock": Workload("Zipf bags as `table[ids].sum(1)`, Adagrad", "adagrad", form="stock"),
     "yogi": Workload("Zipf bags, Yogi", "yogi"),
     "rowwise": Workload("Zipf bags, row-wise Adagrad", "rowwise"),
     "clipped": Workload("Zipf bags, Adagrad after clipping by global norm", "clipped"),
@@ -97,7 +97,7 @@ WORKLOADS = {
         bag=5,
         zipf=False,
         weighted=True,
-        spelling="inside",
+        form="inside",
     ),
     "tables": Workload(
         "26 tables of 10 to 1,000,000 rows, 1,024 lookups each, Adagrad", "adagrad", _MIXED, bag=1

@@ -26,7 +26,7 @@ from jaxonehot._components.matching import (
 )
 from jaxonehot._core.models import instance_test
 from jaxonehot._jaxpr.call_stack import (
-    Rebuilt,
+    RebuiltNode,
     caller_is_jax_operator,
     caller_moved_axes,
     is_pandas_update,
@@ -57,7 +57,7 @@ def _marked_if_moved(layouts: tuple[Layout, ...], data: Any) -> tuple[Layout, ..
     def is_like(node: Any) -> bool:
         return isinstance(node, NamedArray) and node._layouts == layouts
 
-    has_moved = caller_moved_axes(Rebuilt(data, len(layouts), is_like))
+    has_moved = caller_moved_axes(RebuiltNode(data, len(layouts), is_like))
     return _Misplaced(layouts) if has_moved else layouts
 
 

@@ -184,7 +184,7 @@ def _sees_pandas_operators() -> bool:
 # Whether a transform has moved an axis.
 
 
-class Rebuilt(NamedTuple):
+class RebuiltNode(NamedTuple):
     """A pytree node of one leaf, which is being rebuilt.
 
     Attributes:
@@ -199,14 +199,14 @@ class Rebuilt(NamedTuple):
 
 
 Locals = Mapping[str, Any]
-FrameCheck = Callable[[Rebuilt, Locals, Locals], bool]
+FrameCheck = Callable[[RebuiltNode, Locals, Locals], bool]
 """Takes the variables of the function that rebuilds the node, then those of its caller."""
 
 
 _CONSEQUENCE = "`{}` may leave names on the wrong axis of a square result. Keep new axes in front."
 
 
-def caller_moved_axes(node: Rebuilt) -> bool:
+def caller_moved_axes(node: RebuiltNode) -> bool:
     """Whether the caller is a transform that has put a new axis among the node's own."""
     frame = caller()
     package = package_of(frame)
@@ -216,7 +216,7 @@ def caller_moved_axes(node: Rebuilt) -> bool:
     return _moved_axes(frame, node)
 
 
-def _moved_axes(frame: FrameType | None, node: Rebuilt) -> bool:
+def _moved_axes(frame: FrameType | None, node: RebuiltNode) -> bool:
     if frame is None or frame.f_back is None:
         return False
     rule = _RULES.get((package_of(frame), frame.f_code.co_name))
@@ -229,12 +229,12 @@ def _moved_axes(frame: FrameType | None, node: Rebuilt) -> bool:
         return False
 
 
-def _is_among_own(node: Rebuilt, axis: Any) -> bool:
+def _is_among_own(node: RebuiltNode, axis: Any) -> bool:
     ndim = len(node.leaf.shape)
     return type(axis) is int and axis % ndim >= ndim - node.rank
 
 
-def _by_identity(node: Rebuilt, leaves: Iterable[Any], axes: Iterable[Any]) -> bool:
+def _by_identity(node: RebuiltNode, leaves: Iterable[Any], axes: Iterable[Any]) -> bool:
     """Find the node's leaf among a transform's results, and judge the axis that goes with it."""
     for leaf, axis in zip(leaves, axes, strict=True):
         if leaf is node.leaf:
@@ -242,7 +242,7 @@ def _by_identity(node: Rebuilt, leaves: Iterable[Any], axes: Iterable[Any]) -> b
     return False
 
 
-def _vmap(node: Rebuilt, local: Locals, outer: Locals) -> bool:
+def _vmap(node: RebuiltNode, local: Locals, outer: Locals) -> bool:
     structure = local["out_tree"]
     if callable(structure):  # Before JAX 0.12.2 it is a thunk.
         structure = structure()
@@ -250,11 +250,11 @@ def _vmap(node: Rebuilt, local: Locals, outer: Locals) -> bool:
     return _by_identity(node, local["out_flat"], axes)
 
 
-def _pmap(node: Rebuilt, local: Locals, outer: Locals) -> bool:
+def _pmap(node: RebuiltNode, local: Locals, outer: Locals) -> bool:
     return _by_identity(node, local["out_flat"], local["out_axes_flat"])
 
 
-def _jacobian(node: Rebuilt, local: Locals, outer: Locals) -> bool:
+def _jacobian(node: RebuiltNode, local: Locals, outer: Locals) -> bool:
     """The axes of a plain input come last, behind those of the output."""
     outputs = jax.tree.leaves(local["y"], is_leaf=node.is_like)
     inputs = jax.tree.leaves(local["example_args"], is_leaf=node.is_like)
@@ -263,7 +263,7 @@ def _jacobian(node: Rebuilt, local: Locals, outer: Locals) -> bool:
     return ends_as_an_input and any(map(node.is_like, outputs))
 
 
-def _equinox(node: Rebuilt, local: Locals, outer: Locals) -> bool:
+def _equinox(node: RebuiltNode, local: Locals, outer: Locals) -> bool:
     """Both filtered maps end by combining the mapped results with the others."""
     if "pmapd" not in outer:
         leaves = jax.tree.leaves(outer["vmapd"])
@@ -275,16 +275,16 @@ def _equinox(node: Rebuilt, local: Locals, outer: Locals) -> bool:
     return False
 
 
-def _linen_scan(node: Rebuilt, local: Locals, outer: Locals) -> bool:
+def _linen_scan(node: RebuiltNode, local: Locals, outer: Locals) -> bool:
     return _is_among_own(node, local["ax"])
 
 
-def _nnx_graph_scan(node: Rebuilt, local: Locals, outer: Locals) -> bool:
+def _nnx_graph_scan(node: RebuiltNode, local: Locals, outer: Locals) -> bool:
     is_scan = "scan_fn" in outer
     return is_scan and _by_identity(node, local["leaves_out"], local["leaf_prefixes"])
 
 
-def _nnx_tree_scan(node: Rebuilt, local: Locals, outer: Locals) -> bool:
+def _nnx_tree_scan(node: RebuiltNode, local: Locals, outer: Locals) -> bool:
     is_scan = "move_fn" in outer
     return is_scan and _by_identity(node, local["out_leaves"], local["prefix_leaves"])
 
@@ -322,7 +322,7 @@ class _ProbeVector:
     @classmethod
     def tree_unflatten(cls, witness: _ProbeWitness, children: Any) -> "_ProbeVector":
         (leaf,) = children
-        node = Rebuilt(leaf, 1, lambda other: isinstance(other, cls))
+        node = RebuiltNode(leaf, 1, lambda other: isinstance(other, cls))
         if len(getattr(leaf, "shape", ())) > 1 and _moved_axes(caller(), node):
             witness.saw_a_move = True
         return cls(witness, leaf)

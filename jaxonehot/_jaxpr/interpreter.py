@@ -33,7 +33,7 @@ EqnHandler = Callable[[Eqn, list[Any]], Sequence[Any]]
 """Gives the results of one equation from its operands."""
 
 
-class Blocks(NamedTuple):
+class ShardMapOperand(NamedTuple):
     """How a value enters a `shard_map`: as a pytree of arrays, which are split by their specs."""
 
     arrays: Any
@@ -52,9 +52,9 @@ class Symbolic(abc.ABC):
     def build(self) -> Array:
         """The array that it stands for."""
 
-    def in_blocks(self, eqn: Eqn, position: int) -> Blocks:
+    def in_blocks(self, eqn: Eqn, position: int) -> ShardMapOperand:
         """How it enters the `shard_map` of which it is an operand."""
-        return Blocks(self.build(), eqn.params["in_specs"][position])
+        return ShardMapOperand(self.build(), eqn.params["in_specs"][position])
 
 
 def built(value: Any) -> Any:

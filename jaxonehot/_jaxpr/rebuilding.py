@@ -22,7 +22,7 @@ from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import HigherOrder, OperandKind, as_higher_order, has_bodies
 from jaxonehot._jaxpr.interpreter import (
-    Blocks,
+    ShardMapOperand,
     Symbolic,
     all_built,
     built,
@@ -235,17 +235,17 @@ def _scan(outer: HigherOrder, args: list[Any], run: Run, sums: KeptSums) -> list
     return _arrived(outer, [results[output] for output in range(len(eqn.outvars))], sums)
 
 
-def blocks_of(eqn: Eqn, args: Sequence[Any]) -> Blocks:
+def blocks_of(eqn: Eqn, args: Sequence[Any]) -> ShardMapOperand:
     """How all the operands of a `shard_map` enter it."""
     each = [
-        x.in_blocks(eqn, position) if isinstance(x, Symbolic) else Blocks(x, spec)
+        x.in_blocks(eqn, position) if isinstance(x, Symbolic) else ShardMapOperand(x, spec)
         for position, (x, spec) in enumerate(zip(args, eqn.params["in_specs"], strict=True))
     ]
 
     def inside(blocks: Sequence[Any]) -> list[Any]:
         return [x.inside(block) for x, block in zip(each, blocks, strict=True)]
 
-    return Blocks([x.arrays for x in each], [x.specs for x in each], inside)
+    return ShardMapOperand([x.arrays for x in each], [x.specs for x in each], inside)
 
 
 def _shard_map(outer: HigherOrder, args: list[Any], run: Run, sums: KeptSums) -> list[Any]:

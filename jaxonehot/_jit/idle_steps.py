@@ -39,7 +39,7 @@ from jaxonehot._jit.symbolic import (
     facts_in,
 )
 from jaxonehot._jit.transitions import TABLE, Drift, Place, TransitionShape
-from jaxonehot._optimizers.plan import Plan, TablePlan
+from jaxonehot._optimizers.plan import TablePlan, UpdatePlan
 from jaxonehot._optimizers.row_axes import SparseTable, culprit
 from jaxonehot._optimizers.row_steps import Refusal
 
@@ -224,20 +224,20 @@ class Idle(NamedTuple):
     step: IdleStep
     variables: tuple[int | None, ...]
     """For each variable of the step that takes part, its position among the update's inputs."""
-    plan: Plan
+    plan: UpdatePlan
     shared: Sequence[Var]
     rows: np.ndarray | None = None
     """Which rows are of this class, unless all are."""
 
 
-def scalars_in(plan: Plan, counters: Sequence[Var | None] = ()) -> dict[Var, Facts]:
+def scalars_in(plan: UpdatePlan, counters: Sequence[Var | None] = ()) -> dict[Var, Facts]:
     """What is known of the values that rows share. `counters` has that of each input, if any."""
     pairs = zip(plan.prelude.invars, counters, strict=False)
     return facts_in(plan.prelude, plan.statistics, {var: x for var, x in pairs if x})
 
 
 def read_idle_step(
-    plan: Plan,
+    plan: UpdatePlan,
     table: TablePlan,
     scalars: Mapping[Var, Facts],
     names: Sequence[str],
@@ -264,7 +264,7 @@ def read_idle_step(
 
 
 def idle_step_of(
-    plan: Plan,
+    plan: UpdatePlan,
     table: TablePlan,
     scalars: Mapping[Var, Facts],
     numbers: Mapping[Var, int],

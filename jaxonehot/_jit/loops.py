@@ -15,7 +15,7 @@ from jaxonehot._jaxpr.sources import Site
 from jaxonehot._jit.reading import ReadingProgram
 from jaxonehot._jit.stages import body_of, carries_of
 from jaxonehot._jit.update import Group, Values
-from jaxonehot._optimizers.rounding import Seed, split
+from jaxonehot._optimizers.rounding import Seed, split_seed
 
 if TYPE_CHECKING:
     from jaxonehot._jit.step import Step, Verdict
@@ -73,7 +73,7 @@ class Loop:
             inputs |= {step.program.invars[position]: entry for position, entry in entries.items()}
             outputs, histories = step.run(list(inputs.values()), histories, seed)
             outputs = list(map(built, outputs))
-            seed = None if seed is None else split(seed, -2)
+            seed = None if seed is None else split_seed(seed, -2)
             return (outputs[: len(carry)], histories, seed), outputs[len(carry) :]
 
         start = [built(given[var]) for var in self._carried], list(histories), seed

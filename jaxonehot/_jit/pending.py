@@ -15,7 +15,7 @@ from jaxonehot._core.ids import id_dtype
 from jaxonehot._core.sharding import Axes, partitioned, spec_of
 from jaxonehot._jaxpr import compat, tracers
 from jaxonehot._jaxpr.compat import Eqn
-from jaxonehot._jaxpr.interpreter import Blocks
+from jaxonehot._jaxpr.interpreter import ShardMapOperand
 from jaxonehot._jaxpr.move_rules import Picks
 from jaxonehot._jit import step_history as ledgers
 from jaxonehot._jit.transitions import TABLE, TransitionShape
@@ -242,18 +242,18 @@ class Stored(Lazy):
             arrays = all_caught_up(self.deferral, self.debts, arrays, self.masks)
         return arrays[self.number].astype(self.aval.dtype)
 
-    def in_blocks(self, eqn: Eqn, position: int) -> Blocks:
+    def in_blocks(self, eqn: Eqn, position: int) -> ShardMapOperand:
         aval = compat.bodies(eqn)[0].invars[position].aval
         return self._blocks(eqn.params["in_specs"][position], lambda _: aval)
 
-    def on_owners(self, owners: Axes) -> Blocks:
+    def on_owners(self, owners: Axes) -> ShardMapOperand:
         type_of = lambda block: jax.typeof(block).update(dtype=self.aval.dtype)
         return self._blocks(jax.P(owners), type_of)
 
-    def _blocks(self, spec: jax.P, type_of: Callable[[Array], Any]) -> Blocks:
+    def _blocks(self, spec: jax.P, type_of: Callable[[Array], Any]) -> ShardMapOperand:
         """Each device gets its blocks of the arrays and of the stamps, and all the spans."""
         of_rows = jax.P(*spec[: len(self.deferral.index_shape)]) if self.deferral else jax.P()
-        return Blocks(
+        return ShardMapOperand(
             (self.arrays, self.debts, self.masks),
             (spec, self.debts and PendingSteps(of_rows, jax.P(), jax.P()), of_rows),  # type: ignore[arg-type]
             lambda blocks: Stored(

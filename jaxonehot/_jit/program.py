@@ -21,7 +21,7 @@ from jaxonehot._jit.stages import free_variables, has_same_type, replacements
 from jaxonehot._jit.step import SMALLEST_TABLE, ReplacedLeaf, Step, flattened
 from jaxonehot._kernels.rounding import rounded_at_random
 from jaxonehot._optimizers.precision import is_narrow
-from jaxonehot._optimizers.rounding import Seed, split
+from jaxonehot._optimizers.rounding import Seed, split_seed
 from jaxonehot._optimizers.tracing import is_tracing_a_step
 
 
@@ -286,7 +286,7 @@ class Traced:
         for key, number in self._numbers.items():
             result = jnp.asarray(built(outputs[number]))
             if result.dtype != dtypes[key] and number in replacements and seed is not None:
-                result = rounded_at_random(result, dtypes[key], split(seed, -3 - number))
+                result = rounded_at_random(result, dtypes[key], split_seed(seed, -3 - number))
             outputs[number] = result if result.dtype == dtypes[key] else result.astype(dtypes[key])
         return self._in_order([*outputs, *histories])
 

@@ -13,7 +13,7 @@ from jaxonehot._core.ids import id_dtype
 from jaxonehot._core.trees import compacted
 from jaxonehot._jaxpr import tracers
 from jaxonehot._jaxpr.compat import Eqn, Program
-from jaxonehot._jaxpr.interpreter import Blocks, built, live_program, trace, variables
+from jaxonehot._jaxpr.interpreter import ShardMapOperand, built, live_program, trace, variables
 from jaxonehot._jaxpr.move_rules import Picks
 from jaxonehot._jaxpr.sources import Site
 from jaxonehot._kernels import IndexedSlices
@@ -115,9 +115,11 @@ class _Probe(Lazy):
     def build(self) -> Array:
         return self._whole
 
-    def in_blocks(self, eqn: Eqn, position: int) -> Blocks:
+    def in_blocks(self, eqn: Eqn, position: int) -> ShardMapOperand:
         arrays = self._for_rows, self._whole
-        return Blocks(arrays, eqn.params["in_specs"][position], lambda blocks: _Probe(*blocks))
+        return ShardMapOperand(
+            arrays, eqn.params["in_specs"][position], lambda blocks: _Probe(*blocks)
+        )
 
     def entry(self, at: Callable[[Any, Picks], Array], picks: Picks) -> Array:
         return at(self._for_rows, picks)

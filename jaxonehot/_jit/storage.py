@@ -22,8 +22,8 @@ from jaxonehot._jaxpr.interpreter import live_eqns
 from jaxonehot._jit.pending import Deferral, PendingSteps, caught_up
 from jaxonehot._kernels import RowProgram, Write
 from jaxonehot._kernels.rounding import row_rounded_at_random
-from jaxonehot._optimizers.plan import Plan, Source, TablePlan, evaluate
-from jaxonehot._optimizers.rounding import Seed, split
+from jaxonehot._optimizers.plan import Source, TablePlan, UpdatePlan, evaluate
+from jaxonehot._optimizers.rounding import Seed, split_seed
 from jaxonehot._optimizers.row_steps import Rows
 
 
@@ -38,7 +38,7 @@ class PendingInputs(NamedTuple):
 
 
 def evaluate_stored(
-    plan: Plan,
+    plan: UpdatePlan,
     inputs: Sequence[Any],
     owners: Sequence[Axes],
     owing: Mapping[int, PendingInputs],
@@ -74,7 +74,7 @@ class _StoredPlan:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: UpdatePlan,
         inputs: Sequence[Any],
         owners: Sequence[Axes],
         owing: Mapping[int, PendingInputs],
@@ -134,7 +134,7 @@ class _StoredPlan:
         seeds = []
         for write, output in zip(program.writes, table.written_outputs, strict=True):
             is_rounded = write.table in narrow and self._seed is not None
-            seeds.append(self._input(split(self._seed, output)) if is_rounded else None)  # type: ignore[arg-type]
+            seeds.append(self._input(split_seed(self._seed, output)) if is_rounded else None)  # type: ignore[arg-type]
 
         is_read = {*program.reads, *numbers, *narrow}
         rows = tuple(source if n in is_read else None for n, source in enumerate(sources))

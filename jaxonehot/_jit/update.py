@@ -30,7 +30,7 @@ from jaxonehot._jit.pending import Deferral, History, IdleRule, fitted_to
 from jaxonehot._jit.storage import PendingInputs, evaluate_stored
 from jaxonehot._jit.symbolic import Facts
 from jaxonehot._kernels import IndexedSlices, barrier
-from jaxonehot._optimizers.plan import Plan, in_layout, row_owners
+from jaxonehot._optimizers.plan import UpdatePlan, in_layout, row_owners
 from jaxonehot._optimizers.planner import read_update
 from jaxonehot._optimizers.rounding import Seed
 from jaxonehot._optimizers.row_steps import Refusal
@@ -102,7 +102,7 @@ class Update:
         self._sharers = self._share_histories()
         """For each history, the numbers of its groups."""
 
-    def _read(self, program: Program) -> Plan:
+    def _read(self, program: Program) -> UpdatePlan:
         pairs = zip(self._layouts, self._positions, strict=True)
         sparse = [SparseInput("the table", layout, position, None) for layout, position in pairs]
         traced = TracedUpdate(program, [], sparse, {}, self._replaced, list)
@@ -112,10 +112,12 @@ class Update:
             refusal.table = None if refusal.position is None else self._inputs[refusal.position]
             raise
 
-    def _idle_steps(self, plan: Plan, number: int, scalars: Mapping[Var, Facts]) -> list[Idle]:
+    def _idle_steps(
+        self, plan: UpdatePlan, number: int, scalars: Mapping[Var, Facts]
+    ) -> list[Idle]:
         """The idle steps of a table that do anything: none, one, or one for each class of row."""
 
-        def read(its_plan: Plan) -> Idle:
+        def read(its_plan: UpdatePlan) -> Idle:
             known = scalars if its_plan is plan else scalars_in(its_plan, self._counters)
             table = its_plan.tables[number]
             return read_idle_step(its_plan, table, known, self._names, self._looked_up)
@@ -136,7 +138,7 @@ class Update:
             raise
         return [idle for idle in idles if not idle.step.does_nothing]
 
-    def _group(self, plan: Plan, number: int, num_ids: int) -> Group:
+    def _group(self, plan: UpdatePlan, number: int, num_ids: int) -> Group:
         outputs = plan.tables[number].written_outputs
         arrays = {self._inputs[self._replaced[each]]: self._outputs[each] for each in outputs}  # type: ignore[index]
         if not (idles := self._idles[number]):

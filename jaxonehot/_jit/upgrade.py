@@ -41,7 +41,7 @@ from jaxonehot._jit.transitions import TABLE, TransitionShape
 from jaxonehot._kernels.rounding import rounded_at_random
 from jaxonehot._optimizers import rounding
 from jaxonehot._optimizers.lazy import optimizer_of
-from jaxonehot._optimizers.plan import Plan, TablePlan
+from jaxonehot._optimizers.plan import TablePlan, UpdatePlan
 from jaxonehot._optimizers.planner import read_update
 from jaxonehot._optimizers.precision import Precision, is_narrow
 from jaxonehot._optimizers.rounding import RoundingState, Seed
@@ -114,7 +114,7 @@ def upgrade_deferred(
         old = [tables[path], *(state_arrays[each] for each in paths)]
         # This is the seed that `catch_up` had, so that a run rounds as it would have.
         number = zlib.crc32(keystr(path).encode()) // 2
-        its_seed = None if seed is None else rounding.split(seed, number)
+        its_seed = None if seed is None else rounding.split_seed(seed, number)
         new_tables[path], *new = _paid(step.form, old, owed[path], its_seed)
         state_arrays.update(zip(paths, new, strict=True))
 
@@ -349,7 +349,7 @@ def _idle_steps(
 def _idle_step(
     traced: TracedUpdate,
     arguments: Arguments,
-    plan: Plan,
+    plan: UpdatePlan,
     table: TablePlan,
     sparse_input: SparseInput,
 ) -> IdleStep:
@@ -380,7 +380,7 @@ def _paid(
         for variable, array in new.items():
             dtype = old[variable].dtype
             if seed is not None and is_narrow(old[variable]):
-                its_seed = rounding.split(seed, variable)
+                its_seed = rounding.split_seed(seed, variable)
                 arrays[variable] = rounded_at_random(array, dtype, its_seed, ledger.stamps.ndim)
             else:
                 arrays[variable] = array.astype(dtype)

@@ -20,12 +20,12 @@ Making the plan computes nothing:
 - `views.py` rewrites an update that slices or flattens its tables, so that they keep their rows.
 - `row_steps.py` says what one equation does to one row, along any number of index axes.
 - `row_axes.py` follows those axes to find the values that are rows of each table, or refuses.
-- `planner.py` turns the update into a `Plan`: the prelude, and a row program for each table.
+- `planner.py` turns the update into a plan: the prelude, and a row program for each table.
 - `cache.py` keeps plans and row programs, so that each is made once.
 
 Running it:
 
-- `plan.py` has the `Plan`, and evaluates it. The kernel `update_rows` reads and writes the rows.
+- `plan.py` has the `UpdatePlan`, and evaluates it. The kernel `update_rows` steps the rows.
 - `checks.py` checks the arguments, `precision.py` chooses the dtypes, and `rounding.py` rounds
   16-bit results at random.
 - `trees.py` has the helpers for trees of gradients, for Equinox models and for sharded state.

@@ -17,7 +17,7 @@ from jax.tree_util import KeyPath, keystr
 from jaxonehot._jaxpr.call_stack import stacklevel_of_caller
 from jaxonehot._jaxpr.compat import Eqn, Program, is_mesh_mismatch
 from jaxonehot._jaxpr.interpreter import variables
-from jaxonehot._optimizers.plan import Plan, TablePlan, is_of_cells
+from jaxonehot._optimizers.plan import TablePlan, UpdatePlan, is_of_cells
 from jaxonehot._optimizers.row_axes import Fill, fill_after, fills_of, what_a_row_is
 from jaxonehot._optimizers.tracing import SparseInput
 from jaxonehot._optimizers.trees import (
@@ -143,7 +143,7 @@ def _ends_with(path: KeyPath, ending: KeyPath) -> bool:
     return path[len(path) - len(ending) :] == ending
 
 
-def warn_if_gradients_are_saved(plan: Plan, sparse_inputs: Sequence[SparseInput]) -> None:
+def warn_if_gradients_are_saved(plan: UpdatePlan, sparse_inputs: Sequence[SparseInput]) -> None:
     """Warn of a user's own accumulator, which no name gives away. It looks like this:
 
         total = total + gradient

@@ -23,8 +23,8 @@ from jaxonehot._optimizers.tracing import (
     Arguments,
     DenseOptimizer,
     DenseUpdate,
-    is_tracing,
     is_tracing_a_step,
+    is_tracing_an_update,
     trace_update,
 )
 from jaxonehot._optimizers.transformation import LazyTransformation, Optimizer, StepRequest
@@ -155,7 +155,7 @@ def _run_lazily(rule: DenseOptimizer, request: StepRequest) -> tuple[Tree, Tree]
 
     sparse = sparse_by_path(grads)
     if not sparse:
-        if not (is_tracing.get() or is_tracing_a_step.get()):
+        if not (is_tracing_an_update.get() or is_tracing_a_step.get()):
             checks.warn_of_dense_table(grads)
         return update(arguments)
 

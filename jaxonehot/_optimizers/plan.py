@@ -1,6 +1,6 @@
 """An optimizer's update as data, which `planner.py` makes, and the code that runs it.
 
-A `Plan` runs in two stages: first its prelude, and then the row programs of all tables together.
+A plan runs in two stages: first its prelude, and then the row programs of all tables together.
 A `Var` here is a variable of the prelude: one of the update's inputs, a constant, or the result of
 one of the prelude's equations.
 
@@ -82,7 +82,7 @@ class TablePlan(NamedTuple):
     """The output that takes the program's result, as a `RowSparse`."""
 
 
-class Plan(NamedTuple):
+class UpdatePlan(NamedTuple):
     """An update, split into what has rows and what has none. Outputs are known by position."""
 
     layouts: Mapping[Var, RowLayout]
@@ -97,7 +97,7 @@ class Plan(NamedTuple):
 
 
 def evaluate(
-    plan: Plan, inputs: Sequence[Array | RowSparse], owners: Sequence[Axes] = ()
+    plan: UpdatePlan, inputs: Sequence[Array | RowSparse], owners: Sequence[Axes] = ()
 ) -> list[Array | RowSparse]:
     """The outputs of the update that `plan` was read from.
 
@@ -171,7 +171,7 @@ def _sparse_update(
     return RowSparse._of([part], gradient.shape, gradient.dtype, distinct, gradient.index_axes)
 
 
-def _merged_for_statistics(plan: Plan, gradients: dict[Var, RowSparse]) -> dict[Var, Merged]:
+def _merged_for_statistics(plan: UpdatePlan, gradients: dict[Var, RowSparse]) -> dict[Var, Merged]:
     """The merged gradient of each table that has a statistic."""
     names = list(dict.fromkeys(statistic.gradient for statistic in plan.statistics.values()))
     parts = [gradients[name]._parts for name in names]

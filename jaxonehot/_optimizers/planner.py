@@ -1,4 +1,4 @@
-"""Reading an optimizer's dense update into a `Plan`. Nothing is computed here.
+"""Reading an optimizer's dense update into a `UpdatePlan`. Nothing is computed here.
 
 The update is first made one flat list of equations. `RowAxes` then says which of them make rows of
 which table. Those become that table's row program, and all the others become the prelude.
@@ -23,7 +23,7 @@ from jaxonehot._jaxpr.interpreter import live_eqns
 from jaxonehot._jaxpr.row_rules import axes_other_than, is_map, shape_of
 from jaxonehot._kernels import RowProgram, Write
 from jaxonehot._optimizers import cache
-from jaxonehot._optimizers.plan import Plan, Source, Statistic, TablePlan, is_of_cells
+from jaxonehot._optimizers.plan import Source, Statistic, TablePlan, UpdatePlan, is_of_cells
 from jaxonehot._optimizers.row_axes import RowAxes, SparseTable
 from jaxonehot._optimizers.row_steps import IndexAxes, Refusal, Rows, row_at
 from jaxonehot._optimizers.tracing import SparseInput, TracedUpdate
@@ -31,7 +31,7 @@ from jaxonehot._optimizers.views import has_views, without_views
 from jaxonehot._rowsparse import RowLayout
 
 
-def read_update(traced: TracedUpdate) -> Plan:
+def read_update(traced: TracedUpdate) -> UpdatePlan:
     """The plan that gives the results of an update on the touched rows alone.
 
     The touched rows of a table are written into the inputs that its outputs replace.
@@ -44,7 +44,7 @@ def read_update(traced: TracedUpdate) -> Plan:
     return cache.cached(key, lambda: _read_in_any_layout(traced))
 
 
-def _read_in_any_layout(traced: TracedUpdate) -> Plan:
+def _read_in_any_layout(traced: TracedUpdate) -> UpdatePlan:
     """The plan for the rows that each gradient names, or failing that, for whole rows."""
     tables = [SparseTable(each.name, each.layout.leading) for each in traced.sparse_inputs]
     sizes = {size for table in tables for size in table.sizes}
@@ -73,7 +73,7 @@ def _read_in_any_layout(traced: TracedUpdate) -> Plan:
             by_gradient[refusal.table] = SparseTable(name, RowLayout(layout.shape))
 
 
-def _read(traced: TracedUpdate, update: Program, tables: Mapping[Var, SparseTable]) -> Plan:
+def _read(traced: TracedUpdate, update: Program, tables: Mapping[Var, SparseTable]) -> UpdatePlan:
     inputs = update.invars
     olds = [None if position is None else inputs[position] for position in traced.replaced]
     row_axes = RowAxes(update, tables, _links(update, traced.sparse_inputs, olds))
@@ -97,7 +97,7 @@ def _read(traced: TracedUpdate, update: Program, tables: Mapping[Var, SparseTabl
     layouts = {gradient: table.layout for gradient, table in tables.items()}
     table_plans = [_read_table(row_axes, gradient, table_outputs[gradient]) for gradient in tables]
     prelude, statistics = _read_prelude(row_axes, update)
-    return Plan(layouts, prelude, statistics, table_plans, dense_outputs)
+    return UpdatePlan(layouts, prelude, statistics, table_plans, dense_outputs)
 
 
 def _must_be_inlined(eqn: Eqn, heights: Collection[int]) -> bool:

@@ -64,7 +64,7 @@ def seed_of_step(state: RoundingState) -> Seed:
     return lax.bitcast_convert_type(bits, jnp.int32)
 
 
-def split(seed: Seed, number: int) -> Seed:
+def split_seed(seed: Seed, number: int) -> Seed:
     """Another seed, for each `number`."""
     bits = mixed(lax.bitcast_convert_type(seed, jnp.uint32) + np.uint32((number + 1) % 2**32))
     return lax.bitcast_convert_type(bits, jnp.int32)
@@ -81,7 +81,9 @@ def stored_at_random(
             assert isinstance(leaf, jax.Array)
             parameter = parameter_of(path, leaf, layouts)
             count = 1 if parameter is None else len(layouts[parameter].axes)
-            rounded[path] = rounded_at_random(leaf, olds[path].dtype, split(seed, number), count)
+            rounded[path] = rounded_at_random(
+                leaf, olds[path].dtype, split_seed(seed, number), count
+            )
     return replaced(new, rounded)
 
 

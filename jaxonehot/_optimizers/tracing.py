@@ -21,7 +21,7 @@ from jaxonehot._optimizers.trees import (
 )
 from jaxonehot._rowsparse import RowLayout, RowSparse
 
-is_tracing = contextvars.ContextVar("is_tracing", default=False)
+is_tracing_an_update = contextvars.ContextVar("is_tracing", default=False)
 """Whether an enclosing `lazy` is tracing the update, which then sees its tables as dense."""
 
 is_tracing_a_step = contextvars.ContextVar("is_tracing_a_step", default=False)
@@ -76,7 +76,7 @@ def trace_update(update: DenseUpdate, arguments: Arguments, applies: bool) -> Tr
     inputs, combine_inputs = partition_arrays(arguments)
     on_arrays = lambda *arrays: update(combine_inputs(arrays))
     context = contextvars.copy_context()
-    context.run(is_tracing.set, True)
+    context.run(is_tracing_an_update.set, True)
     program, combine_outputs = context.run(trace, on_arrays, *map(_as_dense, inputs))
 
     # Each input has a place: the name of its argument, and its path in there.

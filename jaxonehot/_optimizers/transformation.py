@@ -20,7 +20,7 @@ from jaxonehot._core.models import split
 from jaxonehot._optimizers import rounding, trees
 from jaxonehot._optimizers.precision import Dtypes
 from jaxonehot._optimizers.rounding import RoundingState, Seed
-from jaxonehot._optimizers.tracing import Arguments, DenseOptimizer, is_tracing
+from jaxonehot._optimizers.tracing import Arguments, DenseOptimizer, is_tracing_an_update
 from jaxonehot._optimizers.trees import Tree
 
 
@@ -108,7 +108,7 @@ def _check_can_round(arguments: Arguments) -> None:
         raise ValueError(
             "stochastic_rounding needs the parameters. Call update(grads, state, params)."
         )
-    if is_tracing.get():
+    if is_tracing_an_update.get():
         raise ValueError(
             "An optimizer with stochastic_rounding is a part of another, which would round its "
             "results again. Give the key to the outermost lazy."

@@ -23,7 +23,14 @@ from jaxonehot._encoding.array_methods import tag_p
 from jaxonehot._jaxpr import compat, tracers
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import HigherOrder, OperandKind
-from jaxonehot._jaxpr.interpreter import Blocks, EqnHandler, Symbolic, built, conform, interpret
+from jaxonehot._jaxpr.interpreter import (
+    EqnHandler,
+    ShardMapOperand,
+    Symbolic,
+    built,
+    conform,
+    interpret,
+)
 from jaxonehot._jaxpr.rebuilding import BranchResidual, KeptSums, blocks_of, rebuild
 from jaxonehot._jaxpr.row_rules import size_of
 from jaxonehot._sparsify import one_hots
@@ -341,7 +348,7 @@ class _ShardedResidual(Thunk):
         self._body = body._replace(outvars=[body.outvars[position]])
         self._step = step
 
-    def in_blocks(self, eqn: Eqn, position: int) -> Blocks:
+    def in_blocks(self, eqn: Eqn, position: int) -> ShardMapOperand:
         ours, theirs = self.eqn.params, eqn.params
         is_same_map = all(
             ours[key] == theirs[key] for key in ("mesh", "newly_manual_axes", "check_vma")

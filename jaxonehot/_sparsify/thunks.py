@@ -17,7 +17,14 @@ from jaxonehot._core.trees import is_tracer
 from jaxonehot._jaxpr import tracers
 from jaxonehot._jaxpr.compat import Eqn
 from jaxonehot._jaxpr.control_flow import has_bodies
-from jaxonehot._jaxpr.interpreter import Blocks, EqnHandler, Symbolic, as_part_of, built, plain_step
+from jaxonehot._jaxpr.interpreter import (
+    EqnHandler,
+    ShardMapOperand,
+    Symbolic,
+    as_part_of,
+    built,
+    plain_step,
+)
 from jaxonehot._jaxpr.move_rules import Picks
 from jaxonehot._jaxpr.primitives import record_of
 
@@ -49,11 +56,11 @@ class Lazy(Symbolic):
     branches: tuple[Any, Callable[[int], Any]] | None = None
     """If it is a result of a `cond`, the index of that, and a function from branch to value."""
 
-    def in_blocks(self, eqn: Eqn, position: int) -> Blocks:
+    def in_blocks(self, eqn: Eqn, position: int) -> ShardMapOperand:
         blocks = super().in_blocks(eqn, position)
         return blocks._replace(inside=LookupTable) if self.holds_table else blocks
 
-    def on_owners(self, owners: Axes) -> Blocks | None:
+    def on_owners(self, owners: Axes) -> ShardMapOperand | None:
         """How the devices that own its rows can compute them, if it has its own way."""
         return None
 

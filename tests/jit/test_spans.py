@@ -1,6 +1,6 @@
 """One span in float32, against the same steps taken one by one in float64.
 
-A whole run this long takes minutes: `python -m benchmarks.deferred_accuracy --long` makes one.
+A whole run this long takes minutes: `python -m benchmarks.accuracy --long` makes one.
 """
 
 import jax

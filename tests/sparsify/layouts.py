@@ -1,4 +1,4 @@
-"""Stacks, columns, grids and one-hots in any spelling, for a table of any height `n`.
+"""Stacks, columns, grids and one-hots however they are written, for a table of any height `n`.
 
 Each is the table's shape, with `N` for the height, the index axes of its gradient, and a function
 of the table and of ids of shape (4, 3), which are below 11.

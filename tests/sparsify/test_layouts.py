@@ -1,4 +1,4 @@
-"""Stacks, columns, what comes before a lookup, and one-hots in any spelling."""
+"""Stacks, columns, what comes before a lookup, and one-hots however they are written."""
 
 import random
 

@@ -1,8 +1,8 @@
 """A training step under AdamW with a schedule: under `jax.jit`, under `joh.jit`, and by `lazy`.
 
-    python -m benchmarks.deferred
+    python -m benchmarks.adamw
 
-Each contender first trains for a while, so that the rows which are timed have steps to pay.
+Each contender first trains for a while, so that the rows which are timed have steps pending.
 The lazy step keeps no average, since that would cost it the table.
 """
 
@@ -85,7 +85,7 @@ def row_of_table(step, kind, rows, warm_up):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.deferred", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.adamw", description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--warm-up", type=int, default=1000, help="steps before the timed ones")
     arguments = parser.parse_args()

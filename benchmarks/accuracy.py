@@ -1,7 +1,7 @@
 """How far runs in float32 end from dense Optax's in float64, over how far that table moved.
 
-    python -m benchmarks.deferred_accuracy           # Several optimizers, for 2,000 steps.
-    python -m benchmarks.deferred_accuracy --long    # AdamW, for a million steps.
+    python -m benchmarks.accuracy           # Several optimizers, for 2,000 steps.
+    python -m benchmarks.accuracy --long    # AdamW, for a million steps.
 
 Nothing is timed. The loss pulls each row that is looked up towards a random target.
 """
@@ -88,7 +88,7 @@ def long_run(rng, steps=1_000_000, height=1_000_000):
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m benchmarks.deferred_accuracy", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.accuracy", description=__doc__)
     parser.add_argument("--long", action="store_true", help="it takes some minutes")
     runs = long_run if parser.parse_args().long else short_runs
     print("| Optimizer | `jax.jit` | `lazy` | `joh.jit` |")

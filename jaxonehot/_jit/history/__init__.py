@@ -1,1 +1,0 @@
-"""The mathematics of the steps that idle rows put off."""
