@@ -20,7 +20,31 @@ _ATTEMPTS = 5
 
 
 def is_active() -> bool:
-    """Whether programs that are compiled for a CPU from now on can use the native core."""
+    """Whether programs that are compiled for a CPU from now on can use the native core.
+
+    Even then, these go through XLA's own operations, on a CPU and on a GPU:
+
+    - A derivative of a step, or a `vmap` over tables or steps. The kernels have no rules for those.
+    - Arrays that are split over a mesh, outside `shard_map`, since XLA could not split the call.
+    - A program from `jax.export`, which must run without jaxonehot.
+    - An optimizer's step outside `jit`, which copies its tables anyway.
+    - float64 or complex tables, and 64-bit ids. The kernels compute in 32 bits.
+    - Rows of more than 65,536 elements on a CPU, or 1,024 on a GPU, where one warp holds a row.
+    - A rule that uses more than arithmetic, comparisons, roots, powers, `exp`, `log`, `tanh`,
+      reductions of a whole row and entries of a shared vector. Its gradient is still merged.
+
+    On a CPU, so do some lookups that are written as `table[ids]`:
+
+    - One outside `jaxonehot.grad` and `jaxonehot.jit`, one of part of a row, and one within the
+      loss's own `while_loop`, `shard_map` or custom derivative.
+    - One whose table and rows each have fewer than 262,144 elements, since they stay in the cache.
+    - One of at most 64 ids in float32, which XLA fuses with the operations around it. The same
+      holds for such a step of SGD.
+
+    Through XLA, a step on a GPU stores the merged gradient and the new rows: up to four rows for
+    each id under Adam. To bound that memory, tables with like rows share a merge only up to 64 MiB,
+    and larger ones take turns. One whose touched rows may pass 128 MiB is stepped in 16 chunks.
+    """
     return library.loaded() is not None
 
 
@@ -39,7 +63,9 @@ def set_enabled(enabled: bool) -> None:
     """Turn the core off or on, and with it the CUDA kernels for GPUs.
 
     `JAXONEHOT_NATIVE=0` in the environment starts with both off. This call clears JAX's caches, so
-    that each jitted function is compiled again.
+    that each jitted function is compiled again. The values `avx2` and `portable` of that variable
+    limit the core's instruction set. If the core cannot be loaded, or the trial of a CUDA kernel
+    fails, steps go through XLA with one warning.
     """
     library.switch(enabled)
     jax.clear_caches()
@@ -48,13 +74,16 @@ def set_enabled(enabled: bool) -> None:
 def use_huge_pages(tree: Any) -> bool:
     """Move the large CPU arrays of `tree` into huge pages, in which a CPU finds rows sooner.
 
-    The core does so itself for a table that steps keep writing, so this is for tables that are only
-    read, or to move one at once. Call it outside `jit`. No value changes, and donation keeps the
-    arrays where they are. It needs the core and Linux 6.1. It warns and gives False if an array
-    stays as it was.
+    The core does so itself for a table of 8 MB or more, at the fourth step that writes it, unless
+    the system has huge pages set to `never`. That step takes as long as a copy of the table. So
+    this function is for tables that are only read, as in serving, or to move one at once.
+
+    Call it outside `jit`. No value changes, and donation keeps the arrays where they are. It needs
+    the core and Linux 6.1. It warns and gives False if an array stays as it was.
 
     A write splits a huge page while a forked child, such as a data loader's worker, shares it. So
-    call this after the workers have started.
+    call this after the workers have started. The core repeats its own request at steps 8, 16, 32
+    and so on.
     """
     core = library.loaded()
     if core is None:

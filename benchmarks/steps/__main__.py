@@ -1,10 +1,12 @@
-"""Time whole training steps. On a CPU, also rewrite the tables and plot of docs/benchmarks.md."""
+"""Time whole training steps. On a CPU, also rewrite the tables and plot of docs/performance.md."""
 
 import argparse
 import os
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.steps", description=__doc__)
-parser.add_argument("names", nargs="*", help="time only these workloads, and write nothing")
+parser.add_argument(
+    "names", nargs="*", help="time only these; the page is rewritten if they include all its own"
+)
 parser.add_argument("--rehearse", action="store_true", help="time as on a GPU, at a small size")
 args = parser.parse_args()
 

@@ -1,10 +1,4 @@
-"""Reading, writing, adding and merging rows, on whichever platform the program runs.
-
-Keeping XLA from copying a donated table.
-
-XLA writes into a table in place only if it can see that every read comes first. It freely fuses a
-lookup into whatever uses it, the loss say, and then nothing orders that read before the write.
-"""
+"""Reading, writing, adding and merging rows, on whichever platform the program runs."""
 
 from typing import Any, TypeVar
 
@@ -124,7 +118,12 @@ T = TypeVar("T")
 
 
 def barrier(tree: T) -> T:
-    """`tree`, all of whose arrays are computed before any of them is used."""
+    """`tree`, all of whose arrays are computed before any of them is used.
+
+    This keeps XLA from copying a donated table. XLA writes into a table in place only if it can see
+    that every read comes first. It freely fuses a lookup into whatever uses it, the loss say, and
+    then nothing orders that read before the write.
+    """
     arrays, combine = partition(tree, lambda leaf: is_tracer(leaf) and leaf.size > 0)
     if not arrays:
         return tree

@@ -12,10 +12,7 @@ weights, in that order:
     writes:  (Write(table=0, adds=False), Write(table=1, adds=True))
 
 The jaxpr is flat, but for what carries a derivative rule, and the body of a user's `lax.map`.
-
-What the `update_rows` kernel takes and gives, for each table.
-
-The sum of a function of a gradient's merged rows, such as its squared norm.
+The kernel `update_rows` takes a `TableUpdate` for each table, and gives an `Updated`.
 """
 
 import dataclasses
@@ -176,6 +173,8 @@ class Updated(NamedTuple):
 
 
 class Total(NamedTuple):
+    """The sum of a function of a gradient's merged rows, such as its squared norm."""
+
     value: Array
     num_rows: Array
     """How many distinct rows it is the sum of."""

@@ -1,12 +1,12 @@
 """The back end for CPUs that calls the C++ core in `native/`, where that is built.
 
-With no core, each of its kernels is that of `cpu/`.
+With no core, each of its kernels is that of `cpu.py`.
 
-- `kernels.py` has the kernels, and `scope.py` says which operands the core takes.
+- `kernels.py` has the kernels, and says which operands the core takes.
 - `replacing.py` puts a native call in the place of XLA's kernel, when a program is compiled.
-- `calls.py` makes those calls, and `library.py` loads the core.
-- `translation.py` turns a row program into the instructions of `code.py`.
-  `fusing.py` joins some of those.
+- `calls.py` makes those calls. `library.py` loads the core, and `nvrtc.py` the compiler for CUDA.
+- `translation.py` turns a row program into instructions, which `cuda/` also writes its source from.
+  `assembly.py` lays them out for the core.
 """
 
 from jaxonehot._kernels import cpu

@@ -1,7 +1,4 @@
-"""Each native kernel: XLA's own, with its results replaced where the core takes the operands.
-
-Which operands the core takes. All of this is known when a program is traced.
-"""
+"""Each native kernel: XLA's own, with its results replaced where the core takes the operands."""
 
 import dataclasses
 import math
@@ -30,6 +27,9 @@ _LARGE_TABLE = 2**18
 
 _WIDEST_ROW = 2**16
 """Each register of a row program holds a whole row, so a wider one would not stay in any cache."""
+
+
+# Which operands the core takes. All of this is known when a program is traced.
 
 
 def warn_unless_written_in_place(table: Array) -> None:
@@ -96,6 +96,9 @@ def takes_gradient(parts: tuple[IndexedSlices, ...], height: int) -> bool:
         return False
     num_ids = sum(part.ids.size for part in parts)
     return num_ids < 2**31 and math.prod(parts[0].rows.shape[1:]) <= _WIDEST_ROW
+
+
+# The kernels.
 
 
 def pool(table: Table, entries: Entries, num_bags: int | None) -> Array:
