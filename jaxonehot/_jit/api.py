@@ -14,10 +14,10 @@ import numpy as np
 from jax import Array
 
 from jaxonehot._jaxpr.tracers import is_eager, settings
-from jaxonehot._jit.arguments import Call, Chosen, Pattern, taken_apart, type_of
-from jaxonehot._jit.deferred_table import Watch, is_deferred
+from jaxonehot._jit.arguments import ArgumentSet, Call, Pattern, taken_apart, type_of
+from jaxonehot._jit.deferred_table import ReadFlag, is_deferred
 from jaxonehot._jit.explain import Explanation, explanation_of, warnings_of
-from jaxonehot._jit.program import Choices, Traced
+from jaxonehot._jit.program import CallChoices, Traced
 from jaxonehot._optimizers.rounding import checked_key
 
 _READS_BEFORE_A_WARNING = 10
@@ -37,7 +37,7 @@ def jit(
 
     Any sequence of calls gives the values that `jax.jit` would, up to rounding. What cannot go by
     rows runs whole, and a large table that does so gets one `DenseGradientWarning`. The function's
-    `explain(*args)` says which is which, and `lower(*args)` gives the program.
+    `explain(*args)` says which is which.
 
     Where momentum, decay or an average would move the rows outside the batch, the step returns
     deferred tables in place of those arrays. Given back to it, or to another such function that
@@ -47,14 +47,71 @@ def jit(
     Leaves that `jax.jit` would refuse are static, as is all but the arrays of an Equinox module.
     NNX arguments change in place. Under another transform, the function runs as under `jax.jit`.
 
+    **Optimizers.** None is known by name. `jit` reads what the step does to a row whose gradient is
+    zero. That may be linear in the table and its state, and may also divide one decaying moment by
+    the root of another. A leaf with a dense gradient can have any optimizer. These go by rows:
+
+    - `sgd` with momentum, Nesterov and L2; `adam`, `adamw`, `nadam`, `radam`, `yogi`, `rmsprop`,
+      `adagrad`, `adadelta`, `novograd` and `rowwise_adagrad`; `contrib.schedule_free_sgd` and
+      `schedule_free_adamw`.
+    - Any schedule, decoupled decay, `masked`, `partition`, `clip_by_global_norm`, a logged norm of
+      the gradient, `apply_if_finite`, `contrib.reduce_on_plateau`, `ema`, an average of the
+      weights, frozen rows and `accumulate`.
+    - `inject_hyperparams`. Around Adam it needs `static_args=("b1", "b2", "eps_root")`, since the
+      decay rates must be known when the step is traced.
+
+    Under these a table runs whole:
+
+    - `lion`, `adamax`, `amsgrad`, `adabelief`, `adan`, `rprop`, `ftrl`, Adam with `eps_root`, a
+      `max_norm` rule, and a rate for each row under momentum or decay. Their idle steps have no
+      closed form.
+    - An L2 term before Adam, RMSProp or Adagrad, for the same reason. The `weight_decay` of
+      `adadelta` and `rowwise_adagrad` is such a term. Use decoupled decay.
+    - Adam with `b1` well above `b2`, where the error of its idle steps cannot be kept under 1e-3 of
+      their movement. Any `b1 <= b2` goes by rows up to `b1 = 0.99`.
+    - All that `lazy` refuses, such as `lamb`, `adafactor` and `MultiSteps`. They need every row.
+
+    Adam's `eps` and the scale of its second moment may change during a run. Each time that their
+    ratio has moved by over a fifth, all rows are brought up to date, which costs the table.
+    Replacing Adam's count between calls gives the right values, and costs the table once.
+
+    A NaN or infinite scalar that multiplies the gradient, such as a NaN norm under clipping, spoils
+    every row under `jax.jit`. Here it spoils only the rows that the step touches: those of the
+    batch, and up to 256 others that it brings up to date.
+
+    **The loss** may take its gradient by `jax.grad`, `nnx.grad` or `eqx.filter_grad`, and may
+    compute ids from rows that it looked up. A step that uses `jaxonehot.grad` and `lazy` runs as
+    under `jax.jit`, and is still a lazy run.
+
+    **Deferred tables** cost the batch only if they come back in the same places. Swapping or
+    replacing leaves, `pickle`, `quantize`, `grow` and another optimizer all cost the table, and a
+    loop that does so between most of its steps gets one warning. A deferred table is not a
+    `jax.Array`: call `todense` before `flax.serialization`, or before a `jax.tree.map` beside a
+    tree of plain arrays. Each step also brings up to 256 more rows up to date, which keeps the
+    history of pending steps short. Tables under one optimizer share that history. The extra state
+    is about 5 bytes for each row, or for each number of a table that is stored by columns.
+
+    **By default** a table goes by rows if it has at least `2**16 + ids * (40 + 3 * width)` entries,
+    for the ids of one step. If its idle rows move, it needs `2**18 + ids * (200 + 6 * width)`.
+    These numbers are from a CPU, and take the ids to be distinct. The warning is for a table of
+    `2**20` entries or more that runs whole for any other reason.
+
     Args:
         fun: The step. Without it, the result is a decorator.
         sparse: None takes the cheaper way for each leaf. True goes by rows at any size, and warns
             of any table that cannot. False never does. A pytree of these, a prefix of the
             positional arguments, chooses leaf by leaf.
         stochastic_rounding: A PRNG key. With it, the 16-bit arrays that the step replaces are given
-            to it in float32, and their new values are rounded up or down at random.
+            to it in float32, and their new values are rounded up or down at random. Under
+            another transform, a step with a key raises.
         **kwargs: The keywords of `jax.jit`. Donate the tables and their state, or they are copied.
+
+    Returns:
+        A function like `fun`, with two methods that take the same arguments, or a
+        `jax.ShapeDtypeStruct` for any array. `explain` compiles nothing. It gives a line for each
+        large leaf, with the fields `leaf`, `shape`, `by_rows`, `ids` and `reason`, and prints as a
+        table. `lower` gives the program that runs from the second call on. That is only for
+        inspection, since its arguments are not the step's.
 
     >>> @joh.jit(donate_argnums=(0, 1), sparse=True)
     ... def step(table, momentum, ids):
@@ -100,15 +157,15 @@ class Jitted:
         as_traced = lambda *args, **kwargs: self._as_traced(*args, **kwargs)
         self._plainly = jax.jit(functools.update_wrapper(as_traced, fun, updated=()), **options)
         taken = lambda *names: [options.pop(name, None) for name in names]
-        self._static = Chosen.of(fun, *taken("static_argnums", "static_argnames"))
-        self._donated = Chosen.of(fun, *taken("donate_argnums", "donate_argnames"))
+        self._static = ArgumentSet.of(fun, *taken("static_argnums", "static_argnames"))
+        self._donated = ArgumentSet.of(fun, *taken("donate_argnums", "donate_argnames"))
         self._in_shardings, self._out_shardings = taken(*_SHARDINGS)
         self._options = options
         self._patterns: dict[Hashable, Pattern] = {}
         self._traced: dict[Hashable, Traced] = {}
         self._by_signature: dict[Hashable, Traced] = {}
         self._calls = itertools.count(1)
-        self._watch = Watch()
+        self._read_flag = ReadFlag()
         self._num_reads = 0
         self._warned: set[str] = set()
 
@@ -133,7 +190,7 @@ class Jitted:
             if self._is_plain:
                 return self._plainly(*args, **kwargs)
             self._count_reads(number)
-            return traced(call, self._seed(number), self._watch)
+            return traced(call, self._seed(number), self._read_flag)
 
     def _as_traced(self, *args: Any, **kwargs: Any) -> Any:
         """What `_plainly` traces, which is the program that `__call__` would run."""
@@ -144,7 +201,7 @@ class Jitted:
             if not self._is_plain:
                 raise _NotPlain
             self._warn_of_costs(traced)
-            return traced(call, None, self._watch)
+            return traced(call, None, self._read_flag)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The program that steps on from what it returned, to inspect or to compile."""
@@ -186,7 +243,7 @@ class Jitted:
         traced = self._traced.get(key)
         if traced is None:
             donated = call.skeleton.broadcast(self._donated.flags(call.num_args, call.keywords))
-            choices = Choices(
+            choices = CallChoices(
                 self._requests(call),
                 donated,
                 self._key is not None,
@@ -239,9 +296,9 @@ class Jitted:
 
     def _count_reads(self, number: int) -> None:
         """Warn of a loop that brings a table up to date at most of its steps."""
-        if not self._watch.has_seen_a_read:
+        if not self._read_flag.has_seen_a_read:
             return
-        self._watch.has_seen_a_read = False
+        self._read_flag.has_seen_a_read = False
         self._num_reads += 1
         if self._num_reads >= _READS_BEFORE_A_WARNING and 2 * self._num_reads > number:
             message = (

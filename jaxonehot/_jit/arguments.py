@@ -127,14 +127,14 @@ def taken_apart(tree: Any) -> tuple[list[Any], Skeleton]:
     return pattern.arrays(leaves), pattern.skeleton(leaves)
 
 
-class Chosen(NamedTuple):
+class ArgumentSet(NamedTuple):
     """Some arguments, as `static_argnums` and `static_argnames` choose them."""
 
     positions: frozenset[int]
     names: frozenset[str]
 
     @classmethod
-    def of(cls, fun: Callable[..., Any], numbers: Any, names: Any) -> "Chosen":
+    def of(cls, fun: Callable[..., Any], numbers: Any, names: Any) -> "ArgumentSet":
         """As in `jax.jit`, either list implies the other if that is not given."""
         parameters = parameter_names(fun)
         positions = [numbers] if isinstance(numbers, int) else list(numbers or ())
@@ -183,7 +183,7 @@ class Call:
         self,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        static: Chosen,
+        static: ArgumentSet,
         patterns: dict[Hashable, Pattern],
     ) -> None:
         self.num_args = len(args)
@@ -266,7 +266,7 @@ class Call:
         return jax.tree.map(given, result, is_leaf=_is_whole)
 
 
-def _with_statics(args: Sequence[Any], kwargs: dict[str, Any], static: Chosen) -> Any:
+def _with_statics(args: Sequence[Any], kwargs: dict[str, Any], static: ArgumentSet) -> Any:
     hidden = lambda is_static, value: Static(value, type(value)) if is_static else value
     of_args, of_kwargs = static.flags(len(args), kwargs)
     keywords = {name: hidden(of_kwargs[name], value) for name, value in kwargs.items()}

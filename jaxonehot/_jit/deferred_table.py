@@ -1,4 +1,4 @@
-"""What a step returns in place of an array whose idle rows are behind.
+"""What a step returns in place of an array whose idle steps are pending.
 
 No route gives an old value. The object holds nothing that looks like the array, and computes that
 when any code asks: an operator, `jnp` or `np`, `pickle`, or flattening it as a pytree.
@@ -14,9 +14,9 @@ from jax import Array
 
 from jaxonehot._core.trees import StandIn
 from jaxonehot._jit.pending import (
-    Deferral,
-    History,
+    DeferredSpec,
     PendingSteps,
+    StepHistory,
     all_caught_up,
     caught_up_in_place,
 )
@@ -24,15 +24,15 @@ from jaxonehot._jit.pending import (
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _one_caught_up(
-    deferral: Deferral, number: int, debts: PendingSteps, arrays: list[Array]
+    spec: DeferredSpec, number: int, pending: PendingSteps, arrays: list[Array]
 ) -> Array:
-    return all_caught_up(deferral, debts, arrays)[number].astype(arrays[number].dtype)
+    return all_caught_up(spec, pending, arrays)[number].astype(arrays[number].dtype)
 
 
 _caught_up_in_place = jax.jit(caught_up_in_place, static_argnums=0, donate_argnums=2)
 
 
-class Watch:
+class ReadFlag:
     """Tells a step that something has brought one of its tables up to date."""
 
     has_seen_a_read = False
@@ -41,48 +41,47 @@ class Watch:
 class DeferredArrays:
     """A table, its moments and its average as a step left them, and their place in a history."""
 
-    __slots__ = ("arrays", "counts", "current", "deferral", "history", "place", "watch")
+    __slots__ = ("arrays", "counts", "current", "history", "place", "read_flag", "spec")
 
     def __init__(
         self,
-        deferral: Deferral,
+        spec: DeferredSpec,
         arrays: list[Array],
-        history: History,
+        history: StepHistory,
         place: int,
         counts: list[Array],
-        watch: Watch,
+        read_flag: ReadFlag,
     ) -> None:
-        self.deferral = deferral
+        self.spec = spec
         self.arrays = arrays
         self.history = history
         self.place = place
         self.counts = counts
         """The counters that the step returned with them."""
-        self.watch = watch
+        self.read_flag = read_flag
         self.current: dict[int, Array] = {}
         """Those that have been brought up to date, by their numbers."""
 
     @property
-    def debts(self) -> PendingSteps:
-        return self.history.debts(self.place)
+    def pending(self) -> PendingSteps:
+        return self.history.pending(self.place)
 
     def array(self, number: int, donate: bool) -> Array:
-        self.watch.has_seen_a_read |= number not in self.current
+        """The present value of array `number`. With `donate`, all of them catch up in place."""
+        self.read_flag.has_seen_a_read |= number not in self.current
         # The result is kept, so it must not belong to a trace that happens to be running.
         with jax.core.eval_context():
             if number not in self.current and donate:
                 self._catch_up_in_place()
             if number not in self.current:
-                self.current[number] = _one_caught_up(
-                    self.deferral, number, self.debts, self.arrays
-                )
+                self.current[number] = _one_caught_up(self.spec, number, self.pending, self.arrays)
         return self.current[number]
 
     def _catch_up_in_place(self) -> None:
-        self.arrays = _caught_up_in_place(self.deferral, self.debts, self.arrays)
-        history = self.deferral.start(self.arrays[0])
-        stamps = self.deferral.stamps_at(history.now, self.arrays[0])
-        self.history, self.place = history._replace(stamps=(stamps,)), 0
+        self.arrays = _caught_up_in_place(self.spec, self.pending, self.arrays)
+        history = self.spec.start(self.arrays[0])
+        last_updates = self.spec.last_updates_at(history.now, self.arrays[0])
+        self.history, self.place = history._replace(last_updates=(last_updates,)), 0
         self.current = dict(enumerate(self.arrays)) | self.current
 
 
@@ -99,7 +98,7 @@ def _as_stored(name: str) -> property:
 
 @jax.tree_util.register_pytree_node_class
 class DeferredTable(StandIn):
-    """An array that a step under `jaxonehot.jit` returned, some of whose rows are behind.
+    """An array that a step under `jaxonehot.jit` returned, with some idle steps pending.
 
     Given back to the step, or to another such function that looks it up, it costs the batch. Any
     other use brings all of it up to date, once.

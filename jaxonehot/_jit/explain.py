@@ -8,7 +8,7 @@ from jax.extend.core import Var
 
 from jaxonehot._jaxpr.row_rules import shape_of, size_of
 from jaxonehot._jit.program import Traced
-from jaxonehot._jit.step import SMALLEST_TABLE, Step, Verdict
+from jaxonehot._jit.step import SMALLEST_TABLE, StagedStep, Verdict
 from jaxonehot._sparsify import DenseGradientWarning
 from jaxonehot._sparsify.diagnostics import LARGE_LEAF
 
@@ -60,7 +60,7 @@ def explanation_of(traced: Traced) -> Explanation:
     return Explanation(lines)
 
 
-def _way_of(step: Step, var: Var, is_stepped: bool) -> tuple[bool, str]:
+def _way_of(step: StagedStep, var: Var, is_stepped: bool) -> tuple[bool, str]:
     """Whether an input costs only some of its rows, and why."""
     if var in step.verdicts:
         return False, str(step.verdicts[var])

@@ -1,9 +1,13 @@
 """Reading what an update does to the rows that its gradient does not touch.
 
-What an optimizer does to the rows that a gradient does not touch, or why that cannot be put off.
+The update's row program is run on symbols, with a zero gradient. For SGD with momentum that gives
 
-An idle step may be linear in the table and its state. On top of that it may move the table by one
-decaying moment over the root of another, as Adam does. Anything else is refused.
+    momentum += -0.1 * momentum
+    table    += -rate * 0.9 * momentum
+
+Such an *idle step* can be put off if it is linear in the table and its state. On top of that it may
+move the table by one decaying moment over the root of another, as Adam does. Anything else is
+refused, with the reason.
 """
 
 import itertools
@@ -27,24 +31,24 @@ from jaxonehot._jit.symbolic import (
     MINUS_ONE,
     ONE,
     ZERO,
-    Facts,
     Inverse,
     Old,
     Opaque,
     Quotient,
     Scalar,
+    ScalarFacts,
     Sum,
     Unit,
     Value,
     facts_in,
 )
-from jaxonehot._jit.transitions import TABLE, Drift, Place, TransitionShape
+from jaxonehot._jit.transitions import TABLE, AdamCurves, Place, TransitionLayout
 from jaxonehot._optimizers.plan import TablePlan, UpdatePlan
 from jaxonehot._optimizers.row_axes import SparseTable, culprit
 from jaxonehot._optimizers.row_steps import Refusal
 
 THE_TABLE = -1
-"""In a sum from `algebra.py`, the other variables are positions among the arrays of the state."""
+"""In a sum from `symbolic.py`, the other variables are positions among the arrays of the state."""
 
 _STATIC_ARGS = 'With optax.inject_hyperparams, pass static_args=("b1", "b2", "eps_root").'
 
@@ -52,53 +56,54 @@ _STATIC_ARGS = 'With optax.inject_hyperparams, pass static_args=("b1", "b2", "ep
 class IdleStep(NamedTuple):
     """What a zero gradient does to a row of one table."""
 
-    form: TransitionShape
+    layout: TransitionLayout
     state_leaves: tuple[int, ...]
     """For each variable after the table, its position among the arrays of the state."""
     changes: Mapping[Place, Scalar]
-    drift: tuple[Sequence[Scalar], Scalar, Scalar] | None
-    """The fields of a `drift.Step`."""
+    """The difference of its matrix from the identity."""
+    adam: tuple[Sequence[Scalar], Scalar, Scalar] | None
+    """The fields of a `transitions.AdamStep`."""
 
     @property
     def does_nothing(self) -> bool:
-        return not self.form.places
+        return not self.layout.places
 
     @property
     def key(self) -> Hashable:
-        """Steps with equal keys have the same form and the same numbers at every call."""
-        drift = self.drift and (*self.drift[0], *self.drift[1:])
-        return self.form, frozenset(self.changes.items()), drift
+        """Steps with equal keys have the same layout and the same numbers at every call."""
+        adam = self.adam and (*self.adam[0], *self.adam[1:])
+        return self.layout, frozenset(self.changes.items()), adam
 
     @property
     def steady_eps(self) -> float | None:
         """Adam's `eps`, if it is a constant and the scale of `v` follows the counters alone."""
-        if self.drift is None:
+        if self.adam is None:
             return None
-        _, slope, eps = self.drift
+        _, slope, eps = self.adam
         options = list(eps.options or ())
         return options[0] if len(options) == 1 and slope.facts.counters is not None else None
 
     @property
     def counters(self) -> frozenset[Var]:
         """Those that must not jump, for `steady_eps` to hold."""
-        if self.drift is None or self.steady_eps is None:
+        if self.adam is None or self.steady_eps is None:
             return frozenset()
-        _, slope, _ = self.drift
+        _, slope, _ = self.adam
         return slope.facts.counters or frozenset()
 
     def numbers(self, shared: Sequence[Array], dtype: DTypeLike) -> transitions.IdleNumbers:
         compute = lambda scalar: jnp.asarray(scalar.compute(shared), dtype)
-        changes = {place: compute(self.changes.get(place, ZERO)) for place in self.form.places}
-        if self.drift is None:
+        changes = {place: compute(self.changes.get(place, ZERO)) for place in self.layout.places}
+        if self.adam is None:
             return transitions.IdleNumbers(changes, None)
-        weights, slope, eps = self.drift
+        weights, slope, eps = self.adam
         return transitions.IdleNumbers(
             changes, transitions.AdamStep(list(map(compute, weights)), compute(slope), compute(eps))
         )
 
 
-class TableReader(NamedTuple):
-    """Turns the sums that `algebra` gives for one table into an `IdleStep`."""
+class IdleStepReader(NamedTuple):
+    """Turns the sums that `symbolic.py` gives for one table into an `IdleStep`."""
 
     name: str
     state: Sequence[tuple[KeyPath | str, Any]]
@@ -141,6 +146,7 @@ class TableReader(NamedTuple):
         self.refuse(value.cause, reason, advice)
 
     def idle_step(self, changes: Mapping[int, Sum]) -> IdleStep:
+        """The step that adds these `changes` to its variables."""
         linear = {}
         quotient: Quotient | None = None
         weights = {}
@@ -155,6 +161,7 @@ class TableReader(NamedTuple):
                     name = self._name_of(target)
                     self.refuse(None, f"with a zero gradient, its change to {name} is not linear")
 
+        # Only the arrays that take part are numbered, so that the others stay plain arrays.
         involved = {variable for place in linear for variable in place}
         if quotient:
             involved.update([*weights, quotient.variable, quotient.inverse.variable])
@@ -167,20 +174,20 @@ class TableReader(NamedTuple):
         numbers = {variable: number for number, variable in enumerate([THE_TABLE, *state])}
         linear = {(numbers[target], numbers[source]): x for (target, source), x in linear.items()}
 
-        step = IdleStep(TransitionShape(_closure(list(linear)), None), state, linear, None)
+        step = IdleStep(TransitionLayout(_closure(list(linear)), None), state, linear, None)
         if quotient:
             weights = {numbers[target]: weight for target, weight in weights.items()}
             m, v = numbers[quotient.variable], numbers[quotient.inverse.variable]
-            step = self._with_drift(step, weights, m, v, quotient.inverse)
-        if step.form.width > transitions.WIDTH:
+            step = self._with_adam(step, weights, m, v, quotient.inverse)
+        if step.layout.width > transitions.WIDTH:
             self.refuse(None, f"it couples too many arrays of state, {len(state)} in all")
         return step
 
-    def _with_drift(
+    def _with_adam(
         self, step: IdleStep, weights: Mapping[int, Scalar], m: int, v: int, inverse: Inverse
     ) -> IdleStep:
         """The step that also moves some variables by `weights` times `m / (sqrt(v) + eps)`."""
-        coupled = [(target, source) for target, source in step.form.places if target != source]
+        coupled = [(target, source) for target, source in step.layout.places if target != source]
         targets = sorted({*weights, *(target for target, source in coupled if source in weights)})
         if m == v or {m, v} & {*targets, *(target for target, _ in coupled)}:
             self.refuse(None, "it divides by the root of a moment, and one does more than decay")
@@ -196,9 +203,9 @@ class TableReader(NamedTuple):
                 f"with b1={b1:.6g} and b2={b2:.6g}, its momentum moves an idle row for too long",
                 "Any b1 <= b2 works up to b1=0.99.",
             )
-        form = step.form._replace(drift=Drift(m, v, sampling, tuple(targets)))
+        layout = step.layout._replace(adam=AdamCurves(m, v, sampling, tuple(targets)))
         numbers = [weights.get(target, ZERO) for target in targets], inverse.slope, inverse.eps
-        return step._replace(form=form, drift=numbers)
+        return step._replace(layout=layout, adam=numbers)
 
     def _decay(self, change: Scalar, worst: Callable[..., float]) -> float:
         """The factor of a moment. An option of 1 is that of a step which is skipped."""
@@ -218,7 +225,7 @@ def _closure(places: Sequence[Place]) -> tuple[Place, ...]:
         closed |= reached
 
 
-class Idle(NamedTuple):
+class PlannedIdleStep(NamedTuple):
     """The idle step of one class of a table's rows, and where its numbers come from."""
 
     step: IdleStep
@@ -226,11 +233,12 @@ class Idle(NamedTuple):
     """For each variable of the step that takes part, its position among the update's inputs."""
     plan: UpdatePlan
     shared: Sequence[Var]
+    """The values of the plan's prelude from which the step's numbers are computed."""
     rows: np.ndarray | None = None
     """Which rows are of this class, unless all are."""
 
 
-def scalars_in(plan: UpdatePlan, counters: Sequence[Var | None] = ()) -> dict[Var, Facts]:
+def scalars_in(plan: UpdatePlan, counters: Sequence[Var | None] = ()) -> dict[Var, ScalarFacts]:
     """What is known of the values that rows share. `counters` has that of each input, if any."""
     pairs = zip(plan.prelude.invars, counters, strict=False)
     return facts_in(plan.prelude, plan.statistics, {var: x for var, x in pairs if x})
@@ -239,10 +247,10 @@ def scalars_in(plan: UpdatePlan, counters: Sequence[Var | None] = ()) -> dict[Va
 def read_idle_step(
     plan: UpdatePlan,
     table: TablePlan,
-    scalars: Mapping[Var, Facts],
+    scalars: Mapping[Var, ScalarFacts],
     names: Sequence[str],
     looked_up: Collection[int],
-) -> Idle:
+) -> PlannedIdleStep:
     """The idle step of a table, in an update whose inputs have these `names`.
 
     Raises:
@@ -253,22 +261,24 @@ def read_idle_step(
     main = next((position for position in written if position in looked_up), written[0])
     numbers = {inputs[each]: THE_TABLE if each == main else each for each in written}
     state = [(name, var.aval) for name, var in zip(names, inputs, strict=True)]
-    reader = TableReader(names[main], state, shape_of(inputs[main]))
+    reader = IdleStepReader(names[main], state, shape_of(inputs[main]))
     step = idle_step_of(plan, table, scalars, numbers, reader)
     if not step.does_nothing and not jnp.issubdtype(inputs[main].aval.dtype, jnp.floating):
         reader.refuse(None, f"the table is {inputs[main].aval.dtype}, and not real")
 
-    # Under RMSProp only the state is behind, and the table stays a plain array.
-    takes_part = step.form.drift or any(TABLE in place for place in step.form.places)
-    return Idle(step, (main if takes_part else None, *step.state_leaves), plan, table.shared)
+    # Under RMSProp only the state has pending steps, and the table stays a plain array.
+    takes_part = step.layout.adam or any(TABLE in place for place in step.layout.places)
+    return PlannedIdleStep(
+        step, (main if takes_part else None, *step.state_leaves), plan, table.shared
+    )
 
 
 def idle_step_of(
     plan: UpdatePlan,
     table: TablePlan,
-    scalars: Mapping[Var, Facts],
+    scalars: Mapping[Var, ScalarFacts],
     numbers: Mapping[Var, int],
-    reader: TableReader,
+    reader: IdleStepReader,
 ) -> IdleStep:
     """Run a table's row program on symbols, of which `numbers` gives one to each variable."""
     program = table.program

@@ -14,17 +14,17 @@ from jaxonehot._jaxpr.interpreter import built, variables
 from jaxonehot._jaxpr.sources import Site
 from jaxonehot._jit.reading import ReadingProgram
 from jaxonehot._jit.stages import body_of, carries_of
-from jaxonehot._jit.update import Group, Values
+from jaxonehot._jit.update import TableGroup, Values
 from jaxonehot._optimizers.rounding import Seed, split_seed
 
 if TYPE_CHECKING:
-    from jaxonehot._jit.step import Step, Verdict
+    from jaxonehot._jit.step import StagedStep, Verdict
 
 
-class Loop:
-    """A loop whose body is the `step` of some tables. It runs as an `Update` does."""
+class LoopStage:
+    """A loop whose body is the `step` of some tables. It runs as an `UpdateStage` does."""
 
-    def __init__(self, eqn: Eqn, step: "Step") -> None:
+    def __init__(self, eqn: Eqn, step: "StagedStep") -> None:
         self._eqn = eqn
         self._step = step
         self._carries = carries_of(eqn)
@@ -52,10 +52,11 @@ class Loop:
         whole = [x for var, x in self._outside.items() if var not in looked_up]
         return dict.fromkeys(variables([*self._eqn.invars[:first], *whole]))
 
-    def _from_outside(self, group: Group) -> Group:
+    def _from_outside(self, group: TableGroup) -> TableGroup:
+        """A group of the body, in terms of the loop's operands and results."""
         result_of = dict(zip(self._carried, self._eqn.outvars, strict=False))
         arrays = {self._outside[var]: result_of[var] for var in group.arrays}
-        return group._replace(arrays=arrays, behind=tuple(map(self._outside.get, group.behind)))  # type: ignore[arg-type]
+        return group._replace(arrays=arrays, deferred=tuple(map(self._outside.get, group.deferred)))  # type: ignore[arg-type]
 
     def run(
         self, values: Values, stored: Values, histories: Sequence[Any], seed: Seed | None
@@ -89,6 +90,7 @@ class Loop:
         return dict(zip(self._eqn.outvars, [*carry, *ys], strict=True)), list(histories)
 
     def _condition(self, value_of: Callable[[Var], Any]) -> Callable[[Any], Array]:
+        """The condition of a `while_loop`, which may look the tables up too."""
         condition, count = compat.while_condition(self._eqn)
         constants = list(map(value_of, self._eqn.invars[:count]))
 

@@ -14,18 +14,18 @@ from jaxonehot._jaxpr.compat import Program
 from jaxonehot._jaxpr.interpreter import built, interpret, live_eqns, trace, variables
 from jaxonehot._jaxpr.row_rules import shape_of, size_of
 from jaxonehot._jit.arguments import Call, Skeleton, name_of, taken_apart, type_of
-from jaxonehot._jit.counters import counters_in
-from jaxonehot._jit.deferred_table import DeferredArrays, DeferredTable, Watch, is_deferred
-from jaxonehot._jit.pending import Deferral, History, Stored
+from jaxonehot._jit.counters import Counters, counters_in
+from jaxonehot._jit.deferred_table import DeferredArrays, DeferredTable, ReadFlag, is_deferred
+from jaxonehot._jit.pending import DeferredSpec, StepHistory, UpToDateView
 from jaxonehot._jit.stages import free_variables, has_same_type, replacements
-from jaxonehot._jit.step import SMALLEST_TABLE, ReplacedLeaf, Step, flattened
+from jaxonehot._jit.step import SMALLEST_TABLE, ReplacedLeaf, StagedStep, flattened
 from jaxonehot._kernels.rounding import rounded_at_random
 from jaxonehot._optimizers.precision import is_narrow
 from jaxonehot._optimizers.rounding import Seed, split_seed
 from jaxonehot._optimizers.tracing import is_tracing_a_step
 
 
-class Choices(NamedTuple):
+class CallChoices(NamedTuple):
     """What the user has chosen for one kind of call. The lists have an entry for each array."""
 
     requests: Sequence[bool | None]
@@ -35,25 +35,25 @@ class Choices(NamedTuple):
     jit_options: Mapping[str, Any]
 
 
-class Behind(NamedTuple):
-    """A table whose idle steps are put off."""
+class DeferredPositions(NamedTuple):
+    """Where a step takes the deferred arrays of one table."""
 
-    deferral: Deferral
+    spec: DeferredSpec
     positions: tuple[int, ...]
     """Those of its arrays among the inputs."""
     counters: tuple[int, ...]
     """The positions of the counters that must be those that the last call returned."""
 
 
-class Lookups(NamedTuple):
+class DeferredLookups(NamedTuple):
     """Deferred tables of another step, which this function only looks up."""
 
-    deferrals: tuple[Deferral, ...]
+    specs: tuple[DeferredSpec, ...]
     places: tuple[tuple[int, int, int], ...]
     """For each, its position among the inputs, the number of its record, and its number in that."""
 
 
-_NO_LOOKUPS = Lookups((), ())
+_NO_LOOKUPS = DeferredLookups((), ())
 
 
 class Traced:
@@ -63,66 +63,32 @@ class Traced:
     history. What it gives has a *number*: first each value that it computes, and then each history.
     """
 
-    def __init__(self, fun: Callable[..., Any], call: Call, choices: Choices) -> None:
+    def __init__(self, fun: Callable[..., Any], call: Call, choices: CallChoices) -> None:
         self._choices = choices
-        paths = call.skeleton.paths()
-        self.names = [name_of(fun, path) for path in paths]
+        self.names = [name_of(fun, path) for path in call.skeleton.paths()]
         self.types = list(map(type_of, call.arrays))
-        program, self._skeleton = _traced(fun, call, self.types)
-        self._dtypes = [atom.aval.dtype for atom in program.outvars]
-        replaced = self._replacements(program, paths)
-        narrow = {x for new, x in replaced.items() if has_same_type(new, x) and is_narrow(x.aval)}
-        if choices.rounds_at_random and narrow:
-            pairs = zip(program.invars, self.types, strict=True)
-            wide = [
-                x.update(dtype=jnp.dtype("float32")) if var in narrow else x for var, x in pairs
-            ]
-            program = _without_last_casts(_traced(fun, call, wide)[0])
-            replaced = self._replacements(program, paths)
-
-        # A table that is returned as it is goes around the program, so a deferred one stays so.
+        program, replaced = self._trace(fun, call)
         self._position_of = {var: position for position, var in enumerate(program.invars)}
         self._results = list(program.outvars)
-        inputs = zip(program.invars, call.arrays, choices.requests, strict=True)
-        self._tables = tables = [
-            var
-            for var, array, request in inputs
-            if request or is_deferred(array) or size_of(var) >= SMALLEST_TABLE
-        ]
-        passed_on = set(tables if choices.out_shardings is None else ())
-        passed_on.intersection_update(variables(program.outvars))
-        # It must outlive the call, unless it is only the old value of an NNX variable.
-        outputs = zip(program.outvars, self._skeleton.paths(), strict=True)
-        returned = set(variables(atom for atom, (part, *_) in outputs if part.idx == 0))
-        kept = passed_on - (set(replaced.values()) - returned)
-        donations = list(zip(program.invars, choices.donated, strict=True))
-        self._copies = {var for var, is_donated in donations if var in returned and not is_donated}
-        self._donated = [is_donated and var not in kept for var, is_donated in donations]
-        computed = {id(x): x for x in program.outvars if passed_on.isdisjoint(variables([x]))}
-        program = program._replace(outvars=list(computed.values()))
-        program = program._replace(eqns=live_eqns(program))
-        self._numbers = {key: number for number, key in enumerate(computed)}
-        used = set(free_variables(program.eqns, program.outvars))
-        self._used = [position for position, var in enumerate(program.invars) if var in used]
+        self._tables = self._possible_tables(program, call)
 
-        leaves = {
-            old: ReplacedLeaf(self.names[p := self._position_of[old]], choices.requests[p])
-            for old in replaced.values()
-        }
+        unchanged = self._unchanged_tables(program)
+        self._choose_donations(program, replaced, unchanged)
+        program = _without_results(program, unchanged)
+        self._numbers = {id(atom): number for number, atom in enumerate(program.outvars)}
+
         counters = counters_in(program)
-        self.step = Step(program, leaves, replaced, counters)
-        self._replacing = {
-            self._position_of[old]: self._numbers[id(new)] for new, old in replaced.items()
-        }
-        self.stepped = {
-            self._position_of[var] for group in self.step.groups for var in group.arrays
-        }
+        self.step = StagedStep(program, self._leaves(replaced), replaced, counters)
+        groups = self.step.groups
+        self.stepped = {self._position_of[var] for group in groups for var in group.arrays}
+        """The positions of the arrays that are stepped by rows."""
         self._sharers = self._tables_of_each_history()
-        self._lay_out_operands()
-        results = zip(self._results, self._index_of_result, strict=True)
-        self._index_of_count = [i for x, i in results if variables([x]) and x in counters]
+        self._lay_out_operands(replaced)
+        self._lay_out_results(counters)
+
         copied = (position for position in self.stepped if not self._donated[position])
         self.copied = sorted(copied, key=lambda position: (choices.donated[position], position))
+        """Those of `stepped` that XLA must copy, starting with any that the user did not donate."""
         self.is_plain = self._is_plain(call)
         """Whether `jax.jit` can take such a call and its results as they are, at no loss."""
         self.has_run = False
@@ -134,6 +100,55 @@ class Traced:
             **choices.jit_options,
         )
 
+    def _trace(self, fun: Callable[..., Any], call: Call) -> tuple[Program, dict[Var, Var]]:
+        """The program of `fun`, and the input that each of some results replaces."""
+        paths = call.skeleton.paths()
+        program, self._skeleton = _traced(fun, call, self.types)
+        self._dtypes = [atom.aval.dtype for atom in program.outvars]
+        replaced = self._replacements(program, paths)
+        narrow = {x for new, x in replaced.items() if has_same_type(new, x) and is_narrow(x.aval)}
+        if not (self._choices.rounds_at_random and narrow):
+            return program, replaced
+
+        # Only a trace shows which 16-bit arrays are replaced. A second one takes those in float32.
+        pairs = zip(program.invars, self.types, strict=True)
+        wide = [x.update(dtype=jnp.dtype("float32")) if var in narrow else x for var, x in pairs]
+        program = _without_last_casts(_traced(fun, call, wide)[0])
+        return program, self._replacements(program, paths)
+
+    def _possible_tables(self, program: Program, call: Call) -> list[Var]:
+        inputs = zip(program.invars, call.arrays, self._choices.requests, strict=True)
+        return [
+            var
+            for var, array, request in inputs
+            if request or is_deferred(array) or size_of(var) >= SMALLEST_TABLE
+        ]
+
+    def _unchanged_tables(self, program: Program) -> set[Var]:
+        """The tables that are returned as they are. They skip the program, and so stay deferred."""
+        if self._choices.out_shardings is not None:
+            return set()
+        return set(self._tables).intersection(variables(program.outvars))
+
+    def _choose_donations(
+        self, program: Program, replaced: Mapping[Var, Var], unchanged: set[Var]
+    ) -> None:
+        """Donate what the user does, but for the `unchanged` tables that must outlive the call."""
+        outputs = zip(program.outvars, self._skeleton.paths(), strict=True)
+        returned = set(variables(atom for atom, (part, *_) in outputs if part.idx == 0))
+        # The other outputs are NNX states. A replaced table is in those only as an old value.
+        kept = unchanged - (set(replaced.values()) - returned)
+        donations = list(zip(program.invars, self._choices.donated, strict=True))
+        self._copies = {var for var, is_donated in donations if var in returned and not is_donated}
+        self._donated = [is_donated and var not in kept for var, is_donated in donations]
+
+    def _leaves(self, replaced: Mapping[Var, Var]) -> dict[Var, ReplacedLeaf]:
+        leaves = {}
+        for old in replaced.values():
+            position = self._position_of[old]
+            leaves[old] = ReplacedLeaf(self.names[position], self._choices.requests[position])
+        return leaves
+
     def _is_plain(self, call: Call) -> bool:
         has_statics = any(call.skeleton.statics) or any(self._skeleton.statics)
         if call.graph or has_statics or self._passed_on or self.stepped:
@@ -142,18 +157,24 @@ class Traced:
         is_whole = lambda var: var in self.step.leaves or var in self.step.whole_reads
         return all(is_whole(var) or not self.step.is_read(var) for var in self._tables)
 
-    def _tables_of_each_history(self) -> list[list[Behind]]:
-        sharers: dict[int, list[Behind]] = {}
+    def _tables_of_each_history(self) -> list[list[DeferredPositions]]:
+        sharers: dict[int, list[DeferredPositions]] = {}
         for group in self.step.groups:
-            if group.deferral:
-                positions = tuple(self._position_of[var] for var in group.behind)
+            if group.spec:
+                positions = tuple(self._position_of[var] for var in group.deferred)
                 counters = tuple(self._position_of[var] for var in group.counters)
-                table = Behind(group.deferral, positions, counters)
+                table = DeferredPositions(group.spec, positions, counters)
                 sharers.setdefault(group.history, []).append(table)
         return list(sharers.values())
 
-    def _lay_out_operands(self) -> None:
-        """Work out once where each operand and each result goes, so that a call need not."""
+    def _lay_out_operands(self, replaced: Mapping[Var, Var]) -> None:
+        """Work out once which operands are donated and in what order, so that a call need not."""
+        program = self.step.program
+        used = set(free_variables(program.eqns, program.outvars))
+        self._used = [position for position, var in enumerate(program.invars) if var in used]
+        self._replacing = {
+            self._position_of[old]: self._numbers[id(new)] for new, old in replaced.items()
+        }
         for history, tables in enumerate(self._sharers):
             for _, positions, _ in tables:
                 # Each of these is brought up to date from all of them, so all are donated or none.
@@ -173,7 +194,8 @@ class Traced:
         count = len(self._numbers) + len(self._sharers)
         self._order = list(dict.fromkeys([*first, *range(count)]))
 
-        # The inputs that are returned as they are follow the program's results.
+    def _lay_out_results(self, counters: Counters) -> None:
+        """Find each result among the outputs. Those that skip the program follow its own."""
         index_of = {number: index for index, number in enumerate(self._order)}
         self._index_of_new = {position: index_of[n] for position, n in self._replacing.items()}
         self._passed_on: list[Var] = []
@@ -182,8 +204,10 @@ class Traced:
             if id(atom) in self._numbers:
                 self._index_of_result.append(index_of[self._numbers[id(atom)]])
             else:
-                self._index_of_result.append(count + len(self._passed_on))
+                self._index_of_result.append(len(self._order) + len(self._passed_on))
                 self._passed_on.append(atom)
+        results = zip(self._results, self._index_of_result, strict=True)
+        self._index_of_count = [i for x, i in results if variables([x]) and x in counters]
 
     def _replacements(self, program: Program, paths: Sequence[Any]) -> dict[Var, Var]:
         has_rows = lambda atom: variables([atom]) and shape_of(atom)
@@ -196,7 +220,7 @@ class Traced:
 
     # On the host.
 
-    def __call__(self, call: Call, seed: Any, watch: Watch) -> Any:
+    def __call__(self, call: Call, seed: Any, read_flag: ReadFlag) -> Any:
         outputs = self._compiled(*self._operands(call.arrays), seed)
         for var in self._passed_on:
             outputs.append(self._as_result(var, call.arrays[self._position_of[var]]))
@@ -204,9 +228,9 @@ class Traced:
         index_of = self._index_of_new
         for position, tables in enumerate(self._sharers, len(self.types)):
             history = outputs[index_of[position]]
-            for place, (deferral, positions, _) in enumerate(tables):
+            for place, (spec, positions, _) in enumerate(tables):
                 arrays = [outputs[index_of[each]] for each in positions]
-                record = DeferredArrays(deferral, arrays, history, place, counts, watch)
+                record = DeferredArrays(spec, arrays, history, place, counts, read_flag)
                 for number, each in enumerate(positions):
                     outputs[index_of[each]] = DeferredTable(record, number)
         results = [outputs[index] for index in self._index_of_result]
@@ -224,7 +248,7 @@ class Traced:
         """The arguments of `_run`, but for the seed."""
         values = list(arrays)
         for tables in self._sharers:
-            values.append(_go_on(tables, values, is_abstract))
+            values.append(_resumed_history(tables, values, is_abstract))
 
         lookups = _NO_LOOKUPS
         records: list[Any] = []
@@ -233,7 +257,7 @@ class Traced:
         given_away = [values[position] for position in self._given_away]
         return lookups, given_away, [values[position] for position in self._lent], records
 
-    def _take_lookups(self, values: list[Any]) -> tuple[Lookups, list[Any]]:
+    def _take_lookups(self, values: list[Any]) -> tuple[DeferredLookups, list[Any]]:
         """Take out of `values` the deferred tables that are only looked up. The others catch up."""
         records: dict[DeferredArrays, int] = {}
         places = []
@@ -245,8 +269,8 @@ class Traced:
                 values[position] = None
             else:
                 values[position] = _plain(value)
-        lookups = Lookups(tuple(record.deferral for record in records), tuple(places))
-        return lookups, [(record.arrays, record.debts) for record in records]
+        lookups = DeferredLookups(tuple(record.spec for record in records), tuple(places))
+        return lookups, [(record.arrays, record.pending) for record in records]
 
     def _is_only_looked_up(self, position: int, table: DeferredTable) -> bool:
         if position in self.stepped or table._number in table._record.current:
@@ -258,7 +282,7 @@ class Traced:
 
     def _run(
         self,
-        lookups: Lookups,
+        lookups: DeferredLookups,
         given_away: Sequence[Any],
         lent: Sequence[Any],
         records: Sequence[Any],
@@ -271,11 +295,11 @@ class Traced:
             if value is None or position in self.stepped:
                 continue
             if jax.typeof(value).dtype != invars[position].aval.dtype:
-                values[position] = Stored([value], 0, invars[position].aval)
+                values[position] = UpToDateView([value], 0, invars[position].aval)
         for position, record, number in lookups.places:
-            arrays, debts = records[record]
-            values[position] = Stored(
-                arrays, number, invars[position].aval, lookups.deferrals[record], debts
+            arrays, pending = records[record]
+            values[position] = UpToDateView(
+                arrays, number, invars[position].aval, lookups.specs[record], pending
             )
 
         inputs = [values.get(position) for position in range(len(invars))]
@@ -315,6 +339,13 @@ def _traced(fun: Callable[..., Any], call: Call, types: Sequence[Any]) -> tuple[
     return _with_distinct_results(flattened(program)), skeletons[0]
 
 
+def _without_results(program: Program, dropped: set[Var]) -> Program:
+    """`program` with each result once, but for the `dropped` ones."""
+    results = {id(x): x for x in program.outvars if dropped.isdisjoint(variables([x]))}
+    program = program._replace(outvars=list(results.values()))
+    return program._replace(eqns=live_eqns(program))
+
+
 def _with_distinct_results(program: Program) -> Program:
     """A value that is returned twice is copied, as under `jax.jit`, so both can be donated."""
     keys = list(map(id, program.outvars))
@@ -340,11 +371,13 @@ def _without_last_casts(program: Program) -> Program:
     return program._replace(outvars=list(map(wide, program.outvars)))
 
 
-def _go_on(tables: Sequence[Behind], values: list[Any], is_abstract: bool) -> History:
+def _resumed_history(
+    tables: Sequence[DeferredPositions], values: list[Any], is_abstract: bool
+) -> StepHistory:
     """The history from which `tables` go on. In `values`, their arrays become the stored ones."""
     records = [_record_of(table, values) for table in tables]
     history = next((record.history for record in records if record), None)
-    is_in_place = history is not None and len(history.stamps) == len(tables)
+    is_in_place = history is not None and len(history.last_updates) == len(tables)
     for place, (table, record) in enumerate(zip(tables, records, strict=True)):
         if record and record.history is history:
             arrays = record.arrays
@@ -357,36 +390,36 @@ def _go_on(tables: Sequence[Behind], values: list[Any], is_abstract: bool) -> Hi
     if history and is_in_place:
         return history
 
-    join = functools.partial(_joined, [table.deferral for table in tables])
-    stamps = [record.debts.stamps if record else None for record in records]
-    arguments = history, stamps, [values[table.positions[0]] for table in tables]
+    join = functools.partial(_joined, [table.spec for table in tables])
+    last_updates = [record.pending.last_updates if record else None for record in records]
+    arguments = history, last_updates, [values[table.positions[0]] for table in tables]
     return jax.eval_shape(join, *arguments) if is_abstract else join(*arguments)
 
 
 def _joined(
-    deferrals: Sequence[Deferral],
-    history: History | None,
-    stamps: Sequence[Array | None],
+    specs: Sequence[DeferredSpec],
+    history: StepHistory | None,
+    last_updates: Sequence[Array | None],
     tables: Sequence[Any],
-) -> History:
-    """A history for `tables`. Those with `stamps` are of `history`, and the others are current."""
+) -> StepHistory:
+    """A history for `tables`. Those with `last_updates` are of `history`. The rest are current."""
     if history is None:
-        history = deferrals[0].start(jnp.asarray(tables[0]))
+        history = specs[0].start(jnp.asarray(tables[0]))
     else:
         # A table that is not given to the step may still need it, so a copy is what is donated.
-        history = jax.tree.map(jnp.copy, history._replace(stamps=()))
+        history = jax.tree.map(jnp.copy, history._replace(last_updates=()))
     return history._replace(
-        stamps=tuple(
-            deferral.stamps_at(history.now, jnp.asarray(table)) if own is None else own
-            for deferral, own, table in zip(deferrals, stamps, tables, strict=True)
+        last_updates=tuple(
+            spec.last_updates_at(history.now, jnp.asarray(table)) if own is None else own
+            for spec, own, table in zip(specs, last_updates, tables, strict=True)
         )
     )
 
 
-def _record_of(table: Behind, values: Sequence[Any]) -> DeferredArrays | None:
+def _record_of(table: DeferredPositions, values: Sequence[Any]) -> DeferredArrays | None:
     """The record whose arrays are those of `table`, in its order, if the step can go on from it."""
     first = values[table.positions[0]]
-    if type(first) is not DeferredTable or first._record.deferral != table.deferral:
+    if type(first) is not DeferredTable or first._record.spec != table.spec:
         return None
     record = first._record
     for number, position in enumerate(table.positions):
@@ -398,7 +431,7 @@ def _record_of(table: Behind, values: Sequence[Any]) -> DeferredArrays | None:
     return record
 
 
-def _has_jumped(table: Behind, record: DeferredArrays, values: Sequence[Any]) -> bool:
+def _has_jumped(table: DeferredPositions, record: DeferredArrays, values: Sequence[Any]) -> bool:
     """Whether a counter has been replaced. Comparing values would wait for the device."""
     return any(id(values[position]) not in map(id, record.counts) for position in table.counters)
 

@@ -104,6 +104,8 @@ def _no_row(gradient: RowSparse) -> RowSparse:
 
 
 class _Probe(Lazy):
+    """A table that gives its rows from one array, and all of itself from another."""
+
     holds_table = True
 
     def __init__(self, for_rows: Array, whole: Array) -> None:

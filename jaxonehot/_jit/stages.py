@@ -1,10 +1,13 @@
 """Cutting a step into what comes before its tables are stepped, that step, and what comes after.
 
-Finding, in a dense step, the arrays that it replaces and the gradient that steps each of them.
+A jaxpr does not say which result is the new value of which input, or which value is a gradient. So
+those are found first, from what each value is made of:
 
-g = zeros.at[ids].add(rows)        the gradient: the sum of rows that all the others come from
-m = 0.9 * old_m + 0.1 * g          it replaces `old_m`, the only input that it is made from
-w = old_w - m                      it replaces `old_w`, since `old_m` is taken
+    g = zeros.at[ids].add(rows)     the gradient: the sum of rows that all the others come from
+    m = 0.9 * old_m + 0.1 * g       it replaces `old_m`, the only input that it is made from
+    w = old_w - m                   it replaces `old_w`, since `old_m` is taken
+
+Here the first line ends the stage `before`, and the other two are the `update`.
 """
 
 import itertools
@@ -58,6 +61,9 @@ def body_of(loop: Eqn) -> tuple[Program, Sequence[Any]]:
     return body, loop.invars[first:]
 
 
+# Which result replaces which input.
+
+
 def _sources(program: Program, starts: Collection[Var]) -> dict[Var, frozenset[Var]]:
     """For each value, the last of `starts` on each path that leads to it through like rows."""
     sources = {var: frozenset([var]) for var in starts}
@@ -87,11 +93,13 @@ def replacements(
     order = {var: number for number, var in enumerate(inputs)}
     replaced: dict[Var, Var] = {}
     taken: set[Var] = set()
+    # The results with the fewest candidates choose first, as `m` does before `w` above.
     news = sorted(outputs, key=lambda var: len(sources.get(var, ())))
     for is_alike, new in itertools.product([has_same_type, _has_same_shape], news):
         free = [x for x in sources.get(new, ()) if is_alike(x, new) and x not in taken]
 
         def likeness(old: Var, path: KeyPath = outputs[new]) -> tuple[int, int]:
+            # Prefer the input whose path ends most alike, and then the earliest.
             is_same = map(operator.eq, inputs[old][:0:-1], path[:0:-1])
             return sum(itertools.takewhile(bool, is_same)), -order[old]
 
@@ -107,6 +115,9 @@ def has_same_type(one: Any, other: Any) -> bool:
 
 def _has_same_shape(one: Any, other: Any) -> bool:
     return shape_of(one) == shape_of(other)
+
+
+# Which gradient steps each table.
 
 
 def gradients_of(origins: AbstractValues[Origin], outputs: Collection[Var]) -> dict[Var, Var]:
@@ -133,12 +144,12 @@ def _gradients_among(program: Program, sums: set[Var], outputs: Collection[Var])
                 (set(sources[var]).union(*(x for x, _ in met)), {var}.union(*(x for _, x in met)))
             )
 
-    search = _Search(program, sums)
-    found = [(search.gradient_behind(frontier), members) for frontier, members in groups]
+    search = _GradientSearch(program, sums)
+    found = [(search.gradient_before(frontier), members) for frontier, members in groups]
     return {var: gradient for gradient, members in found if gradient for var in members}
 
 
-class _Search:
+class _GradientSearch:
     """Goes back from some sums of rows, through the scalings that an optimizer starts with."""
 
     def __init__(self, program: Program, sums: set[Var]) -> None:
@@ -150,7 +161,7 @@ class _Search:
             for var in set(variables(eqn.invars)):
                 self._num_users[var] = self._num_users.get(var, 0) + 1
 
-    def gradient_behind(self, frontier: set[Var]) -> Var | None:
+    def gradient_before(self, frontier: set[Var]) -> Var | None:
         """The earliest sum that all of `frontier` come from, and that more than one thing reads."""
         gradient = None
         while True:
@@ -233,6 +244,9 @@ def free_variables(eqns: Sequence[Eqn], outvars: Sequence[Any]) -> list[Var]:
     return [var for var in dict.fromkeys(used) if var not in made]
 
 
+# Cutting.
+
+
 class Stages(NamedTuple):
     """Three programs. Each takes inputs of the step and results of those before it."""
 
@@ -252,6 +266,7 @@ def at_gradients(
 ) -> Stages:
     """The stages of a program that makes the new `tables`, and their state, from `gradients`."""
     eqns = live_eqns(origins.program)
+    # An equation is late if it must wait for a finished gradient.
     sums = set(gradients)
     late: set[Any] = set()
     late_eqns: list[Eqn] = []
@@ -273,6 +288,7 @@ def at_gradients(
             results = (var for var in eqn.outvars if var not in tables)
             tall.update(filter(like_rows_test(operands), results))
 
+    # It also has what those need of the late values, and the early ones that it does again.
     update: list[Eqn] = []
     needed = set(tables)
     is_tall = like_rows_test(gradients)
@@ -321,6 +337,7 @@ def _is_redone(eqn: Eqn, wanted: Sequence[Var], is_tall: Callable[[Var], bool]) 
 def _stages(
     program: Program, late: Sequence[Eqn], update: Sequence[Eqn], tables: Collection[Var]
 ) -> Stages:
+    """The three programs, given the `late` equations and those of the `update`."""
     in_update, is_late = set(update), set(late)
     after = _part(program, [eqn for eqn in late if eqn not in in_update], program.outvars)
 
@@ -335,6 +352,7 @@ def _stages(
 
 
 def _part(program: Program, eqns: Sequence[Eqn], outvars: Sequence[Any]) -> Program:
+    """The program that computes `outvars` by `eqns`, and takes all else as inputs."""
     eqns = live_eqns(program._replace(eqns=eqns, outvars=outvars))
     constants = dict(zip(program.constvars, program.consts, strict=True))
     free = free_variables(eqns, outvars)

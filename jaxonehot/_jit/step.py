@@ -1,11 +1,8 @@
-"""Choosing which tables of a step go by rows, and running the step so.
+"""Choosing which tables of a step go by rows, and running its three stages.
 
-Whether a table's step is cheaper by rows or whole.
-
-A dense step streams through its table, so it costs the table's entries. A step by rows pays for
-finding each id's row, and more for each of its entries, since it reaches them at random. Both grow
-alike with the arrays of the optimizer's state, so those are left out. The numbers are from a CPU,
-for ids that seldom repeat, and `benchmarks/crossover.py` checks them.
+The program is first cut at every gradient that might step a table by rows. A gradient that turns
+out to be dense, too costly or refused by the optimizer gets a `Verdict`, and the program is cut
+again without it. If none is left, the tables may still be stepped inside a loop.
 """
 
 import functools
@@ -24,8 +21,8 @@ from jaxonehot._jaxpr.row_rules import size_of
 from jaxonehot._jaxpr.sources import Site
 from jaxonehot._jit import stages
 from jaxonehot._jit.counters import Counters, counters_in_loop
-from jaxonehot._jit.loops import Loop
-from jaxonehot._jit.pending import History, Stored
+from jaxonehot._jit.loops import LoopStage
+from jaxonehot._jit.pending import StepHistory, UpToDateView
 from jaxonehot._jit.reading import ReadingProgram, SparseGradient
 from jaxonehot._jit.stages import (
     body_of,
@@ -35,7 +32,7 @@ from jaxonehot._jit.stages import (
     has_same_type,
     written_by_rows,
 )
-from jaxonehot._jit.update import Group, Update, Values
+from jaxonehot._jit.update import TableGroup, UpdateStage, Values
 from jaxonehot._kernels import barrier
 from jaxonehot._optimizers.rounding import Seed
 from jaxonehot._optimizers.row_steps import Refusal
@@ -46,7 +43,13 @@ from jaxonehot._sparsify.uses import LOSS, Use
 
 
 class Cost(NamedTuple):
-    """That of a step by rows, in entries of a dense step."""
+    """The cost of a step by rows, in entries of a dense step.
+
+    A dense step streams through its table, so it costs the table's entries. A step by rows must
+    find each id's row, and each entry costs more, since it is reached at random. Both grow alike
+    with the arrays of the optimizer's state, so those are left out. The numbers are from a CPU, for
+    ids that seldom repeat, and `benchmarks/crossover.py` checks them.
+    """
 
     fixed: int
     for_each_id: int
@@ -96,7 +99,7 @@ _NO_GRADIENT = Verdict("it is not stepped once, by one sparse gradient")
 class _Cut(NamedTuple):
     programs: stages.Stages
     before: ReadingProgram
-    update: Update | Loop | None
+    update: UpdateStage | LoopStage | None
 
 
 def flattened(program: Program) -> Program:
@@ -113,7 +116,7 @@ def _too_costly(cost: Cost, gradient: SparseGradient) -> Verdict | None:
     return Verdict(reason, is_a_loss=False)
 
 
-class Step:
+class StagedStep:
     """A `flattened` program, some of whose results replace `leaves` among its inputs.
 
     Attributes:
@@ -149,7 +152,7 @@ class Step:
             everything = stages.whole(program)
             cut = _Cut(everything, ReadingProgram(everything.before), None)
         self._stages, self._before, self._update = cut
-        self.groups: list[Group] = self._update.groups if self._update else []
+        self.groups: list[TableGroup] = self._update.groups if self._update else []
         self._group_of = {var: group for group in self.groups for var in group.arrays}
         # These leave the step as they are stored, so the last stage need not bring them up to date.
         self._stored = {x for group in self.groups for x in group.arrays.values() if x in replaced}
@@ -161,13 +164,13 @@ class Step:
             # Such a step has its gradients from `grad`, which reports the dense ones itself.
             self.looked_up = [var for var in self.looked_up if var in self.verdicts]
         for var in self.looked_up:
-            self._judge(var, uses.of([var])[0])
+            self._set_verdict(var, uses.of([var])[0])
 
     @functools.cached_property
     def whole_reads(self) -> dict[Var, Site | None]:
         """The values of which more than some rows are needed, but for a table's own update."""
         reads: dict[Var, Site | None] = dict.fromkeys(self._stages.update.invars)
-        if isinstance(self._update, Loop):
+        if isinstance(self._update, LoopStage):
             reads = self._update.whole_reads
         reads = {var: site for var, site in reads.items() if var not in self._group_of}
         return reads | self._after.survey.whole_reads | self._before.survey.whole_reads
@@ -193,9 +196,10 @@ class Step:
                 survey = before.survey
                 self._read_by_the_loss = survey.whole_reads | self._read_by_the_loss
             found = survey.gradients
+            # Reading the update takes long, so the cheap tests come first.
             verdicts = {x: self._cannot_gain(x, found.get(x), cut, gradient_of) for x in gradients}
             if not any(verdicts.values()):
-                update, verdicts = self._tried(cut.update, {x: found[x] for x in gradients})
+                update, verdicts = self._try_update(cut.update, {x: found[x] for x in gradients})
                 if not any(verdicts.values()):
                     return _Cut(cut, before, update)
             for gradient, verdict in verdicts.items():
@@ -225,15 +229,16 @@ class Step:
         return to_try
 
     def _set_tables(self, among: Collection[Var], tables: Sequence[Var]) -> None:
+        """Of the leaves `among`, count only `tables` as looked up."""
         self.looked_up = [var for var in self.looked_up if var not in among] + list(tables)
 
-    def _tried(
+    def _try_update(
         self, program: Program, gradients: Mapping[Var, SparseGradient]
-    ) -> tuple[Update | None, dict[Var, Verdict | None]]:
+    ) -> tuple[UpdateStage | None, dict[Var, Verdict | None]]:
         """The update by these gradients, and what speaks against each."""
         names = {var: leaf.name for var, leaf in self.leaves.items()}
         try:
-            update = Update(
+            update = UpdateStage(
                 program, gradients, self._replaced, names, self.looked_up, self._counters
             )
         except Refusal as refusal:
@@ -249,6 +254,7 @@ class Step:
         cut: stages.Stages,
         gradient_of: Mapping[Var, Var],
     ) -> Verdict | None:
+        """Why the gradient `var` should not go by rows, whatever the optimizer does with it."""
         olds: Any = {new: self._replaced[new] for new, each in gradient_of.items() if each is var}
         requests = {self.leaves[old].request for old in olds.values()}
         if False in requests:
@@ -263,13 +269,14 @@ class Step:
             return _DENSE
         return None if True in requests else _too_costly(BY_ROWS, gradient)
 
-    def _cannot_defer(self, group: Group, gradient: SparseGradient) -> Verdict | None:
-        if not group.behind:
+    def _cannot_defer(self, group: TableGroup, gradient: SparseGradient) -> Verdict | None:
+        """Why the idle steps of a group should not be put off."""
+        if not group.deferred:
             return None
         is_requested = any(self.leaves[var].request for var in group.arrays)
         if not is_requested and (verdict := _too_costly(DEFERRED, gradient)):
             return verdict
-        if any(var.aval.dtype.itemsize < 4 for var in group.behind):  # type: ignore[attr-defined]
+        if any(var.aval.dtype.itemsize < 4 for var in group.deferred):  # type: ignore[attr-defined]
             return Verdict("a 16-bit array rounds each idle step. Pass stochastic_rounding=key")
         return None
 
@@ -288,14 +295,15 @@ class Step:
             self.verdicts |= loop.verdicts
             if loop.looked_up:
                 self._set_tables(olds.values(), loop.looked_up)
-            # A table that is behind must leave the step as it leaves the loop.
+            # A table with pending steps must leave the step as it leaves the loop.
             pairs = [pair for group in loop.groups for pair in group.arrays.items()]
             if pairs and all(self._replaced.get(new) is old for old, new in pairs):
                 cut = stages.at_loop(self.program, eqn)
                 return _Cut(cut, ReadingProgram(cut.before), loop)
         return None
 
-    def _loop(self, eqn: Eqn, olds: Mapping[int, Var]) -> Loop:
+    def _loop(self, eqn: Eqn, olds: Mapping[int, Var]) -> LoopStage:
+        """The stage for a loop, in which `olds` has the leaf that starts each of some carries."""
         body, operands = body_of(eqn)
         body = flattened(body)
         first = carries_of(eqn)[0].operand - (len(eqn.invars) - len(operands))
@@ -305,9 +313,11 @@ class Step:
             variables([var]) and var not in body.invars and list(body.outvars).count(var) == 1
         )
         replaced = {new: old for new, old in pairs if is_new(new)}
-        return Loop(eqn, Step(body, leaves, replaced, counters_in_loop(eqn, body, self._counters)))
+        return LoopStage(
+            eqn, StagedStep(body, leaves, replaced, counters_in_loop(eqn, body, self._counters))
+        )
 
-    def _judge(self, var: Var, use: Use) -> None:
+    def _set_verdict(self, var: Var, use: Use) -> None:
         """Say why a leaf that is looked up costs all of itself, if it does."""
         verdict = self.verdicts.get(var)
         if self.leaves[var].request is False:
@@ -315,7 +325,7 @@ class Step:
         elif group := self._group_of.get(var):
             sites = (self.whole_reads.get(each) for pair in group.arrays.items() for each in pair)
             if site := next(filter(None, sites), None):
-                verdict = Verdict("it is stepped by rows, but all of it or its state is read", site)
+                verdict = Verdict("all of it or its state is read", site)
         elif verdict is None or verdict is _DENSE:
             culprit = use.blame or use.largest_read
             site = self._read_by_the_loss.get(var) or (culprit.site if culprit else None)
@@ -327,23 +337,25 @@ class Step:
 
     # Running.
 
-    def as_seen(self, stored: Values, histories: Sequence[History], new: bool = False) -> Values:
+    def as_seen(
+        self, stored: Values, histories: Sequence[StepHistory], new: bool = False
+    ) -> Values:
         """`stored`, with the groups' arrays as the program sees them: wide and up to date."""
         values = dict(stored)
         for group in self.groups:
             key = lambda var, group=group: group.arrays[var] if new else var
             for var in map(key, group.arrays):
                 if stored[var].dtype != var.aval.dtype:
-                    values[var] = Stored([stored[var]], 0, var.aval)
-            arrays = [stored[key(var)] for var in group.behind]
-            for number, var in enumerate(map(key, group.behind)):
-                debts = histories[group.history].debts(group.place)
-                values[var] = Stored(arrays, number, var.aval, group.deferral, debts)
+                    values[var] = UpToDateView([stored[var]], 0, var.aval)
+            arrays = [stored[key(var)] for var in group.deferred]
+            for number, var in enumerate(map(key, group.deferred)):
+                pending = histories[group.history].pending(group.place)
+                values[var] = UpToDateView(arrays, number, var.aval, group.spec, pending)
         return values
 
     def run(
-        self, inputs: Sequence[Any], histories: Sequence[History], seed: Seed | None
-    ) -> tuple[list[Any], list[History]]:
+        self, inputs: Sequence[Any], histories: Sequence[StepHistory], seed: Seed | None
+    ) -> tuple[list[Any], list[StepHistory]]:
         """The results and the new histories, which the groups know by their numbers.
 
         The arrays of the groups come and go as they are stored. Any other input may be lazy.

@@ -1,9 +1,11 @@
-"""Running a plan on arrays as they are stored: behind, or in fewer bits than it computes in.
+"""Running a plan on arrays as they are stored: with pending steps, or in fewer bits.
 
 The plan was read from the dense update, so its row programs take rows that are wide and up to date.
 Each is wrapped, and the tables that share one share the wrapped one too:
 
-    rows as stored -> catch up -> widen -> the dense program -> round at random -> rows and a stamp
+    rows as stored -> catch up -> widen -> the dense program -> round at random -> rows as stored
+
+A deferred table also gets the time of this update written for each row that is stepped.
 """
 
 import functools
@@ -16,10 +18,7 @@ from jax import Array
 from jax.extend.core import Var
 
 from jaxonehot._core.sharding import Axes
-from jaxonehot._jaxpr.compat import CALLS
-from jaxonehot._jaxpr.control_flow import inline
-from jaxonehot._jaxpr.interpreter import live_eqns
-from jaxonehot._jit.pending import Deferral, PendingSteps, caught_up
+from jaxonehot._jit.pending import DeferredSpec, PendingSteps, caught_up
 from jaxonehot._kernels import RowProgram, Write
 from jaxonehot._kernels.rounding import row_rounded_at_random
 from jaxonehot._optimizers.plan import Source, TablePlan, UpdatePlan, evaluate
@@ -27,30 +26,30 @@ from jaxonehot._optimizers.rounding import Seed, split_seed
 from jaxonehot._optimizers.row_steps import Rows
 
 
-class PendingInputs(NamedTuple):
-    """Some inputs of a plan that are behind."""
+class DeferredInputs(NamedTuple):
+    """A table's deferred arrays, among the inputs of a plan."""
 
-    deferral: Deferral
+    spec: DeferredSpec
     positions: Sequence[int]
-    debts: PendingSteps
+    pending: PendingSteps
     then: Array | None = None
-    """The stamp for the rows that are stepped, if the plan steps any."""
+    """The new last update of the rows that are stepped, if the plan steps any."""
 
 
 def evaluate_stored(
     plan: UpdatePlan,
     inputs: Sequence[Any],
     owners: Sequence[Axes],
-    owing: Mapping[int, PendingInputs],
+    deferred_inputs: Mapping[int, DeferredInputs],
     seed: Seed | None = None,
 ) -> tuple[list[Any], list[Array]]:
-    """The outputs of `plan`, and the new stamps of each of its tables that is behind.
+    """The outputs of `plan`, and the new last updates of each of its deferred tables.
 
-    `owing` knows those by the positions of their gradients.
+    `deferred_inputs` knows those by the positions of their gradients.
     """
-    stored = _StoredPlan(plan, inputs, owners, owing, seed)
+    stored = _StoredPlan(plan, inputs, owners, deferred_inputs, seed)
     outputs: list[Any] = evaluate(stored.plan, stored.inputs, stored.owners)
-    return outputs[: stored.first_stamps], outputs[stored.first_stamps :]
+    return outputs[: stored.num_plan_outputs], outputs[stored.num_plan_outputs :]
 
 
 class _Operands(NamedTuple):
@@ -58,12 +57,12 @@ class _Operands(NamedTuple):
 
     sources: tuple[Any, ...]
     """For each source of the dense program, its row as stored. It is None if it is not read."""
-    stamp: Any
+    last_update: Any
     masks: tuple[Any, ...]
     shared: tuple[Any, ...]
     """Those of the dense program."""
     now: Any
-    ledgers: tuple[Any, ...]
+    entries: tuple[Any, ...]
     then: Any
     seeds: tuple[Any, ...]
     """For each write of the dense program, a seed if the row is to be rounded."""
@@ -77,23 +76,26 @@ class _StoredPlan:
         plan: UpdatePlan,
         inputs: Sequence[Any],
         owners: Sequence[Axes],
-        owing: Mapping[int, PendingInputs],
+        deferred_inputs: Mapping[int, DeferredInputs],
         seed: Seed | None,
     ) -> None:
         self.inputs = list(inputs)
         self.owners = list(owners)
         self._invars = list(plan.prelude.invars)
         self._given = dict(zip(self._invars, inputs, strict=True))
-        self._owing = {self._invars[position]: each for position, each in owing.items()}
+        self._deferred_inputs = {
+            self._invars[position]: each for position, each in deferred_inputs.items()
+        }
         self._seed = seed
         # This cache must not outlive the trace, since a row program may hold a tracer.
         self._wrapped = functools.cache(_wrapped)
 
-        self.first_stamps = len(plan.dense_outputs)
-        self.first_stamps += sum(len(table.written_outputs) for table in plan.tables)
-        self._num_outputs = self.first_stamps
+        self.num_plan_outputs = len(plan.dense_outputs)
+        self.num_plan_outputs += sum(len(table.written_outputs) for table in plan.tables)
+        self._num_outputs = self.num_plan_outputs
         tables = list(map(self._table, plan.tables))
 
+        # A statistic, such as a norm, may read rows too, so its row program is also wrapped.
         statistics, eqns = dict(plan.statistics), []
         for eqn in plan.prelude.eqns:
             statistic = statistics.get(eqn.outvars[0]) if eqn.outvars else None
@@ -108,28 +110,31 @@ class _StoredPlan:
         self.plan = plan._replace(prelude=prelude, statistics=statistics, tables=tables)
 
     def _input(self, value: Any, owners: Axes = ()) -> Var:
+        """Give the plan one more input."""
         self.inputs.append(value)
         self.owners.append(owners)
         self._invars.append(Var(jax.typeof(value)))
         return self._invars[-1]
 
     def _table(self, table: TablePlan) -> TablePlan:
+        """`table` with its program wrapped, unless all that it reads is wide and up to date."""
         program = table.program
-        owing = self._owing.get(table.gradient)
-        behind = [self._invars[position] for position in owing.positions] if owing else []
+        deferred_inputs = self._deferred_inputs.get(table.gradient)
+        positions = deferred_inputs.positions if deferred_inputs else ()
+        deferred = [self._invars[position] for position in positions]
         sources = list(map(self._as_stored, table.sources))
         narrow = [n for n, source in enumerate(sources) if source != table.sources[n]]
-        if not narrow and not any(source.var in behind for source in sources):
+        if not narrow and not any(source.var in deferred for source in sources):
             return table
 
-        # A row of any of the arrays that are behind is brought up to date from all of them.
-        like = next((source for source in sources if source.var in behind), None)
+        # A row of any of the deferred arrays is brought up to date from all of them.
+        like = next((source for source in sources if source.var in deferred), None)
         if like is None:
-            owing, behind = None, []
-        for var in behind:
+            deferred_inputs, deferred = None, []
+        for var in deferred:
             if like and all(source.var is not var for source in sources):
                 sources.append(self._as_stored(like._replace(var=var)))
-        numbers = tuple([source.var for source in sources].index(var) for var in behind)
+        numbers = tuple([source.var for source in sources].index(var) for var in deferred)
 
         seeds = []
         for write, output in zip(program.writes, table.written_outputs, strict=True):
@@ -140,10 +145,10 @@ class _StoredPlan:
         rows = tuple(source if n in is_read else None for n, source in enumerate(sources))
         operands = _Operands(rows, None, (), tuple(table.shared), None, (), None, tuple(seeds))
         outputs = list(table.written_outputs)
-        if owing:
-            operands = self._with_debts(operands, owing, is_stepped=bool(outputs))
+        if deferred_inputs:
+            operands = self._with_pending(operands, deferred_inputs, is_stepped=bool(outputs))
             # The arrays that are written come first.
-            sources.insert(len(outputs) or len(sources), operands.stamp)
+            sources.insert(len(outputs) or len(sources), operands.last_update)
             sources += filter(None, operands.masks)
             if outputs:
                 outputs.append(self._num_outputs)
@@ -153,8 +158,8 @@ class _StoredPlan:
         leaves = jax.tree.leaves(operands, is_source)
         reads = tuple(sources.index(leaf) for leaf in leaves if is_source(leaf))
         types = jax.tree.map(_type_for_one_row, operands, is_leaf=is_source)
-        deferral = owing and owing.deferral.of_one_row()
-        wrapped = self._wrapped(program, deferral, numbers, types, reads)
+        spec = deferred_inputs and deferred_inputs.spec.of_one_row()
+        wrapped = self._wrapped(program, spec, numbers, types, reads)
         shared = leaves[len(reads) :]
         return table._replace(
             program=wrapped, sources=sources, shared=shared, written_outputs=outputs
@@ -164,19 +169,23 @@ class _StoredPlan:
         given = self._given.get(source.var)
         return source if given is None else source._replace(dtype=given.dtype)
 
-    def _with_debts(self, operands: _Operands, owing: PendingInputs, is_stepped: bool) -> _Operands:
+    def _with_pending(
+        self, operands: _Operands, deferred_inputs: DeferredInputs, is_stepped: bool
+    ) -> _Operands:
         def source(array: Any) -> Source:
-            var = self._input(array, self.owners[owing.positions[0]])
+            var = self._input(array, self.owners[deferred_inputs.positions[0]])
             return Source(var, tuple(range(array.ndim)), array.dtype)
 
-        stamps, now, ledgers = owing.debts
-        masks = [mask if mask is None else jnp.asarray(mask) for mask in owing.deferral.masks()]
+        last_updates, now, entries = deferred_inputs.pending
+        masks = [
+            mask if mask is None else jnp.asarray(mask) for mask in deferred_inputs.spec.masks()
+        ]
         return operands._replace(
-            stamp=source(stamps),
+            last_update=source(last_updates),
             masks=jax.tree.map(source, tuple(masks)),
             now=self._input(now),
-            ledgers=tuple(self._input(ledger.ravel()) for ledger in ledgers),
-            then=self._input(owing.then) if is_stepped else None,
+            entries=tuple(self._input(each.ravel()) for each in entries),
+            then=self._input(deferred_inputs.then) if is_stepped else None,
         )
 
 
@@ -189,15 +198,15 @@ def _type_for_one_row(operand: Source | Var) -> jax.ShapeDtypeStruct:
 
 def _wrapped(
     program: RowProgram,
-    deferral: Deferral | None,
-    behind: tuple[int, ...],
+    spec: DeferredSpec | None,
+    deferred: tuple[int, ...],
     types: _Operands,
     reads: tuple[int, ...],
 ) -> RowProgram:
-    """`program` for rows as they are stored. `behind` has the numbers of some of its sources."""
+    """`program` for rows as they are stored. `deferred` has the numbers of some of its sources."""
     # A row that catches up or is rounded changes by more than what the dense program adds to it.
     writes = [
-        write._replace(adds=False) if write.table in behind or seed is not None else write
+        write._replace(adds=False) if write.table in deferred or seed is not None else write
         for write, seed in zip(program.writes, types.seeds, strict=True)
     ]
     if types.then is not None:
@@ -208,10 +217,10 @@ def _wrapped(
     def on_one_row(row_id: Array, gradient: Array, *leaves: Array) -> list[Array]:
         given: _Operands = structure.unflatten(leaves)
         rows = list(given.sources)
-        if deferral:
-            debts = PendingSteps(given.stamp, given.now, given.ledgers)
-            current = caught_up(deferral, debts, given.masks, [rows[n] for n in behind])
-            for number, row in zip(behind, current, strict=True):
+        if spec:
+            pending = PendingSteps(given.last_update, given.now, given.entries)
+            current = caught_up(spec, pending, given.masks, [rows[n] for n in deferred])
+            for number, row in zip(deferred, current, strict=True):
                 rows[number] = row
 
         pairs = zip(program.reads, program.jaxpr.invars[2:], strict=False)
@@ -227,6 +236,4 @@ def _wrapped(
         return results if given.then is None else [*results, given.then]
 
     first = [var.aval for var in program.jaxpr.invars[:2]]
-    jaxpr = RowProgram.trace(on_one_row, [*first, *leaves]).jaxpr
-    jaxpr = inline(jaxpr, lambda eqn: eqn.primitive.name in CALLS)
-    return RowProgram(jaxpr._replace(eqns=live_eqns(jaxpr)), reads, tuple(writes))
+    return RowProgram.trace(on_one_row, [*first, *leaves], reads, writes).without_calls()

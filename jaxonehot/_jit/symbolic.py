@@ -11,10 +11,9 @@ variables 0 and 1, and `c` for the scalars that correct their bias:
 Any other value is `Opaque`. That does no harm if it is then multiplied by zero, as in RMSProp. To
 teach `jit` another primitive, add a rule to `_RULES`.
 
-The numbers that all the rows of a step share, such as a rate.
-
-Each has its value at this step, what can be said of it at any step, and how it is made. For the
-factor of Adam's momentum under `optax.apply_if_finite`, those are
+A `Scalar` is a number that all the rows share, such as a rate. It has its value at this step, what
+can be said of it at any step, and how it is made. For the factor of Adam's momentum under
+`optax.apply_if_finite`, those are
 
     compute:  lambda shared: select(shared[0], 1.0, 0.9)
     options:  {1.0, 0.9}
@@ -40,13 +39,15 @@ from jaxonehot._jaxpr.primitives import ELEMENTWISE
 from jaxonehot._jit.counters import Counters, counted_on
 from jaxonehot._optimizers import cache
 
+# The numbers that all rows share.
+
 Options = frozenset[float] | None
 """All the values that a number may take, or None if only the run will tell."""
 
 _MOST_OPTIONS = 16
 
 
-class Facts(NamedTuple):
+class ScalarFacts(NamedTuple):
     """What is known of a number when the step is traced."""
 
     options: Options
@@ -57,8 +58,12 @@ class Facts(NamedTuple):
 
     @classmethod
     def of_result(
-        cls, operation: Hashable, operands: Sequence["Facts"], options: Options, is_smooth: bool
-    ) -> "Facts":
+        cls,
+        operation: Hashable,
+        operands: Sequence["ScalarFacts"],
+        options: Options,
+        is_smooth: bool,
+    ) -> "ScalarFacts":
         formula = operation, *(operand.formula for operand in operands)
         counters = _union([operand.counters for operand in operands]) if is_smooth else None
         return cls(options, formula, counters)
@@ -69,14 +74,14 @@ class Scalar:
     """A number that is computed from a row program's shared operands. Equal ones have one value."""
 
     compute: Callable[[Sequence[Array]], Any] = dataclasses.field(compare=False)
-    facts: Facts
+    facts: ScalarFacts
 
     @classmethod
     def of(cls, number: float) -> "Scalar":
-        return cls(lambda shared: number, Facts(frozenset([number]), number, frozenset()))
+        return cls(lambda shared: number, ScalarFacts(frozenset([number]), number, frozenset()))
 
     @classmethod
-    def operand(cls, position: int, facts: Facts) -> "Scalar":
+    def operand(cls, position: int, facts: ScalarFacts) -> "Scalar":
         return _folded(cls(lambda shared: _widened(jnp.reshape(shared[position], ())), facts))
 
     @property
@@ -135,18 +140,20 @@ def applied(eqn: Eqn, operands: Sequence[Scalar]) -> Scalar:
     return _computed(compute, operation, operands, options, _is_smooth(eqn))
 
 
-def facts_in(program: Program, opaque: Collection[Var], counters: Counters) -> dict[Var, Facts]:
-    """Those of each variable. The `opaque` ones depend on more than their equations show."""
+def facts_in(
+    program: Program, opaque: Collection[Var], counters: Counters
+) -> dict[Var, ScalarFacts]:
+    """What is known of each variable. `opaque` ones depend on more than their equations show."""
     follows = {var: frozenset([x]) for var, x in counted_on(program, counters).items()}
-    known = {var: Facts(None, var, follows.get(var)) for var in program.invars}
+    known = {var: ScalarFacts(None, var, follows.get(var)) for var in program.invars}
     for var, value in zip(program.constvars, program.consts, strict=True):
-        known[var] = Facts(options_of_value(value), var, frozenset())
+        known[var] = ScalarFacts(options_of_value(value), var, frozenset())
 
-    def facts_of(atom: Any) -> Facts:
+    def facts_of(atom: Any) -> ScalarFacts:
         if not isinstance(atom, Literal):
             return known[atom]
         formula = atom.aval, np.asarray(atom.val).tobytes()
-        return Facts(options_of_value(atom.val), formula, frozenset())
+        return ScalarFacts(options_of_value(atom.val), formula, frozenset())
 
     # The first variable with a formula stands for it, so that formulas stay shallow.
     firsts: dict[Hashable, Var] = {}
@@ -154,11 +161,11 @@ def facts_in(program: Program, opaque: Collection[Var], counters: Counters) -> d
         operands = list(map(facts_of, eqn.invars))
         options = _options_of(eqn, [x.options for x in operands]) if len(eqn.outvars) == 1 else None
         operation = cache.key_of_operation(eqn), *(var.aval for var in eqn.outvars)
-        made = Facts.of_result(operation, operands, options, _is_smooth(eqn))
+        made = ScalarFacts.of_result(operation, operands, options, _is_smooth(eqn))
         for number, var in enumerate(eqn.outvars):
             first = firsts.setdefault((made.formula, number), var)
-            facts = Facts(made.options, first, follows.get(var, made.counters))
-            known[var] = Facts(None, var, None) if var in opaque else facts
+            facts = ScalarFacts(made.options, first, follows.get(var, made.counters))
+            known[var] = ScalarFacts(None, var, None) if var in opaque else facts
     return known
 
 
@@ -173,7 +180,9 @@ def _computed(
     options: Options,
     is_smooth: bool = True,
 ) -> Scalar:
-    facts = Facts.of_result(operation, [operand.facts for operand in operands], options, is_smooth)
+    facts = ScalarFacts.of_result(
+        operation, [operand.facts for operand in operands], options, is_smooth
+    )
     return _folded(Scalar(compute, facts))
 
 
@@ -259,6 +268,9 @@ def _widened(value: Array) -> Array:
     if jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize < 4:
         return lax.convert_element_type(value, jnp.float32)
     return value
+
+
+# Rows, as sums of terms.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -367,6 +379,7 @@ def _as_scalar(value: Value) -> Scalar | None:
 
 def _result(eqn: Eqn, operands: list[Value]) -> Value:
     name = eqn.primitive.name
+    # An empty sum is zero, and these results are zero whatever an opaque operand holds.
     if name == "mul" and {} in operands:
         return {}
     if name == "div" and operands[0] == {}:
@@ -392,6 +405,9 @@ def _result(eqn: Eqn, operands: list[Value]) -> Value:
     if result is None:
         return Opaque(eqn, frozenset().union(*sums))
     return result
+
+
+# The rules. Each gives None if its result is no sum of terms.
 
 
 def _same(eqn: Eqn, value: Sum) -> Sum | None:

@@ -1,26 +1,26 @@
-"""A span of idle steps as a row of numbers: adding a step to it, and applying it to a table's row.
+"""Many idle steps as one transition: adding a step to it, and applying it to a table's row.
 
-The variables of a row are the table's own, which is variable 0, and those of its state. But for the
-drift of `drift.py`, an idle step is a small matrix on them, and a span is a product of those. With
-momentum and an L2 term, a step is
+**The linear part.** The variables of a row are the table's own, which is variable 0, and those of
+its state. An idle step is a small matrix on them, and a transition is a product of such matrices.
+With momentum and an L2 term, a step is
 
     [table   ]     [1 - rate * l2   -rate * 0.9] [table   ]
     [momentum]  =  [l2               0.9       ] [momentum]
 
-A span keeps the places of its matrix that can be other than the identity's. Each is kept as its
-difference from the identity, and the rounding error of that. So a million decays of 1e-8 add up in
-float32, a factor of 1e-20 keeps its digits too, and a row of zeros is the span of no steps.
+A transition is stored as a row of numbers, for the places of its matrix that can differ from the
+identity. Each is kept as its difference from the identity, and the rounding error of that. So a
+million decays of 1e-8 add up in float32, a factor of 1e-20 keeps its digits too, and a row of zeros
+is the transition of no steps.
 
-How far Adam's idle steps move a row: the one part of a span that is not linear.
-
-A row that was left with the moments `m` and `r**2` is moved, by its `k`th idle step,
+**Adam's displacement** is the one part that is not linear. A row that was left with the moments `m`
+and `r**2` is moved, by its `k`th idle step,
 
     weight[k] * m / (r + eps[k])
 
 The scalars hold the rate, the bias corrections and the decay of both moments. These fractions have
 no closed sum, since `eps[k]` grows as the second moment shrinks. But the sum is `m` times a smooth
-curve in `r` alone, and all rows with one stamp share that curve. So each step is replayed exactly
-at a few values of `r`, from 0 to infinity, and a row interpolates between those:
+*curve* in `r` alone, which all rows that were last updated at one time share. So each step is
+replayed exactly at a few values of `r`, from 0 to infinity, and a row interpolates between those:
 
     u = (r - centre) / (r + centre)          It runs from -1 to 1, and `centre` is near `eps[0]`.
     sum = m * polynomial(u) / (r + centre)
@@ -46,6 +46,7 @@ TOLERANCE = 1e-3
 are chosen to keep well within it, and a rule for which none would is not put off."""
 
 _AIM = 1e-4
+"""The error at which more samples are not worth their cost."""
 
 _SAMPLINGS = ((8, 2), (12, 4), (16, 6), (24, 12), (40, 64))
 """Numbers of samples, each with the best ratio of `centre` to `eps[0]` for the curves that need it.
@@ -59,6 +60,9 @@ _LONGEST = 2**14
 
 _TINY = 1e-30
 """It stands in for an `eps` of zero."""
+
+
+# Adam's displacement.
 
 
 class Sampling(NamedTuple):
@@ -120,16 +124,16 @@ def is_any_nonzero(numbers: Sequence[Array]) -> Array:
     return functools.reduce(jnp.logical_or, [number != 0 for number in numbers])
 
 
-def of_step(
+def curve_terms(
     centre: Array, sampling: Sampling, step: AdamStep, m_left: Array, v_left: Array
 ) -> tuple[Array, Array]:
-    """The centre of each span's curves, and the series that a step of weight 1 adds to them.
+    """The centre of each transition's curves, and the series that a step of weight 1 adds.
 
     Args:
-        centre: One for each span. It is 0 until the span has moved its rows.
+        centre: One for each transition. It is 0 until the transition has moved its rows.
         sampling: How the curves are kept.
         step: The step, which is the same for all.
-        m_left: The share of the momentum that each span's earlier steps have left.
+        m_left: The share of the momentum that each transition's earlier steps have left.
         v_left: The same for the second moment.
     """
     dtype = centre.dtype
@@ -149,8 +153,8 @@ def of_step(
     return centre, jnp.where(moves, terms * (m_left / root_left / step.slope)[:, None], 0)
 
 
-def movement(centre: Array, series: Sequence[Array], m: Array, v: Array) -> Array:
-    """How far a curve moves the row whose moments were `m` and `v` at the start of its span."""
+def displacement(centre: Array, series: Sequence[Array], m: Array, v: Array) -> Array:
+    """How far a curve moves the row whose moments were `m` and `v` when its transition began."""
     centre = jnp.maximum(centre, _TINY)
     inverse = 1 / (jnp.sqrt(v) + centre)
     twice_u = 2 - (4 * centre) * inverse
@@ -164,11 +168,13 @@ def movement(centre: Array, series: Sequence[Array], m: Array, v: Array) -> Arra
     return m * (polynomial * inverse)
 
 
+# Transitions.
+
 TABLE = 0
 """The number of the table among the variables."""
 
 WIDTH = 63
-"""How many numbers a span may have."""
+"""How many numbers a transition may have."""
 
 Place = tuple[int, int]
 """A place of a matrix: the variable that changes, and the one that it takes a share of."""
@@ -176,30 +182,30 @@ Place = tuple[int, int]
 Matrix = Mapping[Place, Array]
 
 Reader = Callable[[int], Array]
-"""Gives the number in a column of a span, in a shape that broadcasts against the rows."""
+"""Gives the number in a column of a transition, in a shape that broadcasts against the rows."""
 
 
-class Drift(NamedTuple):
+class AdamCurves(NamedTuple):
     """Which variables are Adam's moments, and how the curves for them are kept."""
 
     momentum: int
     second_moment: int
     sampling: Sampling
     targets: tuple[int, ...] = (TABLE,)
-    """The variables that drift: the table, and any that take a share of it."""
+    """The variables that Adam moves: the table, and any that take a share of it."""
 
 
-class TransitionShape(NamedTuple):
-    """What the spans of one table hold. In order of their columns:
+class TransitionLayout(NamedTuple):
+    """What each of a table's transitions holds. In order of their columns:
 
     - the difference from the identity at each of `places`;
     - the rounding error of each of those;
-    - with a `drift`, the centre of its curves, a spare column, and the series of each target.
+    - with `adam`, the centre of its curves, a spare column, and the series of each target.
     """
 
     places: tuple[Place, ...]
     """A product of matrices with these places has no others."""
-    drift: Drift | None
+    adam: AdamCurves | None
 
     @property
     def first_of_curve(self) -> int:
@@ -207,14 +213,14 @@ class TransitionShape(NamedTuple):
 
     @property
     def width(self) -> int:
-        if self.drift is None:
+        if self.adam is None:
             return self.first_of_curve
-        return self.first_of_curve + 2 + len(self.drift.targets) * self.drift.sampling.samples
+        return self.first_of_curve + 2 + len(self.adam.targets) * self.adam.sampling.samples
 
     def series_columns(self, target: int) -> range:
-        assert self.drift is not None
-        samples = self.drift.sampling.samples
-        first = self.first_of_curve + 2 + self.drift.targets.index(target) * samples
+        assert self.adam is not None
+        samples = self.adam.sampling.samples
+        first = self.first_of_curve + 2 + self.adam.targets.index(target) * samples
         return range(first, first + samples)
 
 
@@ -223,83 +229,86 @@ class IdleNumbers(NamedTuple):
 
     changes: Matrix
     """Its difference from the identity."""
-    drift: AdamStep | None
+    adam: AdamStep | None
 
     @property
     def does_anything(self) -> Array:
         numbers = list(self.changes.values())
-        if self.drift is not None:
-            numbers += self.drift.weights
+        if self.adam is not None:
+            numbers += self.adam.weights
         return is_any_nonzero(numbers)
 
 
-def extended(form: TransitionShape, spans: Array, step: IdleNumbers) -> Array:
-    """`spans`, one on each row, with one more step."""
-    changes, errors, whole = _matrices(form, lambda column: spans[:, column])
+def extended(layout: TransitionLayout, composed: Array, step: IdleNumbers) -> Array:
+    """The `composed` transitions, one on each row, each with one more step."""
+    changes, errors, whole = _matrices(layout, lambda column: composed[:, column])
     increments = _product(step.changes, whole)
-    sums = [_two_sum(changes[place], errors[place] + increments[place]) for place in form.places]
+    sums = [_two_sum(changes[place], errors[place] + increments[place]) for place in layout.places]
     columns = [total for total, _ in sums] + [error for _, error in sums]
-    if form.drift is None:
+    if layout.adam is None:
         return jnp.stack(columns, axis=1)
 
-    assert step.drift is not None
-    m, v, sampling, targets = form.drift
-    centre = spans[:, form.first_of_curve]
+    assert step.adam is not None
+    m, v, sampling, targets = layout.adam
+    centre = composed[:, layout.first_of_curve]
     v_left = whole.get((v, v), jnp.ones_like(centre))
-    centre, terms = of_step(centre, sampling, step.drift, whole[m, m], v_left)
+    centre, terms = curve_terms(centre, sampling, step.adam, whole[m, m], v_left)
 
-    # What has drifted takes this step's matrix with the rest: it decays, or enters an average.
-    columns_of = {target: form.series_columns(target) for target in targets}
-    old = {target: spans[:, each.start : each.stop] for target, each in columns_of.items()}
+    # This step's matrix also acts on the displacement so far, which decays or enters an average.
+    columns_of = {target: layout.series_columns(target) for target in targets}
+    old = {target: composed[:, each.start : each.stop] for target, each in columns_of.items()}
     shares = _times_vector(step.changes, old)
-    pairs = zip(targets, step.drift.weights, strict=True)
+    pairs = zip(targets, step.adam.weights, strict=True)
     series = [_total([old[target], *shares[target], weight * terms]) for target, weight in pairs]
     columns += [centre, jnp.zeros_like(centre)]
     return jnp.concatenate([jnp.stack(columns, axis=1), *series], axis=1)
 
 
 def applied(
-    form: TransitionShape, spans: Sequence[Reader], old: Mapping[int, Array]
+    layout: TransitionLayout, composed: Sequence[Reader], old: Mapping[int, Array]
 ) -> dict[int, Array]:
-    """What some spans, one after another, do to the `old` rows. Only the first may drift.
+    """What some transitions do in turn to the `old` rows. Only the curves of the first count.
 
     The result has the new row of each variable that changes, but for the table it has what is to be
     added. A decay of 1e-7 is then rounded once with the row, and not first as a factor near 1.
     """
-    changes, _, whole = _matrices(form, spans[0])
-    moved = _drifted(form, spans[0], old)
-    for span in spans[1:]:
-        later_changes, _, later_whole = _matrices(form, span)
+    changes, _, whole = _matrices(layout, composed[0])
+    moved = _displacements(layout, composed[0], old)
+    for transition in composed[1:]:
+        later_changes, _, later_whole = _matrices(layout, transition)
         increments = _product(later_changes, whole)
-        changes = {place: changes[place] + increments[place] for place in form.places}
+        changes = {place: changes[place] + increments[place] for place in layout.places}
         whole = _product(later_whole, whole, has_identity=True)
+        # The later matrix acts on the displacement too.
         shares = _times_vector(later_whole, moved)
         for target in moved:
-            if (target, target) not in form.places:
+            if (target, target) not in layout.places:
                 shares[target].append(moved[target])
         moved = {target: _total(shares[target]) for target in moved}
 
     terms: dict[int, list[Array]] = {}
-    for target, source in form.places:
+    for target, source in layout.places:
         if target not in terms:
-            stays = target != TABLE and (target, target) not in form.places
+            stays = target != TABLE and (target, target) not in layout.places
             terms[target] = [old[target]] if stays else []
         matrix = changes if target == TABLE else whole
         terms[target].append(matrix[target, source] * old[source])
 
-    for target, movement in moved.items():
-        terms.setdefault(target, [] if target == TABLE else [old[target]]).append(movement)
+    for target, distance in moved.items():
+        terms.setdefault(target, [] if target == TABLE else [old[target]]).append(distance)
     return {variable: _total(its_terms) for variable, its_terms in terms.items()}
 
 
-def _drifted(form: TransitionShape, span: Reader, old: Mapping[int, Array]) -> dict[int, Array]:
-    """How far the curves of a span move each variable that drifts."""
-    if form.drift is None:
+def _displacements(
+    layout: TransitionLayout, transition: Reader, old: Mapping[int, Array]
+) -> dict[int, Array]:
+    """How far the curves of a transition move each of their targets."""
+    if layout.adam is None:
         return {}
-    m, v, _, targets = form.drift
-    centre = span(form.first_of_curve)
-    series = {target: list(map(span, form.series_columns(target))) for target in targets}
-    return {target: movement(centre, series[target], old[m], old[v]) for target in targets}
+    m, v, _, targets = layout.adam
+    centre = transition(layout.first_of_curve)
+    series = {target: list(map(transition, layout.series_columns(target))) for target in targets}
+    return {target: displacement(centre, series[target], old[m], old[v]) for target in targets}
 
 
 def _times_vector(matrix: Matrix, vector: Mapping[int, Array]) -> dict[int, list[Array]]:
@@ -314,14 +323,14 @@ def _times_vector(matrix: Matrix, vector: Mapping[int, Array]) -> dict[int, list
     }
 
 
-def _matrices(form: TransitionShape, span: Reader) -> tuple[Matrix, Matrix, Matrix]:
-    """A span's difference from the identity, the rounding error of that, and its whole matrix."""
+def _matrices(layout: TransitionLayout, transition: Reader) -> tuple[Matrix, Matrix, Matrix]:
+    """A transition's difference from the identity, the rounding error of that, and its matrix."""
     changes = {}
     errors = {}
     whole = {}
-    for column, place in enumerate(form.places):
-        changes[place] = span(column)
-        errors[place] = span(len(form.places) + column)
+    for column, place in enumerate(layout.places):
+        changes[place] = transition(column)
+        errors[place] = transition(len(layout.places) + column)
         if place[0] == place[1]:
             whole[place] = (1 + changes[place]) + errors[place]
         else:

@@ -22,13 +22,12 @@ from jaxonehot._jaxpr import compat
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import inline
 from jaxonehot._jaxpr.interpreter import built, interpret, trace
-from jaxonehot._jit import step_history as ledgers
-from jaxonehot._jit import transitions
+from jaxonehot._jit import step_history, transitions
 from jaxonehot._jit.counters import Counters
-from jaxonehot._jit.idle_steps import Idle, by_class_of_row, read_idle_step, scalars_in
-from jaxonehot._jit.pending import Deferral, History, IdleRule, fitted_to
-from jaxonehot._jit.storage import PendingInputs, evaluate_stored
-from jaxonehot._jit.symbolic import Facts
+from jaxonehot._jit.idle_steps import PlannedIdleStep, by_class_of_row, read_idle_step, scalars_in
+from jaxonehot._jit.pending import DeferredSpec, IdleRule, StepHistory, fitted_to
+from jaxonehot._jit.storage import DeferredInputs, evaluate_stored
+from jaxonehot._jit.symbolic import ScalarFacts
 from jaxonehot._kernels import IndexedSlices, barrier
 from jaxonehot._optimizers.plan import UpdatePlan, in_layout, row_owners
 from jaxonehot._optimizers.planner import read_update
@@ -38,19 +37,20 @@ from jaxonehot._optimizers.tracing import SparseInput, TracedUpdate
 from jaxonehot._rowsparse import RowLayout, RowSparse
 
 
-class Group(NamedTuple):
+class TableGroup(NamedTuple):
     """A table and its state, which one gradient steps by rows."""
 
     arrays: dict[Var, Var]
     """For each array that is stepped, its value before and after."""
     num_ids: int
-    deferral: Deferral | None = None
-    behind: tuple[Var, ...] = ()
-    """Those of `arrays` that take part in the idle steps, in the order that `deferral` counts."""
+    spec: DeferredSpec | None = None
+    """It is None if the idle steps do nothing."""
+    deferred: tuple[Var, ...] = ()
+    """Those of `arrays` that take part in the idle steps, in the order that `spec` counts."""
     counters: frozenset[Var] = frozenset()
     """The inputs of the whole step that its idle steps trust to count on without a jump."""
     history: int = -1
-    """The number of its history, if it has a `deferral`."""
+    """The number of its history, if it has a `spec`."""
     place: int = -1
     """Its number among the tables of that history."""
 
@@ -58,7 +58,7 @@ class Group(NamedTuple):
 Values = dict[Var, Any]
 
 
-class Update:
+class UpdateStage:
     """The update `program`, which takes `gradients` in these layouts.
 
     Args:
@@ -113,11 +113,11 @@ class Update:
             raise
 
     def _idle_steps(
-        self, plan: UpdatePlan, number: int, scalars: Mapping[Var, Facts]
-    ) -> list[Idle]:
+        self, plan: UpdatePlan, number: int, scalars: Mapping[Var, ScalarFacts]
+    ) -> list[PlannedIdleStep]:
         """The idle steps of a table that do anything: none, one, or one for each class of row."""
 
-        def read(its_plan: UpdatePlan) -> Idle:
+        def read(its_plan: UpdatePlan) -> PlannedIdleStep:
             known = scalars if its_plan is plan else scalars_in(its_plan, self._counters)
             table = its_plan.tables[number]
             return read_idle_step(its_plan, table, known, self._names, self._looked_up)
@@ -128,6 +128,7 @@ class Update:
             try:
                 idles = [read(plan)]
             except Refusal:
+                # A mask of frozen rows is opaque, but it is a constant within each class of rows.
                 update = inline(self._program, lambda eqn: True)
                 classes = by_class_of_row(update, self._layouts[number].index_shape)
                 if not classes:
@@ -138,47 +139,46 @@ class Update:
             raise
         return [idle for idle in idles if not idle.step.does_nothing]
 
-    def _group(self, plan: UpdatePlan, number: int, num_ids: int) -> Group:
+    def _group(self, plan: UpdatePlan, number: int, num_ids: int) -> TableGroup:
         outputs = plan.tables[number].written_outputs
         arrays = {self._inputs[self._replaced[each]]: self._outputs[each] for each in outputs}  # type: ignore[index]
         if not (idles := self._idles[number]):
-            return Group(arrays, num_ids)
-        behind = [x for idle in idles for x in idle.variables if x is not None]
-        behind = list(dict.fromkeys(behind))
+            return TableGroup(arrays, num_ids)
+        deferred = [x for idle in idles for x in idle.variables if x is not None]
+        deferred = list(dict.fromkeys(deferred))
         rules = [
             IdleRule(
-                idle.step.form,
-                tuple(None if x is None else behind.index(x) for x in idle.variables),
+                idle.step.layout,
+                tuple(None if x is None else deferred.index(x) for x in idle.variables),
                 idle.step.steady_eps,
                 None if idle.rows is None else np.packbits(idle.rows).tobytes(),
             )
             for idle in idles
         ]
         layout = self._layouts[number]
-        deferral = Deferral(tuple(rules), layout.index_shape, ledgers.lap_for(layout.height))
+        period = step_history.period_for(layout.height)
+        spec = DeferredSpec(tuple(rules), layout.index_shape, period)
         counters = frozenset().union(*(idle.step.counters for idle in idles))
-        return Group(arrays, num_ids, deferral, tuple(self._inputs[x] for x in behind), counters)
+        return TableGroup(arrays, num_ids, spec, tuple(self._inputs[x] for x in deferred), counters)
 
     def _share_histories(self) -> list[list[int]]:
-        """Give each deferred group its place in a history, and the longest lap of any in that."""
+        """Give each deferred group its place in a history, and the longest period of any there."""
         alike: dict[Hashable, list[int]] = {}
         for number, (group, idles) in enumerate(zip(self.groups, self._idles, strict=True)):
             if idles:
-                key = wide_dtype(group.behind[0].aval.dtype), *(idle.step.key for idle in idles)  # type: ignore[attr-defined]
+                key = wide_dtype(group.deferred[0].aval.dtype), *(idle.step.key for idle in idles)  # type: ignore[attr-defined]
                 alike.setdefault(key, []).append(number)
         for history, numbers in enumerate(alike.values()):
-            lap = max(self._deferral(number).lap for number in numbers)
+            period = max(self._spec_of_group(number).period for number in numbers)
             for place, number in enumerate(numbers):
-                deferral = self._deferral(number)._replace(lap=lap)
+                spec = self._spec_of_group(number)._replace(period=period)
                 group = self.groups[number]
-                self.groups[number] = group._replace(
-                    deferral=deferral, history=history, place=place
-                )
+                self.groups[number] = group._replace(spec=spec, history=history, place=place)
         return list(alike.values())
 
     def run(
-        self, values: Values, stored: Values, histories: Sequence[History], seed: Seed | None
-    ) -> tuple[Values, list[History]]:
+        self, values: Values, stored: Values, histories: Sequence[StepHistory], seed: Seed | None
+    ) -> tuple[Values, list[StepHistory]]:
         """The results, of which the tables are as they are stored, and the new histories.
 
         `stored` has the arrays of the groups, and `values` the other inputs.
@@ -195,128 +195,137 @@ class Update:
         return dict(zip(self._outputs, outputs, strict=True)), list(histories)
 
     def _run(
-        self, owners: list[Any], inputs: list[Any], histories: list[History], seed: Seed | None
-    ) -> tuple[list[Array], list[History]]:
+        self, owners: list[Any], inputs: list[Any], histories: list[StepHistory], seed: Seed | None
+    ) -> tuple[list[Array], list[StepHistory]]:
         inputs = list(inputs)
         for position, layout in zip(self._positions, self._layouts, strict=True):
             inputs[position] = in_layout(inputs[position], layout)
 
-        owing = self._owing(histories)
+        deferred_inputs = self._deferred_inputs(histories)
+        # The tables of a history have the same idle step, so the first of them gives its numbers.
         all_steps = [
-            [_numbers(idle, inputs, owners, owing, history) for idle in self._idles[numbers[0]]]
+            [
+                _numbers(idle, inputs, owners, deferred_inputs, history)
+                for idle in self._idles[numbers[0]]
+            ]
             for history, numbers in zip(histories, self._sharers, strict=True)
         ]
-        ticks = []
+        history_steps = []
         for history, numbers, steps in zip(histories, self._sharers, all_steps, strict=True):
-            deferral = self._deferral(numbers[0])
-            if deferral.has_unsteady_eps:
+            spec = self._spec_of_group(numbers[0])
+            if spec.has_unsteady_eps:
                 history = self._refit(numbers, history, steps, inputs)
-            ticks.append(tick := _Tick(history, deferral, steps))
+            history_step = _HistoryStep(history, spec, steps)
+            history_steps.append(history_step)
             for number in numbers:
                 position = self._positions[number]
-                inputs[position] = tick.with_sweep(inputs[position])
+                inputs[position] = history_step.with_sweep(inputs[position])
 
-        owing = self._owing([tick.history for tick in ticks], ticks)
-        outputs, stamps = evaluate_stored(self._plan, inputs, owners, owing, seed)
-        stamps_of = dict(zip(owing, stamps, strict=True))
+        # A refit may have changed the histories.
+        histories = [each.history for each in history_steps]
+        deferred_inputs = self._deferred_inputs(histories, history_steps)
+        outputs, last_updates = evaluate_stored(self._plan, inputs, owners, deferred_inputs, seed)
+        last_updates_of = dict(zip(deferred_inputs, last_updates, strict=True))
         return outputs, [
-            tick.after([stamps_of[self._positions[number]] for number in numbers])
-            for tick, numbers in zip(ticks, self._sharers, strict=True)
+            history_step.after([last_updates_of[self._positions[number]] for number in numbers])
+            for history_step, numbers in zip(history_steps, self._sharers, strict=True)
         ]
 
     def _refit(
         self,
         numbers: list[int],
-        history: History,
+        history: StepHistory,
         steps: Sequence[transitions.IdleNumbers],
         inputs: list[Any],
-    ) -> History:
+    ) -> StepHistory:
         """`history`, fitted to the `eps` of this step. The arrays in `inputs` are replaced too."""
-        pairs = zip(self._deferral(numbers[0]).rules, steps, strict=True)
-        drift = next(step.drift for rule, step in pairs if step.drift and rule.eps is None)
+        pairs = zip(self._spec_of_group(numbers[0]).rules, steps, strict=True)
+        adam = next(step.adam for rule, step in pairs if step.adam and rule.eps is None)
         positions = [self._positions[number] for number in numbers]
         # XLA would copy a table for a lookup that came after its rows have caught up.
-        eps, parts = barrier((drift.eps / drift.slope, [inputs[each]._parts for each in positions]))
+        eps, parts = barrier((adam.eps / adam.slope, [inputs[each]._parts for each in positions]))
         for position, its_parts in zip(positions, parts, strict=True):
             inputs[position] = _like(inputs[position], its_parts)
 
-        places = list(map(self._behind, numbers))
+        places = list(map(self._deferred_positions, numbers))
         old = [[inputs[place] for place in each] for each in places]
-        history, new = fitted_to(eps, list(map(self._deferral, numbers)), history, old)
+        history, new = fitted_to(eps, list(map(self._spec_of_group, numbers)), history, old)
         for place, array in zip(itertools.chain(*places), itertools.chain(*new), strict=True):
             inputs[place] = array
         return history
 
-    def _deferral(self, number: int) -> Deferral:
-        deferral = self.groups[number].deferral
-        assert deferral is not None
-        return deferral
+    def _spec_of_group(self, number: int) -> DeferredSpec:
+        spec = self.groups[number].spec
+        assert spec is not None
+        return spec
 
-    def _behind(self, number: int) -> list[int]:
-        """The positions of the arrays of a group that are behind."""
-        return [self._position_of[var] for var in self.groups[number].behind]
+    def _deferred_positions(self, number: int) -> list[int]:
+        """The positions of the arrays of a group that are deferred."""
+        return [self._position_of[var] for var in self.groups[number].deferred]
 
-    def _owing(
-        self, histories: Sequence[History], ticks: Sequence["_Tick"] = ()
-    ) -> dict[int, PendingInputs]:
-        """What is behind, by the position of its gradient."""
+    def _deferred_inputs(
+        self, histories: Sequence[StepHistory], history_steps: Sequence["_HistoryStep"] = ()
+    ) -> dict[int, DeferredInputs]:
+        """Each table's deferred arrays, by the position of its gradient."""
         return {
-            self._positions[number]: PendingInputs(
-                group.deferral,
-                self._behind(number),
-                histories[group.history].debts(group.place),
-                ticks[group.history].then if ticks else None,
+            self._positions[number]: DeferredInputs(
+                group.spec,
+                self._deferred_positions(number),
+                histories[group.history].pending(group.place),
+                history_steps[group.history].then if history_steps else None,
             )
             for number, group in enumerate(self.groups)
-            if group.deferral
+            if group.spec
         }
 
 
-class _Tick:
-    """One step of a history: the numbers of its idle step, for each rule of `deferral`."""
+class _HistoryStep:
+    """One step of a history: the numbers of its idle step, for each rule of `spec`."""
 
     def __init__(
-        self, history: History, deferral: Deferral, steps: Sequence[transitions.IdleNumbers]
+        self, history: StepHistory, spec: DeferredSpec, steps: Sequence[transitions.IdleNumbers]
     ) -> None:
         self.history = history
-        self._deferral = deferral
+        self._spec = spec
         self._steps = steps
-        self._ticks = functools.reduce(jnp.logical_or, [step.does_anything for step in steps])
-        self.then = jnp.where(self._ticks, (history.now + 1) % deferral.lap, history.now)
+        self._advances = functools.reduce(jnp.logical_or, [step.does_anything for step in steps])
+        self.then = jnp.where(self._advances, (history.now + 1) % spec.period, history.now)
         """The time after it. A step that does nothing to idle rows takes none."""
 
     def with_sweep(self, gradient: RowSparse) -> RowSparse:
         """`gradient`, which also touches the rows whose turn it is to catch up."""
         layout = gradient._layout
-        ids = ledgers.swept_ids(self.history.now, self._deferral.lap, layout.height)
-        ids = jnp.where(self._ticks, ids, layout.height)
+        ids = step_history.swept_ids(self.history.now, self._spec.period, layout.height)
+        ids = jnp.where(self._advances, ids, layout.height)
         zeros = jnp.zeros((1, *layout.row_shape), gradient.dtype)
         return gradient + _like(gradient, [IndexedSlices(ids[None], zeros)])
 
-    def after(self, stamps: Sequence[Array]) -> History:
-        """The history after the step, which has read it and written these `stamps`."""
-        history, (rules, _, lap) = self.history, self._deferral
+    def after(self, last_updates: Sequence[Array]) -> StepHistory:
+        """The history after the step, which has read it and written these `last_updates`."""
+        history, (rules, _, period) = self.history, self._spec
         changes = [
-            ledgers.change_by(step, ledger, rule.form, lap, history.now, self._ticks)
-            for step, ledger, rule in zip(self._steps, history.ledgers, rules, strict=True)
+            step_history.writes_of_step(
+                step, entries, rule.layout, period, history.now, self._advances
+            )
+            for step, entries, rule in zip(self._steps, history.entries, rules, strict=True)
         ]
-        # Unless XLA can see that the step's reads of a ledger come first, it copies the ledger.
-        stamps, changes = barrier(vary_like((stamps, changes), stamps))
-        new = map(ledgers.Change.written_to, changes, history.ledgers)
-        return History(tuple(stamps), self.then, tuple(new), history.eps)
+        # Unless XLA can see that the step's reads of the entries come first, it copies them.
+        last_updates, changes = barrier(vary_like((last_updates, changes), last_updates))
+        new = map(step_history.EntryWrites.written_to, changes, history.entries)
+        return StepHistory(tuple(last_updates), self.then, tuple(new), history.eps)
 
 
 def _numbers(
-    idle: Idle,
+    idle: PlannedIdleStep,
     inputs: list[Any],
     owners: list[Any],
-    owing: Mapping[int, PendingInputs],
-    history: History,
+    deferred_inputs: Mapping[int, DeferredInputs],
+    history: StepHistory,
 ) -> transitions.IdleNumbers:
     """The numbers of an idle step at this call, from the rates and the counts that it is given."""
     plan = idle.plan._replace(tables=[], dense_outputs=dict(enumerate(idle.shared)))
-    shared, _ = evaluate_stored(plan, inputs, owners, owing)
-    return idle.step.numbers(shared, history.ledgers[0].dtype)
+    shared, _ = evaluate_stored(plan, inputs, owners, deferred_inputs)
+    return idle.step.numbers(shared, history.entries[0].dtype)
 
 
 def _like(gradient: RowSparse, parts: Sequence[IndexedSlices]) -> RowSparse:

@@ -1,7 +1,7 @@
-"""Opening what `deferred` stored in commit a029431.
+"""Opening what `deferred` stored in version 0.1.0.
 
-That wrapper left idle rows behind in plain arrays, and kept their debts in its state. With all
-that could lie around it, a state was
+That wrapper left idle rows behind in plain arrays, and kept their pending steps in its state.
+With all that could lie around it, a state was
 
     RoundingState(
         inner_state=AccumulateState(
@@ -11,9 +11,10 @@ that could lie around it, a state was
         ...
     )
 
-The last three of a `DeferredState` are trees like the parameters, with the fields of a `_Ledger`.
-The history holds the numbers of each step that was taken, but not which arrays they act on. That
-is read from the optimizer, and checked against the signature in the clock.
+The last three of a `DeferredState` are trees like the parameters, whose leaves make up a
+`_SavedHistory`. A *stamp* is the time of a row's last update. The history holds the numbers of each
+step that was taken, but not which arrays they act on. That is read from the optimizer, and
+checked against the signature in the clock.
 
 A checkpoint that is restored with no target has mappings for all of these classes. So each leaf is
 found by the names along its path.
@@ -34,10 +35,9 @@ from jax.tree_util import KeyPath, keystr
 from jaxonehot._core.models import split
 from jaxonehot._core.sharding import partitioned, spec_of
 from jaxonehot._core.trees import is_tracer
-from jaxonehot._jit import step_history as ledgers
-from jaxonehot._jit import transitions
-from jaxonehot._jit.idle_steps import THE_TABLE, IdleStep, TableReader, idle_step_of, scalars_in
-from jaxonehot._jit.transitions import TABLE, TransitionShape
+from jaxonehot._jit import step_history, transitions
+from jaxonehot._jit.idle_steps import THE_TABLE, IdleStep, IdleStepReader, idle_step_of, scalars_in
+from jaxonehot._jit.transitions import TABLE, TransitionLayout
 from jaxonehot._kernels.rounding import rounded_at_random
 from jaxonehot._optimizers import rounding
 from jaxonehot._optimizers.lazy import optimizer_of
@@ -62,7 +62,7 @@ Names = tuple[str, ...]
 
 Leaves = dict[Names, Any]
 
-_LEDGER_FIELDS = ("stamps", "clocks", "histories")
+_HISTORY_FIELDS = ("stamps", "clocks", "histories")
 
 
 def upgrade_deferred(
@@ -77,12 +77,16 @@ def upgrade_deferred(
     Rows of that run's arrays may be many steps behind. Here they take those steps, so that the
     results are the dense run's, and go on under `jit` or `jax.jit`. The arguments stay as they are.
 
+    To go on with the run, drop `deferred` and `catch_up` from the step, write `jax.grad` for
+    `jaxonehot.grad`, and put the step under `jaxonehot.jit`.
+
     A run with `stochastic_rounding` rounds those steps at random too. Its key stays in the state
     only if `tx` has one, as `lazy(adam, stochastic_rounding=key)` does.
 
     Args:
-        tx: The optimizer without that wrapper: `accumulate(adam, 2)` for what was
-            `accumulate(deferred(adam), 2)`. A round that had begun goes on.
+        tx: The optimizer without that wrapper: `adam` for what was `deferred(adam)`, and
+            `accumulate(adam, 2)` for `accumulate(deferred(adam), 2)`. A round that had begun
+            goes on.
         params: The parameters that were stored with `state`, in the tree or the model that is
             to be trained.
         state: As unpickled, or as Orbax or `flax.serialization` restore it with no target.
@@ -100,11 +104,11 @@ def upgrade_deferred(
     stored = _unwrapped(_by_names(state))
     model = split(params)
     trained = _trained(model.state, stored)
-    owed = _owed_ledgers(trained, stored)
+    pending = _pending_histories(trained, stored)
     own_state = _own_state(optimizer, trained, stored)
 
     dense_state = own_state.inner_opt_state if stored.accumulates else own_state
-    steps = _idle_steps(optimizer.rule, trained, dense_state, owed, extra_args or {})
+    steps = _idle_steps(optimizer.rule, trained, dense_state, pending, extra_args or {})
     seed = None if stored.rounding is None else rounding.seed_of_step(stored.rounding)
     tables, state_arrays = arrays_by_path(trained), arrays_by_path(dense_state)
     state_paths = list(state_arrays)
@@ -115,7 +119,7 @@ def upgrade_deferred(
         # This is the seed that `catch_up` had, so that a run rounds as it would have.
         number = zlib.crc32(keystr(path).encode()) // 2
         its_seed = None if seed is None else rounding.split_seed(seed, number)
-        new_tables[path], *new = _paid(step.form, old, owed[path], its_seed)
+        new_tables[path], *new = _caught_up(step.layout, old, pending[path], its_seed)
         state_arrays.update(zip(paths, new, strict=True))
 
     dense_state = replaced(dense_state, state_arrays)
@@ -129,7 +133,7 @@ def upgrade_deferred(
     return model.merge(replaced(model.state, new_tables)), own_state
 
 
-class _Ledger(NamedTuple):
+class _SavedHistory(NamedTuple):
     """One leaf's share of the state. A leaf that defers nothing has three scalars."""
 
     stamps: Array
@@ -137,43 +141,46 @@ class _Ledger(NamedTuple):
     clock: Array
     """The fields of a `_Clock`."""
     history: Array
-    """As `history/ledger.py` keeps it, but with room for the spans of any optimizer."""
+    """Entries as in `step_history.py`, but with room for the transitions of any optimizer."""
 
     @property
-    def lap(self) -> int:
-        return ledgers.lap_for(self.stamps.size)
+    def period(self) -> int:
+        return step_history.period_for(self.stamps.size)
 
     @property
     def has_room(self) -> bool:
         """Whether the history has the shape that goes with this many stamps."""
-        levels = ledgers.levels_for(self.lap, open_blocks=1)
+        levels = step_history.levels_for(self.period, open_blocks=1)
         return self.history.shape == (levels[-1].end, 1 + transitions.WIDTH)
 
-    def is_known_to_be_foreign(self, form: TransitionShape) -> bool:
+    def is_known_to_be_foreign(self, layout: TransitionLayout) -> bool:
         if is_tracer(self.clock):
             return False
         clock = _Clock(*self.clock.tolist())
-        return (clock.signature, clock.height) != (_signature(form), self.stamps.size)
+        return (clock.signature, clock.height) != (_signature(layout), self.stamps.size)
 
 
 class _Clock(NamedTuple):
-    """The numbers of a ledger that all its rows share."""
+    """The numbers of a history that all its rows share."""
 
     now: Any
-    is_owed: Any
-    """Whether any row may owe a step."""
+    has_pending_steps: Any
+    """Whether any row may have a pending step."""
     signature: Any
-    """The `_signature` of the spans' form, or 0 if there has been no idle step."""
+    """The `_signature` of the transitions' layout, or 0 if there has been no idle step."""
     open_blocks: Any
     cursor: Any
     height: Any
 
 
-def _signature(form: TransitionShape) -> int:
+def _signature(layout: TransitionLayout) -> int:
     """A positive number for what gives the history its meaning."""
-    numbers = [ledgers.open_blocks(form), *(number for place in form.places for number in place)]
-    if form.drift is not None:
-        numbers += [form.drift.momentum, form.drift.second_moment, form.drift.sampling.samples]
+    numbers = [
+        step_history.open_blocks(layout),
+        *(number for place in layout.places for number in place),
+    ]
+    if layout.adam is not None:
+        numbers += [layout.adam.momentum, layout.adam.second_moment, layout.adam.sampling.samples]
     return 1 + zlib.crc32(" ".join(map(str, numbers)).encode()) // 4
 
 
@@ -182,8 +189,8 @@ class _SortedLeaves(NamedTuple):
 
     own: Leaves
     """Those that the optimizer keeps without `deferred`, and without a key."""
-    ledgers: list[Leaves]
-    """One tree for each field of a `_Ledger`."""
+    history_fields: list[Leaves]
+    """One tree for each field of a `_SavedHistory`."""
     rounding: RoundingState | None
     """It has no inner state."""
     accumulates: bool
@@ -220,7 +227,7 @@ def _unwrapped(leaves: Leaves) -> _SortedLeaves:
         own = {names: leaf for names, leaf in leaves.items() if names[:1] != start}
         leaves = _under(leaves, *start)
 
-    fields = [_under(leaves, field) for field in _LEDGER_FIELDS]
+    fields = [_under(leaves, field) for field in _HISTORY_FIELDS]
     if not (fields[0] and fields[0].keys() == fields[1].keys() == fields[2].keys()):
         raise ValueError(
             "upgrade_deferred got a state with no stamps, clocks and histories, which deferred "
@@ -245,39 +252,39 @@ def _refuse_parameters(misfit: str) -> NoReturn:
     )
 
 
-def _spelled(names: Names) -> str:
+def _as_text(names: Names) -> str:
     return "/".join(names) or "the table"
 
 
 def _trained(params: Tree, stored: _SortedLeaves) -> Tree:
     """`params`, with None for each leaf that the optimizer was not given."""
-    stamps = stored.ledgers[0]
+    stamps = stored.history_fields[0]
     if missing := sorted(stamps.keys() - _by_names(params).keys()):
-        _refuse_parameters(f"it has stamps for {_spelled(missing[0])}, which they lack")
+        _refuse_parameters(f"it has stamps for {_as_text(missing[0])}, which they lack")
     return jax.tree.map_with_path(lambda path, x: x if _names(path) in stamps else None, params)
 
 
-def _owed_ledgers(trained: Tree, stored: _SortedLeaves) -> dict[KeyPath, _Ledger]:
-    """The ledgers of the tables of which some row may be behind."""
-    owed = {}
+def _pending_histories(trained: Tree, stored: _SortedLeaves) -> dict[KeyPath, _SavedHistory]:
+    """The histories of the tables that may have pending steps."""
+    pending = {}
     for path, table in arrays_by_path(trained).items():
-        ledger = _Ledger(*(field[_names(path)] for field in stored.ledgers))
-        if np.ndim(ledger.clock) > 1:
+        saved = _SavedHistory(*(field[_names(path)] for field in stored.history_fields))
+        if np.ndim(saved.clock) > 1:
             raise ValueError(
                 f"The state of {leaf_name(path)} is of several runs, as jax.vmap makes it. Upgrade "
                 "run i by itself, from jax.tree.map(lambda x: x[i], (params, state))."
             )
-        if np.ndim(ledger.clock) == 0:
+        if np.ndim(saved.clock) == 0:
             continue
-        if ledger.stamps.shape != table.shape[: ledger.stamps.ndim]:
-            shapes = f"{table.shape}, but its stamps have the shape {ledger.stamps.shape}"
+        if saved.stamps.shape != table.shape[: saved.stamps.ndim]:
+            shapes = f"{table.shape}, but its stamps have the shape {saved.stamps.shape}"
             _refuse_parameters(f"{leaf_name(path)} has the shape {shapes}")
-        if not ledger.has_room:
+        if not saved.has_room:
             _refuse_parameters(f"the history of {leaf_name(path)} is of another height")
-        if _Clock(*ledger.clock).is_owed:
+        if _Clock(*saved.clock).has_pending_steps:
             # Unlike the stamps these are small, and from the host they can join any devices.
-            owed[path] = _Ledger(ledger.stamps, *jax.device_get(ledger[1:]))
-    return owed
+            pending[path] = _SavedHistory(saved.stamps, *jax.device_get(saved[1:]))
+    return pending
 
 
 def _own_state(optimizer: Optimizer, trained: Tree, stored: _SortedLeaves) -> Tree:
@@ -286,13 +293,13 @@ def _own_state(optimizer: Optimizer, trained: Tree, stored: _SortedLeaves) -> Tr
     expected = _by_names(fresh)
     for names, leaf in expected.items():
         if names not in stored.own:
-            _refuse_optimizer(f"it lacks {_spelled(names)}, which this one keeps")
+            _refuse_optimizer(f"it lacks {_as_text(names)}, which this one keeps")
         # What `init` learns from gradients, such as the room of `accumulate`, only adds axes.
         shape = np.shape(stored.own[names])
         if shape[: np.ndim(leaf)] != np.shape(leaf):
-            _refuse_parameters(f"{_spelled(names)} has the shape {shape}, and not {leaf.shape}")
+            _refuse_parameters(f"{_as_text(names)} has the shape {shape}, and not {leaf.shape}")
     if surplus := sorted(stored.own.keys() - expected.keys()):
-        _refuse_optimizer(f"it holds {_spelled(surplus[0])}, which this one does not keep")
+        _refuse_optimizer(f"it holds {_as_text(surplus[0])}, which this one does not keep")
     return jax.tree.map_with_path(lambda path, _: stored.own[_names(path)], fresh)
 
 
@@ -300,17 +307,17 @@ def _idle_steps(
     rule: DenseOptimizer,
     trained: Tree,
     state: Tree,
-    owed: Mapping[KeyPath, _Ledger],
+    pending: Mapping[KeyPath, _SavedHistory],
     extra_args: Mapping[str, Any],
 ) -> dict[KeyPath, IdleStep]:
-    """What a zero gradient does to a row of each table that owes steps."""
-    if not owed:
+    """What a zero gradient does to a row of each table with pending steps."""
+    if not pending:
         return {}
 
     def gradient(path: KeyPath, leaf: Any) -> Any:
         shape, dtype = jnp.shape(leaf), jnp.result_type(leaf)
-        if path in owed:
-            return RowSparse._of([], shape, dtype, axes=tuple(range(owed[path].stamps.ndim)))
+        if path in pending:
+            return RowSparse._of([], shape, dtype, axes=tuple(range(pending[path].stamps.ndim)))
         return jax.ShapeDtypeStruct(shape, dtype)
 
     # A Python float would be read as a constant of the optimizer, and 0.0 as no step at all.
@@ -335,14 +342,16 @@ def _idle_steps(
         steps = {
             path: _idle_step(traced, arguments, plan, table, sparse_input)
             for path, table, sparse_input in zip(
-                owed, plan.tables, traced.sparse_inputs, strict=True
+                pending, plan.tables, traced.sparse_inputs, strict=True
             )
         }
     except Refusal:
-        _refuse_optimizer("its rows owe steps, and deferred would have refused this one")
+        _refuse_optimizer("its rows have pending steps, and deferred would have refused this one")
     for path, step in steps.items():
-        if owed[path].is_known_to_be_foreign(step.form):
-            _refuse_optimizer(f"{leaf_name(path)} owes steps of another form than this one takes")
+        if pending[path].is_known_to_be_foreign(step.layout):
+            _refuse_optimizer(
+                f"{leaf_name(path)} has pending steps of another form than this one takes"
+            )
     return steps
 
 
@@ -359,20 +368,22 @@ def _idle_step(
     variables = {var: position for position, var in enumerate(state_inputs)}
     assert sparse_input.table is not None
     variables[inputs[sparse_input.table]] = THE_TABLE
-    reader = TableReader(sparse_input.name, state, traced.inputs[sparse_input.gradient].shape)
+    reader = IdleStepReader(sparse_input.name, state, traced.inputs[sparse_input.gradient].shape)
     return idle_step_of(plan, table, scalars_in(plan), variables, reader)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _paid(
-    form: TransitionShape, old: Sequence[Array], ledger: _Ledger, seed: Seed | None
+def _caught_up(
+    layout: TransitionLayout, old: Sequence[Array], saved: _SavedHistory, seed: Seed | None
 ) -> list[Array]:
     """A table and the arrays of its state, with each row brought from its stamp to the present."""
 
-    def pay(old: Sequence[Array], ledger: _Ledger, seed: Seed | None) -> list[Array]:
-        wide = dict(enumerate(array.astype(ledger.history.dtype) for array in old))
-        now = _Clock(*ledger.clock).now.astype(jnp.int32)
-        new = ledgers.paid(ledger.history, form, ledger.lap, now, ledger.stamps, wide)
+    def run(old: Sequence[Array], saved: _SavedHistory, seed: Seed | None) -> list[Array]:
+        wide = dict(enumerate(array.astype(saved.history.dtype) for array in old))
+        now = _Clock(*saved.clock).now.astype(jnp.int32)
+        new = step_history.applied_since(
+            saved.history, layout, saved.period, now, saved.stamps, wide
+        )
         if TABLE in new:
             new[TABLE] += wide[TABLE]
 
@@ -381,10 +392,10 @@ def _paid(
             dtype = old[variable].dtype
             if seed is not None and is_narrow(old[variable]):
                 its_seed = rounding.split_seed(seed, variable)
-                arrays[variable] = rounded_at_random(array, dtype, its_seed, ledger.stamps.ndim)
+                arrays[variable] = rounded_at_random(array, dtype, its_seed, saved.stamps.ndim)
             else:
                 arrays[variable] = array.astype(dtype)
         return arrays
 
     out_specs = lambda: [jax.P(*spec_of(array)) for array in old]
-    return partitioned(pay, old, ledger, seed, out_specs=out_specs)
+    return partitioned(run, old, saved, seed, out_specs=out_specs)

@@ -26,8 +26,9 @@ from jax import Array
 
 from jaxonehot._core.arrays import expand, wide_dtype
 from jaxonehot._core.sharding import vary_like
-from jaxonehot._jaxpr.compat import Eqn, Program, is_staged, program_of
-from jaxonehot._jaxpr.interpreter import interpret, plain_step, variables
+from jaxonehot._jaxpr.compat import CALLS, CUSTOM_CALLS, Eqn, Program, is_staged, program_of
+from jaxonehot._jaxpr.control_flow import inline
+from jaxonehot._jaxpr.interpreter import interpret, live_eqns, plain_step, variables
 from jaxonehot._kernels.indexed_slices import IndexedSlices, Unmerged
 
 
@@ -72,6 +73,18 @@ class RowProgram:
     @property
     def has_result(self) -> bool:
         return len(self.jaxpr.outvars) > len(self.writes)
+
+    def without_calls(self, keep_derivatives: bool = True) -> "RowProgram":
+        """The same program with its calls inlined, and with no equation that nothing needs.
+
+        A call that carries a custom derivative stays, unless `keep_derivatives` is false.
+        """
+        names = CALLS if keep_derivatives else (*CALLS, *CUSTOM_CALLS)
+        is_call = lambda eqn: eqn.primitive.name in names
+        jaxpr = self.jaxpr
+        if any(map(is_call, jaxpr.eqns)):
+            jaxpr = inline(jaxpr, is_call)
+        return dataclasses.replace(self, jaxpr=jaxpr._replace(eqns=live_eqns(jaxpr)))
 
     def on_one_row(self, *operands: Array) -> list[Array]:
         return interpret(self.jaxpr, operands, _step)

@@ -19,7 +19,6 @@ from jaxonehot._core.ids import id_dtype
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.control_flow import inline
 from jaxonehot._jaxpr.custom_derivatives import stays_a_call
-from jaxonehot._jaxpr.interpreter import live_eqns
 from jaxonehot._jaxpr.row_rules import axes_other_than, is_map, shape_of
 from jaxonehot._kernels import RowProgram, Write
 from jaxonehot._optimizers import cache
@@ -306,13 +305,8 @@ class _ProgramReader:
         reads = [list(self._dtypes).index(rows) for rows in self._read]
 
         def trace() -> RowProgram:
-            program = RowProgram.trace(on_one_row, operands, reads, writes)
-            jaxpr = program.jaxpr
             # The rule of a primitive may call a function that JAX has put under `jit`.
-            is_call = lambda eqn: eqn.primitive.name == "jit"
-            if any(map(is_call, jaxpr.eqns)):
-                jaxpr = inline(jaxpr, is_call)
-            return RowProgram(jaxpr._replace(eqns=live_eqns(jaxpr)), program.reads, program.writes)
+            return RowProgram.trace(on_one_row, operands, reads, writes).without_calls()
 
         def key() -> Hashable:
             inputs = [self._gradient, *self._read, *self.shared, *self._counts, *self._picked]

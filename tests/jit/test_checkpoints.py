@@ -11,7 +11,7 @@ from tests.helpers import assert_close
 from tests.jit.training import assert_runs_as_under_jax_jit, by_rows, dense_step, start, train
 from tests.optimizers.test_checkpoints import round_trip
 
-HEIGHT = 140_000  # The fewest rows for which AdamW's spans have two levels are 131,073.
+HEIGHT = 140_000  # The fewest rows for which AdamW's history has two levels are 131,073.
 ADAMW = optax.adamw(optax.linear_schedule(0.02, 0, 1000), weight_decay=0.1)
 ROWS = HEIGHT - 1 - np.arange(8)
 
@@ -33,7 +33,7 @@ def dense_rows(steps):
 
 
 def test_a_checkpoint_after_long_gaps_is_the_dense_run_and_goes_on_as_it(tmp_path):
-    """At step 520 some spans have closed, and `ROWS` owe from 29 to 519 steps."""
+    """At step 520 some transitions have closed, and `ROWS` have 29 to 519 steps pending."""
     step, table = by_rows(dense_step(ADAMW, long_loss)), np.ones(HEIGHT, np.float32)
     halfway = train(step, *start(ADAMW, table), np.arange(520))[:2]
     restored = round_trip(tmp_path / "run", joh.todense(halfway), start(ADAMW, table))

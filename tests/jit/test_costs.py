@@ -42,19 +42,19 @@ def large_step(height, sharding=None):
 
 def large_todense(height, sharding=None):
     """What `todense` runs with `donate=True`, and its arguments. The last is to be donated."""
-    deferral, history = large_history(height)
-    run = functools.partial(deferred_table._caught_up_in_place, deferral)
-    return run, *placed((history.debts(0), [spec(height, 64)] * 3), height, sharding)
+    deferred_spec, history = large_history(height)
+    run = functools.partial(deferred_table._caught_up_in_place, deferred_spec)
+    return run, *placed((history.pending(0), [spec(height, 64)] * 3), height, sharding)
 
 
 def large_history(height):
     step = by_rows(dense_step(ADAMW, loss))
     small, _, _ = step(*start(ADAMW, np.ones((300, 64), np.float32)), np.int32([0]))
-    deferral = small._record.deferral._replace(
-        index_shape=(height,), lap=step_history.lap_for(height)
+    deferred_spec = small._record.spec._replace(
+        index_shape=(height,), period=step_history.period_for(height)
     )
-    history = jax.eval_shape(deferral.start, spec(height, 64))
-    return deferral, history._replace(stamps=(spec(height, dtype=jnp.int32),))
+    history = jax.eval_shape(deferred_spec.start, spec(height, 64))
+    return deferred_spec, history._replace(last_updates=(spec(height, dtype=jnp.int32),))
 
 
 @pytest.mark.parametrize("height", [257, 1000, 65_537, 10**6, 2**31 - 1])
@@ -65,7 +65,7 @@ def test_the_history_takes_at_most_6_bytes_a_row(height):
 
 @pytest.mark.cpu_only
 def test_no_temporary_grows_with_the_table():
-    """The ledger alone takes 40 MB here."""
+    """The history alone takes 40 MB here."""
     assert temp_bytes(*large_step(10**8), jit=by_rows) < 12 * MB
 
 

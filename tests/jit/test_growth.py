@@ -38,7 +38,7 @@ def test_a_table_grows_from_small_to_large(tx):
     assert_is_the_dense_run(tx, [(20, 5), (1500, 9), (5000, 6)])
 
 
-@pytest.mark.usefixtures("small_ledgers")
+@pytest.mark.usefixtures("small_histories")
 @pytest.mark.parametrize(
     "tx, stages, lead",
     [
@@ -46,7 +46,7 @@ def test_a_table_grows_from_small_to_large(tx):
         (MOMENTUM_AND_L2, [(300, 700), (600, 800)], ()),
         (MOMENTUM_AND_L2, [(16, 50), (140, 400), (270, 600)], (2,)),
     ],
-    ids=["more levels", "past a lap of three levels", "a stack"],
+    ids=["more levels", "past a period of three levels", "a stack"],
 )
 def test_a_table_grows_after_long_gaps(tx, stages, lead):
     assert_is_the_dense_run(tx, stages, lead)

@@ -27,7 +27,7 @@ from tests.jit.training import (
     train,
 )
 
-pytestmark = pytest.mark.usefixtures("small_ledgers")
+pytestmark = pytest.mark.usefixtures("small_histories")
 
 COSINE = optax.warmup_cosine_decay_schedule(0, 0.02, 30, 600, 1e-3)
 ADAMW = optax.adamw(COSINE, weight_decay=0.1)
@@ -97,7 +97,7 @@ def test_a_run_on_each_back_end(branches):
     assert_is_the_dense_run(ADAMW, 400, loss_near_eps)
 
 
-def test_laps_that_end_inside_a_scan():
+def test_periods_that_end_inside_a_scan():
     params, batches = make_params(), make_batches(700)
     chunks = jax.tree.map(lambda x: x.reshape(4, 175, -1), batches)
     run = train(by_rows(in_a_scan(dense_step(ADAMW))), *start(ADAMW, params), chunks)
@@ -185,13 +185,13 @@ def test_a_decay_that_is_a_keyword():
     assert distance_from_jax_jit(tx, 200, extra=lambda step: {"decay": step % 3 / 100}) < 1e-4
 
 
-def test_skipped_steps_are_not_owed():
+def test_skipped_steps_are_not_pending():
     scales = np.where(np.arange(400) % 200 < 150, np.nan, 1)[::-1, None].astype(np.float32)
     tx = optax.apply_if_finite(ADAMW, max_consecutive_errors=1000)
     assert distance_from_jax_jit(tx, 400, scales) < 1e-4
 
 
-def test_an_eps_that_jumps_while_steps_are_owed():
+def test_an_eps_that_jumps_while_steps_are_pending():
     """No curve keeps within its bound across that, and no schedule of the rate is so hard."""
     eps = lambda count: jnp.where(count < 3, 1e-8, 1e-3)
     inject = optax.inject_hyperparams(optax.adam, static_args=("b1", "b2", "eps_root"))

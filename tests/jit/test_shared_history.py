@@ -16,7 +16,7 @@ BATCHES = np.random.default_rng(1).integers(0, 300, (600, 2), np.int32)
 SCHEDULE = optax.cosine_decay_schedule(0.02, 600, 0.1)
 ADAMW = optax.adamw(SCHEDULE, weight_decay=0.1)
 
-pytestmark = pytest.mark.usefixtures("small_ledgers")
+pytestmark = pytest.mark.usefixtures("small_histories")
 
 
 def loss_fn(params, ids):
@@ -75,7 +75,7 @@ def test_tables_share_a_history_if_their_idle_steps_are_the_same(name):
     assert_close(joh.todense(ours), dense, atol=1e-5)
 
 
-def test_a_short_table_goes_round_the_lap_of_a_tall_one():
+def test_a_short_table_has_the_period_of_a_tall_one():
     steps, chunks = in_a_scan(dense_step(ADAMW, loss_fn)), BATCHES.reshape(3, 200, 2)
     ours, dense = (train(jit(steps), *start(ADAMW, PARAMS), chunks) for jit in (by_rows, jax.jit))
     assert_close(joh.todense(ours), dense, atol=1e-4)

@@ -1,7 +1,7 @@
 """What is done with a table between two steps gives the dense run's values.
 
 Row `ONCE` has a gradient at the first step, and the next row at the ten after it. No sweep gets
-that far, so it then owes ten steps. It stands at 0.890, and the dense run has 0.488.
+that far, so ten steps are then pending. It stands at 0.890, and the dense run has 0.488.
 """
 
 import jax

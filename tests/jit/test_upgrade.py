@@ -153,7 +153,7 @@ def test_a_run_whose_steps_were_too_small_for_16_bits():
         np.testing.assert_allclose(moved, expected["table"][rows].mean() - 1, rtol=0.1)
 
 
-def test_what_a_rounded_run_owes_is_rounded_without_bias():
+def test_the_pending_steps_of_a_rounded_run_are_rounded_without_bias():
     run, (params, state) = RUNS["rounded in mid-round"], unpickled("rounded in mid-round")
     tx = joh.accumulate(run.rule, 2)
     table = lambda *run: np.float32(joh.upgrade_deferred(tx, *run)[0]["table"])
@@ -182,7 +182,7 @@ def long_gradient(step):
     return (step == 70 * jnp.arange(8)) * 1.0
 
 
-def test_rows_that_owe_spans_of_two_levels():
+def test_pending_steps_that_cross_two_levels():
     adamw = optax.adamw(optax.linear_schedule(0.02, 0, 1000), weight_decay=0.1)
     params, state = joh.upgrade_deferred(adamw, **restored(FORMAT_1 / "long_run"))
     with jax.enable_x64():

@@ -131,7 +131,7 @@ def distances(run, dense, first):
 
 
 def assert_is_the_dense_run(tx, steps=700, loss=loss_fn, bound=1e-4):
-    """With `small_ledgers`, that many steps go round the times twice."""
+    """With `small_histories`, that many steps go round the times twice."""
     params, batches = make_params(), make_batches(steps)
     run = run_by_rows(tx, params, batches, loss)
     found = distances(run, dense_run(tx, params, batches, loss), params)

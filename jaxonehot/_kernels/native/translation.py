@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxonehot._jaxpr.compat import CALLS, CUSTOM_CALLS, Eqn, Program, bodies
-from jaxonehot._jaxpr.interpreter import interpret, live_eqns, plain_step, variables
+from jaxonehot._jaxpr.compat import Eqn, Program
+from jaxonehot._jaxpr.interpreter import live_eqns, variables
 from jaxonehot._kernels.row_program import RowProgram
 
 FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
@@ -56,25 +56,10 @@ class _Unsupported(Exception):
 def translate(program: RowProgram) -> Code | None:
     """The core's form of `program`, or None if it has none."""
     try:
-        return _Translator(_without_calls(program)).code()
+        # The core computes only values, so it needs no custom derivatives.
+        return _Translator(program.without_calls(keep_derivatives=False)).code()
     except _Unsupported:
         return None
-
-
-def _without_calls(program: RowProgram) -> RowProgram:
-    """The core computes only values, so a custom derivative can be dropped with its call."""
-    is_call = lambda eqn: eqn.primitive.name in (*CALLS, *CUSTOM_CALLS)
-    if not any(map(is_call, program.jaxpr.eqns)):
-        return program
-
-    def step(eqn: Eqn, operands: list[Any]) -> list[Any]:
-        if is_call(eqn):
-            return interpret(bodies(eqn)[0], operands, step)
-        return plain_step(eqn, operands)
-
-    flat = lambda *operands: interpret(program.jaxpr, operands, step)
-    types = [var.aval for var in program.jaxpr.invars]
-    return RowProgram.trace(flat, types, program.reads, program.writes)
 
 
 class _Translator:

@@ -1,4 +1,4 @@
-"""One span in float32, against the same steps taken one by one in float64.
+"""One composed transition in float32, against the same steps taken one by one in float64.
 
 A whole run this long takes minutes: `python -m benchmarks.accuracy --long` makes one.
 """
@@ -12,22 +12,24 @@ from jax import lax
 from jaxonehot._jit import transitions
 
 
-def span_of(form, steps):
-    """The span of `steps`, whose numbers have a leading axis."""
-    extend = lambda span, step: (transitions.extended(form, span, step), None)
+def transition_of(layout, steps):
+    """The transition of `steps`, whose numbers have a leading axis."""
+    extend = lambda transition, step: (transitions.extended(layout, transition, step), None)
     steps = jax.tree.map(np.float32, steps)
-    (span,), _ = lax.scan(extend, jnp.zeros((1, form.width)), steps)
-    return lambda column: span[column]
+    (transition,), _ = lax.scan(extend, jnp.zeros((1, layout.width)), steps)
+    return lambda column: transition[column]
 
 
 @pytest.mark.parametrize("length", [100_000, 1_000_000])
 def test_a_long_gap_keeps_small_decays_and_tiny_factors(length):
     decays = -np.linspace(2e-8, 0, length)  # Each is lost in a factor of float32.
     fading = np.full(length, -50 / length)
-    form = transitions.TransitionShape(((0, 0), (1, 1)), None)
-    span = span_of(form, transitions.IdleNumbers({(0, 0): decays, (1, 1): fading}, None))
+    layout = transitions.TransitionLayout(((0, 0), (1, 1)), None)
+    transition = transition_of(
+        layout, transitions.IdleNumbers({(0, 0): decays, (1, 1): fading}, None)
+    )
 
-    new = transitions.applied(form, [span], {0: 1.0, 1: 1.0})
+    new = transitions.applied(layout, [transition], {0: 1.0, 1: 1.0})
     np.testing.assert_allclose(new[0], np.expm1(np.log1p(decays).sum()), rtol=1e-6)
     np.testing.assert_allclose(new[1], np.exp(np.log1p(fading).sum()), rtol=1e-2)
 
@@ -43,15 +45,16 @@ def test_a_curve_is_right_for_any_ratio_of_the_moment_to_eps(b1, b2, bound, firs
     weights = b1 / (1 - b1**counts)
     slopes = np.sqrt(b2 / (1 - b2**counts))
     each = lambda number: np.full(len(counts), number)
-    form = transitions.TransitionShape(((1, 1), (2, 2)), transitions.Drift(1, 2, sampling))
+    layout = transitions.TransitionLayout(((1, 1), (2, 2)), transitions.AdamCurves(1, 2, sampling))
     changes = {(1, 1): each(b1 - 1), (2, 2): each(b2 - 1)}
-    span = span_of(
-        form, transitions.IdleNumbers(changes, transitions.AdamStep([weights], slopes, each(1e-8)))
+    transition = transition_of(
+        layout,
+        transitions.IdleNumbers(changes, transitions.AdamStep([weights], slopes, each(1e-8))),
     )
 
     v = np.append(0, np.logspace(-26, 4, 300))
     idle = np.arange(len(counts))[:, None]
     divisors = slopes[:, None] * np.sqrt(v * b2**idle) + 1e-8
     expected = (weights[:, None] * b1**idle / divisors).sum(0)
-    moved = transitions.applied(form, [span], {1: jnp.ones(len(v)), 2: jnp.asarray(v)})[0]
+    moved = transitions.applied(layout, [transition], {1: jnp.ones(len(v)), 2: jnp.asarray(v)})[0]
     np.testing.assert_allclose(moved, expected, rtol=bound)
