@@ -104,10 +104,10 @@ def python_alone(step: Any, run: Stepper) -> Stepper:
     (traced,) = step._traced.values()
     compiled, results = traced._compiled, []
 
-    def replayed(*args: Any) -> list[Any]:
+    def replayed(*args: Any) -> tuple[list[Any], Any]:
         if not results:
             results.extend(compiled(*args))
-        return list(results)
+        return list(results[0]), results[1]
 
     traced._compiled = replayed
     return run

@@ -26,6 +26,10 @@ with jax.core.eval_context():
     _EAGER = find_top_trace(())
 
 
+def is_jit_disabled() -> bool:
+    return jax.config.jax_disable_jit  # type: ignore[attr-defined]
+
+
 def is_eager() -> bool:
     """Whether no transform is running."""
     return current_trace() is _EAGER
@@ -39,7 +43,7 @@ _once_for_each_state = linear_util.cache(lambda _: object())
 
 def settings() -> object:
     """One object for each state of the settings under which JAX would trace a function anew."""
-    return object() if jax.config.jax_disable_jit else _once_for_each_state(_OBJECT)  # type: ignore[attr-defined]
+    return object() if is_jit_disabled() else _once_for_each_state(_OBJECT)
 
 
 def in_trace(trace: Any) -> AbstractContextManager[Any]:

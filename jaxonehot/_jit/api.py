@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxonehot._jaxpr.tracers import is_eager, settings
+from jaxonehot._jaxpr.tracers import is_eager, is_jit_disabled, settings
 from jaxonehot._jit.arguments import ArgumentSet, Call, Pattern, taken_apart, type_of
 from jaxonehot._jit.deferred_table import ReadFlag, is_deferred
 from jaxonehot._jit.explain import Explanation, explanation_of, warnings_of
@@ -21,8 +21,6 @@ from jaxonehot._jit.program import CallChoices, Traced
 from jaxonehot._optimizers.rounding import checked_key
 
 _READS_BEFORE_A_WARNING = 10
-
-_SHARDINGS = "in_shardings", "out_shardings"
 
 
 def jit(
@@ -73,7 +71,7 @@ def jit(
 
     Adam's `eps` and the scale of its second moment may change during a run. Each time that their
     ratio has moved by over a fifth, all rows are brought up to date, which costs the table.
-    Replacing Adam's count between calls gives the right values, and costs the table once.
+    Changing Adam's count between calls gives the right values, and costs the table once.
 
     A NaN or infinite scalar that multiplies the gradient, such as a NaN norm under clipping, spoils
     every row under `jax.jit`. Here it spoils only the rows that the step touches: those of the
@@ -151,16 +149,16 @@ class Jitted:
         self._fun = fun
         self._sparse = sparse
         self._key = key
-        has_shardings = any(options.get(name) is not None for name in _SHARDINGS)
-        self._is_plain = key is None and not has_shardings
-        """Whether every call so far has run whole, on arrays alone, as under `jax.jit`."""
         as_traced = lambda *args, **kwargs: self._as_traced(*args, **kwargs)
         self._plainly = jax.jit(functools.update_wrapper(as_traced, fun, updated=()), **options)
         taken = lambda *names: [options.pop(name, None) for name in names]
         self._static = ArgumentSet.of(fun, *taken("static_argnums", "static_argnames"))
         self._donated = ArgumentSet.of(fun, *taken("donate_argnums", "donate_argnames"))
-        self._in_shardings, self._out_shardings = taken(*_SHARDINGS)
+        self._in_shardings, self._out_shardings = taken("in_shardings", "out_shardings")
         self._options = options
+        has_settings = any(x is not None for x in (key, self._in_shardings, self._out_shardings))
+        self._is_plain = not (has_settings or options)
+        """Whether every call so far has run whole, on arrays alone, as under `jax.jit`."""
         self._patterns: dict[Hashable, Pattern] = {}
         self._traced: dict[Hashable, Traced] = {}
         self._by_signature: dict[Hashable, Traced] = {}
@@ -173,14 +171,14 @@ class Jitted:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._is_plain and self._traced and is_eager():
+        if self._is_plain and self._traced and is_eager() and not is_jit_disabled():
             # JAX's dispatch is in C++, and so much quicker than ours.
             try:
                 return self._plainly(*args, **kwargs)
             except (_NotPlain, TypeError):  # JAX refuses a leaf that we take to be static.
                 self._is_plain = False
         with self._call(args, kwargs) as call:
-            if not is_eager():
+            if not is_eager() or (is_jit_disabled() and self._key is None):
                 return self._under_a_transform(call)
             number = next(self._calls)
             traced = self._trace(call)
@@ -195,6 +193,10 @@ class Jitted:
     def _as_traced(self, *args: Any, **kwargs: Any) -> Any:
         """What `_plainly` traces, which is the program that `__call__` would run."""
         with self._call(args, kwargs) as call:
+            # By now a Python number is a tracer, so we cannot tell if it should have been static.
+            may_be_static = lambda x: not x.shape and (x.weak_type or x.dtype == bool)
+            if _types_of(call) not in self._traced and any(map(may_be_static, call.arrays)):
+                raise _NotPlain
             # The result is kept, so nothing in it may belong to the trace that is running.
             with jax.core.eval_context():
                 traced = self._trace_by_types(call)
@@ -238,8 +240,7 @@ class Jitted:
         return traced
 
     def _trace_by_types(self, call: Call) -> Traced:
-        """Unlike a signature, this does not tell a deferred table or NumPy's array from JAX's."""
-        key = call.skeleton, call.graph, tuple(map(type_of, call.arrays)), settings()
+        key = _types_of(call)
         traced = self._traced.get(key)
         if traced is None:
             donated = call.skeleton.broadcast(self._donated.flags(call.num_args, call.keywords))
@@ -304,7 +305,7 @@ class Jitted:
             message = (
                 "What this step returns is brought up to date between most steps, which costs the "
                 "whole table each time. jax.block_until_ready, jax.tree.map and jax.jit all do "
-                "that, and so does replacing the optimizer's count. "
+                "that, and so does changing the optimizer's count. "
                 "Wait for the loss instead, and evaluate under jaxonehot.jit."
             )
             self._warn_once("the reads", UserWarning(message))
@@ -313,6 +314,11 @@ class Jitted:
         if subject not in self._warned:
             self._warned.add(subject)
             warnings.warn(warning, stacklevel=4)
+
+
+def _types_of(call: Call) -> Hashable:
+    """Unlike a signature, this does not tell a deferred table or NumPy's array from JAX's."""
+    return call.skeleton, call.graph, tuple(map(type_of, call.arrays)), settings()
 
 
 @jax.jit

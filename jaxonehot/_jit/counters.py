@@ -1,14 +1,15 @@
 """Finding a step's counters: the integers that it takes, and returns the same or counted on.
 
 Adam's bias correction is a smooth function of such a counter, so it cannot jump while the step is
-given the counter that it returned. `Traced` checks just that, on the host. Any other way to correct
+given the count that it returned. `Traced` checks just that, on the host. Any other way to correct
 the bias needs a check in the compiled program, for which a GPU must wait for the host.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
 from jax.extend.core import Literal, Var
 
 from jaxonehot._jaxpr import compat
@@ -21,6 +22,21 @@ Counters = Mapping[Any, Var]
 
 Known = Var | int | None
 """What is known of a value: the counter that it comes from, the integer that it is, or nothing."""
+
+
+class ReturnedCount(NamedTuple):
+    """What one call made of a counter. It is usually one result, but a metric may repeat it."""
+
+    results: list[Array]
+    values: Array
+    """A copy of those, which outlives their donation."""
+
+    def is_given_back(self, given: Any) -> bool:
+        # Reading a value waits for the device, so that is left for a count that has been copied.
+        if any(given is result for result in self.results):
+            return True
+        return not isinstance(given, ShapeDtypeStruct) and int(given) in self.values.tolist()
+
 
 _KEEPING_VALUES = ("convert_element_type", "copy", "name", "stop_gradient", *compat.PLACEMENTS)
 

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxonehot._core.trees import StandIn
+from jaxonehot._jit.counters import ReturnedCount
 from jaxonehot._jit.pending import (
     DeferredSpec,
     PendingSteps,
@@ -49,7 +50,7 @@ class DeferredArrays:
         arrays: list[Array],
         history: StepHistory,
         place: int,
-        counts: list[Array],
+        counts: list[ReturnedCount],
         read_flag: ReadFlag,
     ) -> None:
         self.spec = spec

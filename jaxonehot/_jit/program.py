@@ -14,7 +14,7 @@ from jaxonehot._jaxpr.compat import Program
 from jaxonehot._jaxpr.interpreter import built, interpret, live_eqns, trace, variables
 from jaxonehot._jaxpr.row_rules import shape_of, size_of
 from jaxonehot._jit.arguments import Call, Skeleton, name_of, taken_apart, type_of
-from jaxonehot._jit.counters import Counters, counters_in
+from jaxonehot._jit.counters import Counters, ReturnedCount, counters_in
 from jaxonehot._jit.deferred_table import DeferredArrays, DeferredTable, ReadFlag, is_deferred
 from jaxonehot._jit.pending import DeferredSpec, StepHistory, UpToDateView
 from jaxonehot._jit.stages import free_variables, has_same_type, replacements
@@ -42,7 +42,7 @@ class DeferredPositions(NamedTuple):
     positions: tuple[int, ...]
     """Those of its arrays among the inputs."""
     counters: tuple[int, ...]
-    """The positions of the counters that must be those that the last call returned."""
+    """The positions of the counters that must have the values that the last call returned."""
 
 
 class DeferredLookups(NamedTuple):
@@ -84,7 +84,8 @@ class Traced:
         """The positions of the arrays that are stepped by rows."""
         self._sharers = self._tables_of_each_history()
         self._lay_out_operands(replaced)
-        self._lay_out_results(counters)
+        self._lay_out_results()
+        self._next_counts = self._results_that_count_on(counters)
 
         copied = (position for position in self.stepped if not self._donated[position])
         self.copied = sorted(copied, key=lambda position: (choices.donated[position], position))
@@ -153,16 +154,15 @@ class Traced:
         has_statics = any(call.skeleton.statics) or any(self._skeleton.statics)
         if call.graph or has_statics or self._passed_on or self.stepped:
             return False
-        # `jax.jit` would bring all of a deferred table up to date, where a lookup would have done.
-        is_whole = lambda var: var in self.step.leaves or var in self.step.whole_reads
-        return all(is_whole(var) or not self.step.is_read(var) for var in self._tables)
+        # `jax.jit` brings every deferred table up to date, even one that is not read at all.
+        return all(var in self.step.leaves or var in self.step.whole_reads for var in self._tables)
 
     def _tables_of_each_history(self) -> list[list[DeferredPositions]]:
         sharers: dict[int, list[DeferredPositions]] = {}
         for group in self.step.groups:
             if group.spec:
                 positions = tuple(self._position_of[var] for var in group.deferred)
-                counters = tuple(self._position_of[var] for var in group.counters)
+                counters = tuple(sorted(self._position_of[var] for var in group.counters))
                 table = DeferredPositions(group.spec, positions, counters)
                 sharers.setdefault(group.history, []).append(table)
         return list(sharers.values())
@@ -194,7 +194,7 @@ class Traced:
         count = len(self._numbers) + len(self._sharers)
         self._order = list(dict.fromkeys([*first, *range(count)]))
 
-    def _lay_out_results(self, counters: Counters) -> None:
+    def _lay_out_results(self) -> None:
         """Find each result among the outputs. Those that skip the program follow its own."""
         index_of = {number: index for index, number in enumerate(self._order)}
         self._index_of_new = {position: index_of[n] for position, n in self._replacing.items()}
@@ -206,8 +206,17 @@ class Traced:
             else:
                 self._index_of_result.append(len(self._order) + len(self._passed_on))
                 self._passed_on.append(atom)
-        results = zip(self._results, self._index_of_result, strict=True)
-        self._index_of_count = [i for x, i in results if variables([x]) and x in counters]
+
+    def _results_that_count_on(self, counters: Counters) -> dict[int, list[int]]:
+        """For the position of each counter that a table relies on, their indices in the outputs."""
+        indices: dict[int, list[int]] = {
+            position: [] for tables in self._sharers for x in tables for position in x.counters
+        }
+        for atom, index in zip(self._results, self._index_of_result, strict=True):
+            counter = counters.get(atom) if variables([atom]) else None
+            if counter and self._position_of[counter] in indices:
+                indices[self._position_of[counter]].append(index)
+        return indices
 
     def _replacements(self, program: Program, paths: Sequence[Any]) -> dict[Var, Var]:
         has_rows = lambda atom: variables([atom]) and shape_of(atom)
@@ -221,16 +230,20 @@ class Traced:
     # On the host.
 
     def __call__(self, call: Call, seed: Any, read_flag: ReadFlag) -> Any:
-        outputs = self._compiled(*self._operands(call.arrays), seed)
+        outputs, copies = self._compiled(*self._operands(call.arrays), seed)
         for var in self._passed_on:
             outputs.append(self._as_result(var, call.arrays[self._position_of[var]]))
-        counts = [outputs[index] for index in self._index_of_count]
+        counts = {
+            position: ReturnedCount([outputs[index] for index in indices], copies[position])
+            for position, indices in self._next_counts.items()
+        }
         index_of = self._index_of_new
         for position, tables in enumerate(self._sharers, len(self.types)):
             history = outputs[index_of[position]]
-            for place, (spec, positions, _) in enumerate(tables):
+            for place, (spec, positions, counters) in enumerate(tables):
                 arrays = [outputs[index_of[each]] for each in positions]
-                record = DeferredArrays(spec, arrays, history, place, counts, read_flag)
+                its_counts = [counts[each] for each in counters]
+                record = DeferredArrays(spec, arrays, history, place, its_counts, read_flag)
                 for number, each in enumerate(positions):
                     outputs[index_of[each]] = DeferredTable(record, number)
         results = [outputs[index] for index in self._index_of_result]
@@ -287,7 +300,8 @@ class Traced:
         lent: Sequence[Any],
         records: Sequence[Any],
         seed: Seed | None,
-    ) -> list[Any]:
+    ) -> tuple[list[Any], dict[int, Array]]:
+        """The outputs, and the `values` of a `ReturnedCount` for each of `_next_counts`."""
         invars = self.step.program.invars
         values = dict(zip([*self._given_away, *self._lent], [*given_away, *lent], strict=True))
         histories = [values.pop(len(invars) + number) for number in range(len(self._sharers))]
@@ -312,7 +326,11 @@ class Traced:
             if result.dtype != dtypes[key] and number in replacements and seed is not None:
                 result = rounded_at_random(result, dtypes[key], split_seed(seed, -3 - number))
             outputs[number] = result if result.dtype == dtypes[key] else result.astype(dtypes[key])
-        return self._in_order([*outputs, *histories])
+        outputs = self._in_order([*outputs, *histories])
+        return outputs, {
+            position: jnp.stack([outputs[index] for index in indices])
+            for position, indices in self._next_counts.items()
+        }
 
     def _in_order(self, by_number: Sequence[Any]) -> list[Any]:
         return [by_number[number] for number in self._order]
@@ -322,7 +340,8 @@ class Traced:
             return None
         shardings = self._skeleton.broadcast((self._choices.out_shardings, None))
         chosen = {id(atom): each for atom, each in zip(self._results, shardings, strict=True)}
-        return self._in_order([chosen[key] for key in self._numbers] + [None] * len(self._sharers))
+        of_histories = [None] * len(self._sharers)
+        return self._in_order([chosen[key] for key in self._numbers] + of_histories), None
 
 
 def _traced(fun: Callable[..., Any], call: Call, types: Sequence[Any]) -> tuple[Program, Skeleton]:
@@ -432,8 +451,11 @@ def _record_of(table: DeferredPositions, values: Sequence[Any]) -> DeferredArray
 
 
 def _has_jumped(table: DeferredPositions, record: DeferredArrays, values: Sequence[Any]) -> bool:
-    """Whether a counter has been replaced. Comparing values would wait for the device."""
-    return any(id(values[position]) not in map(id, record.counts) for position in table.counters)
+    """Whether a counter does not go on from where the step that made `record` left it."""
+    if len(record.counts) != len(table.counters):
+        return True
+    pairs = zip(record.counts, table.counters, strict=True)
+    return not all(count.is_given_back(values[position]) for count, position in pairs)
 
 
 def _plain(value: Any) -> Any:

@@ -343,3 +343,25 @@ def test_a_function_that_has_run_whole_can_still_take_more():
 def test_a_function_that_has_run_whole_can_take_a_static_leaf():
     length = joh.jit(lambda x: len(x) * jnp.ones(()))
     assert [length(jnp.zeros(2)), length("three")] == [2, 5]
+
+
+def test_compiler_options():
+    doubled = joh.jit(lambda x: 2 * x, compiler_options={"xla_cpu_enable_fast_math": False})
+    assert [doubled(jnp.ones(())) for _ in range(2)] == [2, 2]
+
+
+def test_python_branches_on_values_where_jit_is_disabled():
+    magnitude = joh.jit(lambda x: x if x > 0 else -x)
+    with jax.disable_jit():
+        assert magnitude(jnp.float32(-3)) == 3
+
+
+def test_a_number_of_an_equinox_module_is_static_after_any_earlier_call():
+    import equinox as eqx
+
+    class Head(eqx.Module):
+        values: jax.Array
+        count: int | None
+
+    first = joh.jit(lambda head: head.values[: head.count])
+    assert [len(first(Head(jnp.ones(3), count))) for count in (None, 2)] == [3, 2]

@@ -88,10 +88,38 @@ def test_another_counter_may_be_replaced_at_no_cost():
     assert not table._record.current
 
 
-def test_replacing_the_count_at_each_step_is_warned_of():
+def test_changing_the_count_at_each_step_is_warned_of():
     step, (params, state) = by_rows(STEP), start(ADAM, PARAMS)
-    with pytest.warns(UserWarning, match="replacing the optimizer's count"):
+    with pytest.warns(UserWarning, match="changing the optimizer's count"):
         for count, batch in enumerate(zip(*BATCHES, strict=True)):
-            state = state[0]._replace(count=jnp.int32(count)), *state[1:]
+            state = state[0]._replace(count=jnp.int32(2 * count)), *state[1:]
             params, state, _ = step(params, state, batch)
-    assert joh.todense(state)[0].count == 40
+    assert joh.todense(state)[0].count == 79
+
+
+@pytest.mark.parametrize("donated", [(), (0, 1)])
+def test_a_count_that_has_gone_through_another_function_is_no_jump(donated):
+    @joh.jit(donate_argnums=donated, sparse=True)
+    def with_a_metric(params, state, batch):
+        return params, state, training.loss_fn(params, batch)
+
+    step, (params, state) = by_rows(STEP), start(ADAM, PARAMS)
+    for batch in zip(*BATCHES, strict=True):
+        table = params["table"]
+        params, state, _ = with_a_metric(*step(params, state, batch)[:2], batch)
+    assert not table._record.current
+
+
+def test_the_count_is_replaced_by_another_that_the_step_returned():
+    def step(params, rest, batch):
+        params, state, loss = STEP(params, rest[0], batch)
+        return params, (state, rest[1] + 1), loss
+
+    def run(step):
+        params, state = start(ADAM, PARAMS)
+        rest = with_count(state, 5000), jnp.int32(-20)
+        params, (state, other), _ = train(step, params, rest, [x[:20] for x in BATCHES])
+        rest = (state[0]._replace(count=other), *state[1:]), jnp.int32(0)
+        return train(step, params, rest, [x[20:] for x in BATCHES]).params["table"]
+
+    assert distance(run(by_rows(step)), run(jax.jit(step)), PARAMS["table"]) < 1e-4

@@ -141,3 +141,10 @@ def test_a_loop_that_maps_over_its_tables_at_each_step_is_warned_of():
         for ids in BATCHES:
             *carried, _ = jax.tree.map(lambda x: x, step(*carried, ids))
     assert_is(carried[0][ONCE], 0.488)
+
+
+def test_a_function_that_does_not_read_a_table_leaves_it_deferred():
+    table, state = eleven_steps()
+    count = joh.jit(lambda table, state: 2 * state[0].count)
+    assert [count(table, state) for _ in range(2)] == [22, 22]
+    assert not table._record.current
