@@ -84,7 +84,7 @@ class Trainer:
 def row_of_table(case: Case) -> list[str]:
     jits = {"dense": jax.jit, "rows": functools.partial(joh.jit, sparse=True), "default": joh.jit}
     trainers = {name: Trainer(jit, case) for name, jit in jits.items()}
-    times = interleave_queues(trainers, steps_per_wait(is_rehearsal=False), calls=12)
+    times = interleave_queues(trainers, steps_per_wait(is_rehearsal=False), rounds=25, calls=12)
     speeds = [f"{times['dense'].median / times[name].median:.2f}" for name in ("rows", "default")]
     size = " x ".join(f"{size:,}" for size in case.shape)
     way = "by rows" if trainers["default"].goes_by_rows() else "whole"
