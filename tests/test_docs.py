@@ -53,8 +53,7 @@ def test_every_public_function_has_a_doctest():
     """The short suite counts on them."""
     functions = {name: value for name, value in PUBLIC.items() if callable(value)}
     lacking = {name for name, value in functions.items() if ">>>" not in value.__doc__}
-    # The doctest of `lazy` uses the type that it returns.
-    assert lacking == {"LazyTransformation"}
+    assert not lacking
 
 
 def test_api_page_lists_every_public_name():

@@ -52,7 +52,7 @@ def rounding(rate):
 )
 def test_a_later_part_of_a_chain_cannot_undo_stochastic_rounding(tree, later):
     tx, params = optax.chain(rounding(2**-10), later), TREES[tree](ONES)
-    with pytest.raises((TypeError, ValueError), match=r"Put the whole chain inside|sealed\.Sealed"):
+    with pytest.raises((TypeError, ValueError), match=r"Put the whole chain inside|opaque\.Sealed"):
         jax.jit(
             lambda: optax.apply_updates(params, tx.update(params, tx.init(params), params)[0])
         )()

@@ -291,7 +291,9 @@ def _from_distinct_rows(eqn: Eqn, args: list[Any]) -> Array | None:
     source, dtypes = _before_casts(args[0])
     if not (isinstance(source, Lazy) and kernel_lookups.takes_whole_rows(eqn)):
         return None
-    if eqn.invars[1].aval.dtype != jnp.int32 or source.aval.shape[0] >= 2**31:
+    # The kernels count rows in 32 bits, and `jax.export` may leave the height open.
+    height = source.aval.shape[0]
+    if not (eqn.invars[1].aval.dtype == jnp.int32 and isinstance(height, int) and height < 2**31):
         return None
     others = list(map(jnp.asarray, all_built(args[1:])))
     ids = others[0] if eqn.primitive is pool_p else kernel_lookups.ids_of(eqn, [source, *others])
