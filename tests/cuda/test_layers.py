@@ -17,14 +17,10 @@ def test_a_one_hot_batch_through_a_stock_dense_layer(h100, layer):
     def compile(run):
         return h100.compile(lambda k, ids: run(k, joh.OneHot(ids, 50_000)), kernel, IDS)
 
-    if layer is equinox_linear:
-        # The classes are its columns, so its gradient is an array, which must be reported.
-        kernel = spec(64, 50_000)
-        with pytest.warns(joh.DenseGradientWarning, match="made dense by `transpose`"):
-            backward = compile(joh.value_and_grad(loss_of(layer)))
-    else:
-        kernel = spec(50_000, 64)
-        backward = compile(joh.value_and_grad(loss_of(layer)))
+    # Equinox stores the classes as columns.
+    kernel = spec(64, 50_000) if layer is equinox_linear else spec(50_000, 64)
+    backward = compile(joh.value_and_grad(loss_of(layer)))
+    assert backward.memory.output_size_in_bytes < 4 * MB  # A dense gradient would take 12.8.
 
     for compiled in compile(joh.sparsify(layer)), backward:
         assert compiled.temp_bytes < 8 * MB
