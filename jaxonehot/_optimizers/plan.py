@@ -154,7 +154,8 @@ def _table_update(
     if len(gradient.index_axes) > 1 and count:
         # Without the barrier, XLA may fuse a reshape with a copy of the table, which it then
         # cannot drop. With the gradient behind it too, the barrier comes after the lookups.
-        parts, arrays[:count] = barrier((parts, arrays[:count]))
+        # XLA drops what is unused, and a back end may use either form of the gradient.
+        parts, merged, arrays[:count] = barrier((parts, merged, arrays[:count]))
     height = gradient._layout.height
     return plan_update(table.program, parts, height, arrays, shared, merged, owners)
 

@@ -41,7 +41,7 @@ def large_step(name, height=2_000_000):
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_a_step_builds_nothing_as_tall_as_the_table(name):
+def test_a_step_builds_nothing_as_tall_as_the_table(name, with_and_without_core):
     assert temp_bytes(*large_step(name), jit=by_rows) < 2 * MB
 
 

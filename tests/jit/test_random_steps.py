@@ -4,10 +4,11 @@ import random
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
-from tests.jit.runs import assert_same_run, batches, normal
+from tests.jit.runs import assert_same_run, batches, normal, run
 from tests.sparsify.test_random_losses import random_term
 
 # Dividing by the root of a gradient that is all rounding error would magnify that error.
@@ -61,7 +62,17 @@ def check_random_step(seed):
 
     table = normal(600, *(pick.choice([2, 3]) for _ in range(pick.randrange(3))), seed=seed)
     inputs = batches(7, (3, 2), height=600)
-    assert_same_run(step, (table, tx.init(table), table), inputs, share=1e-3)
+    start = lambda table: (table, tx.init(table), table)
+    with jax.enable_x64():
+        exact, _ = jax.device_get(run(jax.jit(step), start(np.float64(table)), inputs))
+    rounded, _ = run(jax.jit(step), start(table), inputs)
+
+    # Where float32 puts `jax.jit` itself near the bound, two runs are compared in float64.
+    error, moved = np.abs(np.asarray(rounded[0]) - exact[0]).max(), np.abs(exact[0] - table).max()
+    is_ill_conditioned = bool(error > 3e-4 * moved)
+    with jax.enable_x64(is_ill_conditioned):
+        table = np.float64(table) if is_ill_conditioned else table
+        assert_same_run(step, start(table), inputs, share=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore::jaxonehot.DenseGradientWarning")

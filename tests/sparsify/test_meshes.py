@@ -151,7 +151,10 @@ EXPLICIT = {
     "unit rows": on_explicit_mesh(lambda W: W / jnp.linalg.norm(W, axis=1, keepdims=True)),
     "columns": lambda W, ids: W.T.at[:, ids].get(out_sharding=jax.P()),
     "cells": lambda W, ids: W.at[ids, ids % 3].get(out_sharding=jax.P()),
-    "part of each row": lambda W, ids: W.at[ids, 1:].get(out_sharding=jax.P()),
+    # JAX 0.12.2 itself refuses a slice beside ids that are split.
+    "part of each row": lambda W, ids: W.at[jax.sharding.reshard(ids, jax.P()), 1:].get(
+        out_sharding=jax.P()
+    ),
     "low rank, pooled": lambda W, ids: joh.MultiHot(ids, 16, ids / 5) @ jax.nn.softplus(W @ MIXER),
     "one-hots added": lambda W, ids: dot(hot(ids[:, 0]) + 2 * hot(ids[:, 1]), W, ids),
     "greatest of a bag": lambda W, ids: dot(hot(ids).max(1), 2 * W, ids),
