@@ -262,7 +262,8 @@ def one_for_each_row(
         if len(sharding.device_set) == 1:
             return jnp.full(shape, value, dtype, device=sharding if table.committed else None)
 
-    if table.ndim > num_index_axes:
-        # An empty sum reads nothing, and passes the placement of the rows on.
-        table = table[..., :0].sum(axis=tuple(range(num_index_axes, table.ndim)))
-    return jnp.full_like(table, value, dtype)
+    # An empty sum reads nothing, and passes the placement of the rows on. `jnp.full_like` drops
+    # that on JAX 0.11.2.
+    empty = table[..., None][..., :0].real.astype(dtype)
+    zeros = empty.sum(tuple(range(num_index_axes, empty.ndim)), dtype)
+    return zeros + jnp.asarray(value, dtype)
