@@ -359,11 +359,19 @@ def barrier(arrays: list[Array]) -> list[Array]:
 
     def change_everything(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
         go_on, arrays = state
-        return ~go_on, [vary_like(jnp.zeros_like(array), array) for array in arrays]
+        return ~go_on, list(map(_zeros_of_its_type, arrays))
 
     never = lax.optimization_barrier(jnp.zeros((), bool))
     _, arrays = lax.while_loop(lambda state: state[0], change_everything, (never, arrays))
     return arrays
+
+
+def _zeros_of_its_type(array: Array) -> Array:
+    zeros, sharding = vary_like(jnp.zeros_like(array), array), jax.typeof(array).sharding
+    # JAX 0.11.2 drops an Explicit sharding there, and the loop would then gather the array.
+    if any(sharding.spec) and not any(jax.typeof(zeros).sharding.spec):
+        return jax.sharding.reshard(zeros, sharding)
+    return zeros
 
 
 def quick_if_finite(*operands: Array, quick: Arrays, careful: Arrays) -> list[Array]:

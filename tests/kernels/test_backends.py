@@ -6,7 +6,7 @@ import pytest
 
 import jaxonehot as joh
 from jaxonehot import native
-from jaxonehot._kernels import IndexedSlices, dispatch, merge, merge_in_order
+from jaxonehot._kernels import IndexedSlices, barrier, dispatch, merge, merge_in_order
 from tests.helpers import gpu_kernels, no_core
 from tests.kernels.cases import (
     BACKENDS,
@@ -141,3 +141,10 @@ def test_the_tests_own_switches_reach_a_function_that_is_already_compiled():
         by_xla = text()
     assert on_a_gpu not in (default, by_xla) and text() == default
     assert ("jaxonehot_" in default, "jaxonehot_" in by_xla) == (native.is_active(), False)
+
+
+@pytest.mark.devices(2)
+def test_a_barrier_keeps_an_explicit_sharding():
+    sharding = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x"))
+    array = jax.ShapeDtypeStruct((4,), "float32", sharding=sharding)
+    assert jax.eval_shape(barrier, array).sharding.spec == jax.P("x")
