@@ -265,5 +265,5 @@ def one_for_each_row(
     # An empty sum reads nothing, and passes the placement of the rows on. `jnp.full_like` drops
     # that on JAX 0.11.2.
     empty = table[..., None][..., :0].real.astype(dtype)
-    zeros = empty.sum(tuple(range(num_index_axes, empty.ndim)), dtype)
+    zeros = empty.sum(tuple(range(len(shape), empty.ndim)), dtype)
     return zeros + jnp.asarray(value, dtype)
