@@ -196,8 +196,8 @@ def _zeros(aval: Any) -> Any:
 
 def _scan(outer: HigherOrder, args: list[Any], run: Run, sums: KeptSums) -> list[Any]:
     eqn = outer.eqn
-    # An accumulator that is kept as a sum is no longer carried. Each turn starts it from zero, and
-    # returns its own terms to be stacked.
+    # An accumulator that is kept as a sum stays out of the carry. Each turn starts it from zero,
+    # and returns its own terms to be stacked.
     carried = {output: input_ for input_, output in outer.carries if output not in sums}
     summed = {output: input_ for input_, output in outer.carries if output in sums}
 

@@ -13,6 +13,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.extend.core import Literal, Var
 
 from jaxonehot._jaxpr import compat
+from jaxonehot._jaxpr.analysis import KEEPING_VALUES
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.interpreter import variables
 from jaxonehot._jit.stages import body_of, carries_of
@@ -36,9 +37,6 @@ class ReturnedCount(NamedTuple):
         if any(given is result for result in self.results):
             return True
         return not isinstance(given, ShapeDtypeStruct) and int(given) in self.values.tolist()
-
-
-_KEEPING_VALUES = ("convert_element_type", "copy", "name", "stop_gradient", *compat.PLACEMENTS)
 
 
 def counters_in(program: Program) -> dict[Var, Var]:
@@ -91,7 +89,7 @@ def _known_of_results(eqn: Eqn, operands: list[Known]) -> list[Known]:
     if name == "select_n":
         # Optax stops counting at the largest integer.
         return [_the_one(set(operands[1:]) - {jnp.iinfo(eqn.outvars[0].aval.dtype).max})]
-    return operands if name in _KEEPING_VALUES else []
+    return operands if name in (*KEEPING_VALUES, *compat.PLACEMENTS) else []
 
 
 def _through(body: Program, operands: list[Known]) -> list[Known]:

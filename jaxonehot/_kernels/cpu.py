@@ -21,6 +21,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxonehot._core.sharding import vary_like
+from jaxonehot._jaxpr.interpreter import conform
 from jaxonehot._kernels import reference, strategies
 from jaxonehot._kernels.backend import Arrays, Backend, Merged
 from jaxonehot._kernels.indexed_slices import (
@@ -359,19 +360,12 @@ def barrier(arrays: list[Array]) -> list[Array]:
 
     def change_everything(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
         go_on, arrays = state
-        return ~go_on, list(map(_zeros_of_its_type, arrays))
+        # On JAX 0.11.2 `zeros_like` drops an Explicit sharding, which would gather the array.
+        return ~go_on, [conform(jnp.zeros_like(x), jax.typeof(x)) for x in arrays]
 
     never = lax.optimization_barrier(jnp.zeros((), bool))
     _, arrays = lax.while_loop(lambda state: state[0], change_everything, (never, arrays))
     return arrays
-
-
-def _zeros_of_its_type(array: Array) -> Array:
-    zeros, sharding = vary_like(jnp.zeros_like(array), array), jax.typeof(array).sharding
-    # JAX 0.11.2 drops an Explicit sharding there, and the loop would then gather the array.
-    if any(sharding.spec) and not any(jax.typeof(zeros).sharding.spec):
-        return jax.sharding.reshard(zeros, sharding)
-    return zeros
 
 
 def quick_if_finite(*operands: Array, quick: Arrays, careful: Arrays) -> list[Array]:

@@ -24,6 +24,7 @@ from jaxonehot._core.ids import checked_p
 from jaxonehot._core.sharding import Axes, owners_of, partitioned
 from jaxonehot._core.trees import is_tracer
 from jaxonehot._jaxpr import compat
+from jaxonehot._jaxpr.analysis import KEEPING_VALUES
 from jaxonehot._jaxpr.compat import Eqn, Program
 from jaxonehot._jaxpr.gather_spec import gather_spec_of, ids_shape, indices_of, reads_whole_rows
 from jaxonehot._jaxpr.interpreter import Symbolic, all_built, built, interpret, plain_step
@@ -197,7 +198,7 @@ def _sums(lookup: _WeightedLookup, axes: Sequence[int]) -> Array:
 # our own functions make the mesh Auto. So a table is followed from where its type shows its owners
 # to where it is looked up.
 
-KEEPS_ROWS = (*compat.PLACEMENTS, "convert_element_type", "stop_gradient", "copy", "name")
+KEEPS_ROWS = (*KEEPING_VALUES, *compat.PLACEMENTS)
 """Primitives that stand between a table and its lookup, and leave each row where it is."""
 
 PoolFrom = Callable[[Any, Entries, int | None], Array]

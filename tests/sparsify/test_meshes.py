@@ -145,16 +145,24 @@ MIXER = RNG.normal(size=(3, 3)).astype(np.float32)
 hot = lambda ids: jax.nn.one_hot(ids, 16)
 dot = lambda x, W, ids: jnp.dot(x, W, out_sharding=jax.P(jax.typeof(ids).sharding.spec[0]))
 
+
+def part_of_each_row(W, ids):
+    try:
+        return W.at[ids, 1:].get(out_sharding=jax.P())
+    except Exception as error:  # JAX does not publish the class.
+        if type(error).__name__ != "ShardingTypeError":
+            raise
+    # JAX 0.12.2 itself refuses a slice beside ids that are split.
+    return W.at[jax.sharding.reshard(ids, jax.P()), 1:].get(out_sharding=jax.P())
+
+
 EXPLICIT = {
     "softplus": on_explicit_mesh(jax.nn.softplus),
     "a network": on_explicit_mesh(lambda W: jnp.tanh(W @ MIXER + 1) @ MIXER),
     "unit rows": on_explicit_mesh(lambda W: W / jnp.linalg.norm(W, axis=1, keepdims=True)),
     "columns": lambda W, ids: W.T.at[:, ids].get(out_sharding=jax.P()),
     "cells": lambda W, ids: W.at[ids, ids % 3].get(out_sharding=jax.P()),
-    # JAX 0.12.2 itself refuses a slice beside ids that are split.
-    "part of each row": lambda W, ids: W.at[jax.sharding.reshard(ids, jax.P()), 1:].get(
-        out_sharding=jax.P()
-    ),
+    "part of each row": part_of_each_row,
     "low rank, pooled": lambda W, ids: joh.MultiHot(ids, 16, ids / 5) @ jax.nn.softplus(W @ MIXER),
     "one-hots added": lambda W, ids: dot(hot(ids[:, 0]) + 2 * hot(ids[:, 1]), W, ids),
     "greatest of a bag": lambda W, ids: dot(hot(ids).max(1), 2 * W, ids),

@@ -54,20 +54,19 @@ def _fused(steps: Sequence[Instruction]) -> list[Instruction]:
     makers = {step.result: step for step in steps if uses[step.result] == 1}
     absorbed = set()
 
-    def absorb(value: Value, op: str) -> tuple[Value, ...] | None:
-        if value not in makers or makers[value].op != op:
-            return None
-        absorbed.add(value)
-        return makers[value].operands
+    def maker_of(value: Value, op: str) -> Instruction | None:
+        return makers[value] if value in makers and makers[value].op == op else None
 
     def with_its_operand(step: Instruction) -> Instruction:
         if step.op == "add":
             for term, other in step.operands, step.operands[::-1]:
-                if factors := absorb(term, "mul"):
-                    return step._replace(op="mul_add", operands=(*factors, other))
-        maker = makers.get(step.operands[0]) if step.op == "take" else None
-        if maker and maker.op == "int_add" and maker.operands[1].is_shared:
-            return step._replace(operands=absorb(maker.result, "int_add") or ())
+                if product := maker_of(term, "mul"):
+                    absorbed.add(term)
+                    return step._replace(op="mul_add", operands=(*product.operands, other))
+        index = maker_of(step.operands[0], "int_add") if step.op == "take" else None
+        if index and index.operands[1].is_shared:
+            absorbed.add(index.result)
+            return step._replace(operands=index.operands)
         return step
 
     return [step for step in list(map(with_its_operand, steps)) if step.result not in absorbed]
